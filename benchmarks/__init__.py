@@ -1,0 +1,1 @@
+"""Speed, memory and accuracy against peers. Run each as `python -m benchmarks.NAME`."""

@@ -1,0 +1,1 @@
+"""Learn functions from samples, and watch the model kernel meanwhile."""
