@@ -1,0 +1,5 @@
+"""The model kernel g(x, x') = grad f(x) . grad f(x'), or empirical neural tangent kernel."""
+
+from lit_pso.ntk.probe import KernelProbe
+
+__all__ = ["KernelProbe"]

@@ -1,0 +1,42 @@
+"""What a module tells the kernel callback about itself."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+__all__ = ["KernelProbe"]
+
+
+@dataclass(frozen=True)
+class KernelProbe:
+    """A network, the points at which to watch its kernel, and what it is learning there.
+
+    A LightningModule with a method `kernel_probe(count) -> KernelProbe | None` needs no arguments
+    to `KernelAlignment`. The method gives about `count` points, the same ones at every call, or
+    None while there is nothing to probe yet. It runs on rank zero alone, so it must not
+    communicate, change the module or draw from the global random state.
+
+    Attributes:
+        net: The network f. Its parameters that require gradients define the kernel.
+        inputs: The N probe points, as `net` takes them.
+        target: The finite values that `net(inputs)` should reach, where they are known. For a
+            network with several outputs, integers are class labels.
+        force: Maps `net(inputs)` to the net force on each output: minus the loss's derivative, on
+            any scale. By default it is the residual, `target - net(inputs)`.
+        names: A label for each input column.
+        to_units: Maps inputs to the user's units for the figures' axes, column by column.
+
+    Example:
+        >>> import torch
+        >>> x = torch.linspace(-1, 1, 50)[:, None]
+        >>> KernelProbe(nn.Linear(1, 1), x, target=x.sin(), names=["time"]).inputs.shape
+        torch.Size([50, 1])
+    """
+
+    net: nn.Module
+    inputs: Tensor
+    target: Tensor | None = None
+    force: Callable[[Tensor], Tensor] | None = None
+    names: Sequence[str] | None = None
+    to_units: Callable[[Tensor], Tensor] | None = None
