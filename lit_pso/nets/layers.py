@@ -1,0 +1,54 @@
+"""The layers that surfaces are made of."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+
+class BlockLinear(nn.Module):
+    """A linear layer whose matrix is block-diagonal: (N, blocks * in) to (N, blocks * out).
+
+    Args:
+        blocks: The number of independent blocks.
+        in_features: Inputs of each block.
+        out_features: Outputs of each block.
+
+    Example:
+        >>> BlockLinear(4, 3, 2)(torch.ones(5, 12)).shape
+        torch.Size([5, 8])
+    """
+
+    def __init__(self, blocks: int, in_features: int, out_features: int) -> None:
+        super().__init__()
+        bound = 1 / math.sqrt(in_features)
+        weight = torch.empty(blocks, in_features, out_features)
+        self.weight = nn.Parameter(weight.uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(blocks, out_features).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:
+        by_block = x.unflatten(1, self.weight.shape[:2]).transpose(0, 1)
+        return torch.baddbmm(self.bias[:, None], by_block, self.weight).transpose(0, 1).flatten(1)
+
+
+class PeriodicFeatures(nn.Module):
+    """Append `amplitude * sin(k x)` and `amplitude * cos(k x)` for each frequency k to the inputs.
+
+    They narrow the model kernel, which lets a surface follow sharp detail along the axes.
+
+    Example:
+        >>> PeriodicFeatures([1, 2])(torch.ones(5, 3)).shape
+        torch.Size([5, 15])
+    """
+
+    frequencies: Tensor
+
+    def __init__(self, frequencies: Sequence[float], amplitude: float = 0.1) -> None:
+        super().__init__()
+        self.amplitude = amplitude
+        self.register_buffer("frequencies", torch.tensor([float(k) for k in frequencies]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        angles = (x[..., None] * self.frequencies).flatten(-2)
+        return torch.cat([x, self.amplitude * angles.sin(), self.amplitude * angles.cos()], -1)

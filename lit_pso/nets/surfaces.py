@@ -1,0 +1,110 @@
+"""Surfaces: networks from (N, d) points to (N,) heights."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from torch import Tensor, nn
+
+from lit_pso.errors import require_positive
+from lit_pso.nets.layers import BlockLinear, PeriodicFeatures
+
+Activation = Literal["relu", "leaky_relu", "silu", "gelu", "tanh"]
+
+_ACTIVATIONS = {
+    "relu": nn.ReLU,
+    "leaky_relu": nn.LeakyReLU,
+    "silu": nn.SiLU,
+    "gelu": nn.GELU,
+    "tanh": nn.Tanh,
+}
+
+
+class _Stack(nn.Module):
+    """Periodic features, a dense layer, the given inner layers, and a dense output."""
+
+    def __init__(
+        self,
+        in_features: int,
+        width: int,
+        inner: Sequence[nn.Module],
+        activation: Activation,
+        frequencies: Sequence[float],
+        amplitude: float,
+    ) -> None:
+        super().__init__()
+        self.features = PeriodicFeatures(frequencies, amplitude) if frequencies else nn.Identity()
+        self.hidden = nn.Sequential()
+        for layer in [nn.Linear(in_features * (1 + 2 * len(frequencies)), width), *inner]:
+            self.hidden.extend([layer, _ACTIVATIONS[activation]()])
+        self.output = nn.Linear(width, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.output(self.hidden(self.features(x))).squeeze(-1)
+
+
+class DenseSurface(_Stack):
+    """A fully connected surface.
+
+    Args:
+        in_features: The dimension d of a point.
+        width: Units in each hidden layer.
+        depth: The number of hidden layers.
+        activation: The nonlinearity after each hidden layer.
+        frequencies: Frequencies of periodic input features; none by default.
+        amplitude: The size of the periodic features beside the inputs.
+
+    Example:
+        >>> import torch
+        >>> DenseSurface(2, width=16)(torch.zeros(5, 2)).shape
+        torch.Size([5])
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        width: int = 128,
+        depth: int = 3,
+        activation: Activation = "relu",
+        frequencies: Sequence[float] = (),
+        amplitude: float = 0.1,
+    ) -> None:
+        require_positive(width=width, depth=depth)
+        inner = [nn.Linear(width, width) for _ in range(depth - 1)]
+        super().__init__(in_features, width, inner, activation, frequencies, amplitude)
+
+
+class BlockDiagonalSurface(_Stack):
+    """A dense first layer, then layers of independent blocks, then a dense output.
+
+    Paths that share no weights make the model kernel narrower than a dense net's, so a push at one
+    point disturbs the surface less elsewhere (Kopitkov and Indelman, 2020).
+
+    Args:
+        in_features: The dimension d of a point.
+        blocks: The number of blocks in a layer.
+        block_size: Units in each block.
+        depth: The number of hidden layers, the dense one included.
+        activation: The nonlinearity after each hidden layer.
+        frequencies: Frequencies of periodic input features.
+        amplitude: The size of the periodic features beside the inputs.
+
+    Example:
+        >>> import torch
+        >>> BlockDiagonalSurface(2, blocks=4)(torch.zeros(5, 2)).shape
+        torch.Size([5])
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        blocks: int = 16,
+        block_size: int = 16,
+        depth: int = 4,
+        activation: Activation = "relu",
+        frequencies: Sequence[float] = (2, 4, 6, 8, 10, 12, 14, 16),
+        amplitude: float = 0.1,
+    ) -> None:
+        require_positive(blocks=blocks, block_size=block_size, depth=depth)
+        inner = [BlockLinear(blocks, block_size, block_size) for _ in range(depth - 1)]
+        width = blocks * block_size
+        super().__init__(in_features, width, inner, activation, frequencies, amplitude)
