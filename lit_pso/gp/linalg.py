@@ -1,0 +1,90 @@
+"""The dense linear algebra under the GPs: always direct, and never in half precision."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from lit_pso.errors import UserError
+
+__all__: list[str] = []
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+# The extra jitters to try in turn, as fractions of the mean diagonal entry.
+_RESCUES = (1e-8, 1e-6, 1e-4, 1e-2)
+
+
+def without_autocast(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Switch autocast off inside a function, as triangular solves fail in half precision."""
+
+    @functools.wraps(function)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            return function(*args, **kwargs)
+
+    return wrapper
+
+
+def add_diagonal(matrix: Tensor, value: Tensor | float) -> Tensor:
+    """Return matrix + value I, without forming I. A tensor's last axis lies along the diagonal."""
+    result = matrix.clone()
+    result.diagonal(dim1=-2, dim2=-1).add_(value)
+    return result
+
+
+def cholesky(matrix: Tensor, jitter: Tensor | float = 0.0) -> Tensor:
+    """Return the lower factor of matrix + jitter I, with more jitter if that is what it takes.
+
+    Jitter on Kzz stands for noise on the inducing values, so every bound stays a bound.
+
+    Raises:
+        UserError: If a jitter of 1% of the diagonal is still too little.
+
+    Example:
+        >>> cholesky(torch.ones(2, 2, dtype=torch.float64))[:, 0].round(decimals=4)
+        tensor([1., 1.], dtype=torch.float64)
+    """
+    scale = matrix.detach().diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True).abs()
+    for extra in (0.0, *_RESCUES):
+        factor, failed = torch.linalg.cholesky_ex(add_diagonal(matrix, jitter + extra * scale))
+        if not failed.any():
+            return factor
+    if not matrix.isfinite().all():
+        raise UserError(
+            "The GP's kernel matrix holds NaN or infinity, so it has no Cholesky factor. Check "
+            "that the inputs are finite, and if training diverged, lower the learning rate."
+        )
+    raise UserError(
+        f"The GP's kernel matrix has no Cholesky factor, even with a jitter of {_RESCUES[-1]:.0%} "
+        "of its diagonal. Check that the kernel is positive definite for inputs of this "
+        "dimension, standardise the inputs, and use float64 or fewer inducing points."
+    )
+
+
+def solve_lower(factor: Tensor, right: Tensor) -> Tensor:
+    """Return L^-1 B for a lower triangular L."""
+    return torch.linalg.solve_triangular(factor, right, upper=False)
+
+
+def times_inverse_root(left: Tensor, precision: Tensor) -> Tensor:
+    """Return left T, where T is lower triangular and T T' is the inverse of `precision`.
+
+    Factorising the matrix back to front gives P = U U' with U upper triangular, and T = U^-T.
+
+    Example:
+        >>> root = times_inverse_root(torch.eye(2), torch.tensor([[2.0, 1.0], [1.0, 1.0]]))
+        >>> root @ root.T
+        tensor([[ 1., -1.],
+                [-1.,  2.]])
+    """
+    upper = cholesky(precision.flip(-2, -1)).flip(-2, -1)
+    return torch.linalg.solve_triangular(upper.mT, left, upper=False, left=False)
+
+
+def log_determinant(factor: Tensor) -> Tensor:
+    """Return log det(L L') for a triangular L."""
+    return factor.diagonal(dim1=-2, dim2=-1).square().log().sum(-1)

@@ -1,0 +1,88 @@
+"""Objectives for a Gaussian likelihood that a minibatch can estimate, in nats per row."""
+
+import math
+
+import torch
+from gpytorch.models import ApproximateGP
+from torch import Tensor
+
+from lit_pso.gp.closed_form import centred, residual_penalty
+from lit_pso.gp.linalg import cholesky, log_determinant, solve_lower, without_autocast
+
+__all__ = ["exact_evidence", "gaussian_elbo"]
+
+
+@without_autocast
+def gaussian_elbo(
+    model: ApproximateGP,
+    x: Tensor,
+    y: Tensor,
+    noise: Tensor | float,
+    num_data: int,
+    tighter: bool = False,
+) -> Tensor:
+    """Estimate the ELBO per row from a minibatch, summed over outputs.
+
+        mean of [log N(y | mean, s2) - (variance - r) / (2 s2) - r / (2 s2)] - KL / N
+
+    This equals GPyTorch's `VariationalELBO`, which lacks the tighter form.
+
+    Args:
+        model: A GP on `SolveVariationalStrategy`.
+        x: The batch's inputs, with shape (B, D).
+        y: Its targets, with shape (B,) or (B, C).
+        noise: The noise variance s2: one, or one for each output.
+        num_data: The number of rows N in the whole training set.
+        tighter: Whether to charge log(1 + r / s2) / 2 in place of r / (2 s2).
+
+    Example:
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from lit_pso.gp import SparseGP
+        >>> x, y = torch.randn(50, 2), torch.randn(50)
+        >>> model = SparseGP(RBFKernel(), [x[:4], x[4:8]])
+        >>> bool(gaussian_elbo(model, x, y, 0.1, 50, True) > gaussian_elbo(model, x, y, 0.1, 50))
+        True
+    """
+    strategy = model.variational_strategy
+    projection, noise = strategy.project(x), _column(noise, x)
+    error = centred(y, strategy.q.function_mean(projection))
+    spread = strategy.q.function_variance(projection) - projection.residual
+    expected = -((2 * math.pi * noise).log() + (error.square() + spread) / noise) / 2
+    expected = expected - residual_penalty(projection.residual, noise, tighter)
+    return expected.mean(-1).sum() - strategy.kl_divergence().sum() / num_data
+
+
+@without_autocast
+def exact_evidence(model: ApproximateGP, x: Tensor, y: Tensor, noise: Tensor | float) -> Tensor:
+    """Return log N(y | mean, Kxx + s2 I) per row under the model's prior, summed over outputs.
+
+    On random subsets of a large table this is a cheap objective for the hyperparameters (Chen et
+    al., 2020). A sparse bound with few points prefers too much noise and too smooth a kernel;
+    this has no such bias. The factorisation is direct at any size, where GPyTorch's turns
+    iterative above 800 rows.
+
+    Args:
+        model: A GP whose `forward` gives the prior.
+        x: The inputs, with shape (N, D).
+        y: The targets, with shape (N,) or (N, C).
+        noise: The noise variance s2: one, or one for each output.
+
+    Example:
+        >>> from gpytorch.kernels import RBFKernel
+        >>> from lit_pso.gp import SparseGP
+        >>> x, y = torch.zeros(1, 2), torch.zeros(1)
+        >>> round(exact_evidence(SparseGP(RBFKernel(), [x]), x, y, noise=1.0).item(), 3)
+        -1.266
+    """
+    prior, noise = model.forward(x), _column(noise, x)
+    covariance = prior.lazy_covariance_matrix.to_dense().double()
+    # Outputs with the same noise are columns of one solve.
+    errors = centred(y, prior.mean).double().reshape(len(noise), -1, len(x)).mT
+    factor = cholesky(covariance.expand(len(noise), -1, -1), noise)
+    twice = solve_lower(factor, errors).square().sum(-2) + log_determinant(factor)[:, None]
+    return -(twice / len(x) + math.log(2 * math.pi)).sum() / 2
+
+
+def _column(noise: Tensor | float, like: Tensor) -> Tensor:
+    """Return the noise variances with shape (1, 1) or (C, 1)."""
+    return torch.as_tensor(noise, dtype=like.dtype, device=like.device).reshape(-1, 1)
