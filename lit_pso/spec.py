@@ -1,0 +1,138 @@
+"""Constructor calls as plain data, so that a checkpoint can rebuild its model without pickles.
+
+A spec is the mapping that configs use: `{"class_path": "pkg.Class", "init_args": {...}}`. Where a
+parameter is annotated as a `Callable`, a spec stands for a factory, which the receiver calls once it
+knows the data's shape. Anywhere else it stands for an instance.
+"""
+
+import dataclasses
+import functools
+import inspect
+import os
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from lit_pso.errors import UserError
+
+Spec = dict[str, Any]
+
+
+class Recorded:
+    """A mixin that keeps the arguments an object was made with, defaults included."""
+
+    arguments: dict[str, Any]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if (init := cls.__dict__.get("__init__")) is None:
+            return
+
+        @functools.wraps(init)
+        def record_then_init(self: Recorded, *args: Any, **kwargs: Any) -> None:
+            if "arguments" not in vars(self):  # The outermost constructor runs first.
+                bound = inspect.signature(functools.partial(init, self)).bind(*args, **kwargs)
+                bound.apply_defaults()
+                named = zip(bound.signature.parameters, bound.args, strict=False)
+                vars(self)["arguments"] = dict(named) | bound.kwargs
+            init(self, *args, **kwargs)
+
+        cls.__init__ = record_then_init  # type: ignore[method-assign]
+
+
+def describe(value: Any) -> Any:
+    """Turn an argument into plain data: numbers, text, lists, mappings and specs.
+
+    Example:
+        >>> from fractions import Fraction
+        >>> describe(functools.partial(Fraction, denominator=3))
+        {'class_path': 'fractions.Fraction', 'init_args': {'denominator': 3}}
+    """
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, list | tuple | range):
+        return [describe(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: describe(item) for key, item in value.items()}
+    if isinstance(value, Recorded):
+        return _spec(type(value), getattr(value, "arguments", {}))
+    if isinstance(value, functools.partial) and not value.args:
+        return _spec(value.func, _own_defaults(value.func) | value.keywords)
+    if inspect.isclass(value) or inspect.isfunction(value):
+        return _spec(value, _own_defaults(value))
+    if dataclasses.is_dataclass(value):
+        return _spec(type(value), vars(value))
+    raise UserError(
+        f"A checkpoint cannot hold a live {type(value).__name__} as an argument. Pass its class, "
+        "or functools.partial(TheClass, name=value)."
+    )
+
+
+def build(spec: Spec) -> Any:
+    """Make the instance that a spec describes."""
+    return _factory(spec)()
+
+
+def class_paths(data: Any) -> Iterator[str]:
+    """Everything that building the specs in `data` would import."""
+    if isinstance(data, Mapping):
+        if "class_path" in data:
+            yield str(data["class_path"])
+        data = list(data.values())
+    if isinstance(data, list | tuple):
+        for item in data:
+            yield from class_paths(item)
+
+
+def _spec(target: Any, arguments: Mapping[str, Any]) -> Spec:
+    if "<" in target.__qualname__:
+        raise UserError(
+            f"A checkpoint stores {target.__qualname__} by its import path, so define it at the top "
+            "of a module. In place of a lambda, use functools.partial(TheClass, name=value)."
+        )
+    return {"class_path": _public_path(target), "init_args": describe(arguments)}
+
+
+def _public_path(target: Any) -> str:
+    """The shortest import path, which outlives a move of the class between private files."""
+    parts = target.__module__.split(".")
+    packages = (".".join(parts[: i + 1]) for i in range(len(parts)))
+    name = target.__qualname__
+    found = (p for p in packages if getattr(pkgutil.resolve_name(p), name, None) is target)
+    return f"{next(found, target.__module__)}.{name}"
+
+
+def _own_defaults(target: Callable[..., Any]) -> dict[str, Any]:
+    """Our own defaults are stored, so that a later change of one leaves old checkpoints whole."""
+    if not target.__module__.startswith("lit_pso."):
+        return {}
+    parameters = inspect.signature(target).parameters.values()
+    return {p.name: p.default for p in parameters if p.default is not p.empty}
+
+
+def _factory(spec: Spec) -> functools.partial[Any]:
+    target = pkgutil.resolve_name(spec["class_path"])
+    given = spec.get("init_args", {}) | spec.get("dict_kwargs", {})
+    arguments = {name: _revive(item, _takes_factory(target, name)) for name, item in given.items()}
+    return functools.partial(target, **arguments)
+
+
+def _takes_factory(target: Any, name: str) -> bool:
+    """Whether the parameter is a `Callable`; a base class's counts, as `**kwargs` may reach it."""
+    callables = [base.__init__ for base in target.__mro__] if inspect.isclass(target) else [target]
+    annotations = (getattr(function, "__annotations__", {}) for function in callables)
+    return next(("Callable" in str(found[name]) for found in annotations if name in found), False)
+
+
+def _revive(data: Any, as_factory: bool) -> Any:
+    if isinstance(data, list):
+        return [_revive(item, as_factory) for item in data]
+    if isinstance(data, dict) and "class_path" in data:
+        return _factory(data) if as_factory else build(data)
+    return data
