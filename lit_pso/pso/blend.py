@@ -1,0 +1,76 @@
+"""An average of several down densities."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lit_pso.phase import Phase
+from lit_pso.pso.down import DownDensity, Gaussian
+from lit_pso.pso.flow import Flow
+from lit_pso.pso.mixture import GaussianMixture
+from lit_pso.pso.stacking import stacking_weights
+
+
+class Blend(DownDensity):
+    """A broad Gaussian, a mixture and a flow, averaged with weights from the validation points.
+
+    The Gaussian keeps every point possible, the mixture suits small or clustered tables, and the
+    flow suits large ones with curved dependences.
+
+    Args:
+        features: The dimension d.
+        mixture: Makes the part that is fitted first. None leaves it out.
+        flow: Makes the part that is fitted second. None leaves it out.
+
+    Example:
+        >>> Blend(2).log_prob(torch.zeros(5, 2)).shape
+        torch.Size([5])
+    """
+
+    weights: Tensor
+
+    def __init__(
+        self,
+        features: int,
+        mixture: Callable[[int], DownDensity] | None = GaussianMixture,
+        flow: Callable[[int], DownDensity] | None = Flow,
+    ) -> None:
+        super().__init__(features)
+        fitted = [make(features) for make in (mixture, flow) if make]
+        self.parts = nn.ModuleList([Gaussian(features, spread=2.0), *fitted])
+        self.register_buffer("weights", torch.eye(len(self.parts))[0].clone())
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        in_use = self._parts()[: int(self.weights.count_nonzero())]
+        return (_log_probs(in_use, x) + self.weights[: len(in_use)].log()).logsumexp(1)
+
+    def sample(self, count: int) -> Tensor:
+        chosen = torch.multinomial(self.weights, count, replacement=True)
+        x = self.weights.new_empty(count, self.features)
+        for index, share in enumerate(chosen.bincount().tolist()):
+            if share:
+                x[chosen == index] = self._parts()[index].sample(share).to(x.dtype)
+        return x
+
+    def phases(self, train: Tensor, val: Tensor) -> list[Phase]:
+        def reweigh(settle: Callable[[], None], fitted: int) -> None:
+            settle()
+            self.weights[:fitted] = stacking_weights(_log_probs(self._parts()[:fitted], val))
+
+        return [
+            dataclasses.replace(phase, settle=functools.partial(reweigh, phase.settle, index + 1))
+            for index, part in enumerate(self._parts())
+            for phase in part.phases(train, val)
+        ]
+
+    def _parts(self) -> list[DownDensity]:
+        return list(self.parts)  # type: ignore[arg-type]
+
+
+def _log_probs(parts: Sequence[DownDensity], x: Tensor) -> Tensor:
+    """Far from the data a flow can overflow, which counts as no density there."""
+    lowest = torch.finfo(x.dtype).min
+    return torch.stack([part.log_prob(x) for part in parts], 1).nan_to_num(lowest, lowest, lowest)

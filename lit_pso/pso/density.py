@@ -1,0 +1,124 @@
+"""The density that PSO fits: a down density, tilted by a surface and normalised."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from lit_pso.pso.down import DownDensity
+
+_CHUNK = 8192
+_POOL = 2**18  # Candidates that are resampled at once.
+_MAX_CANDIDATES = 256  # For each draw. Where that is too few, MALA does the rest.
+_MALA_STEPS = 100
+
+
+class Tilt(nn.Module):
+    """The height d = f - log P^D that a surface adds to the down density. It starts at zero.
+
+    No sample constrains the surface far from the data, where it could hide any amount of mass.
+    So it is flat outside the data's bounding box, and in eval mode never above `ceiling`.
+
+    Args:
+        surface: A network from (N, d) to (N,), whose last `nn.Linear` is its output layer.
+        features: The dimension d.
+    """
+
+    low: Tensor
+    high: Tensor
+    ceiling: Tensor
+
+    def __init__(self, surface: nn.Module, features: int) -> None:
+        super().__init__()
+        self.surface = surface
+        *_, output = (layer for layer in surface.modules() if isinstance(layer, nn.Linear))
+        for parameter in output.parameters():
+            nn.init.zeros_(parameter)
+        self.register_buffer("low", torch.full((features,), -math.inf))
+        self.register_buffer("high", torch.full((features,), math.inf))
+        self.register_buffer("ceiling", torch.tensor(math.inf))
+
+    def forward(self, x: Tensor) -> Tensor:
+        height = self.unlimited(x)
+        return height if self.training else height.clamp_max(self.ceiling)
+
+    def unlimited(self, x: Tensor) -> Tensor:
+        """The height without the ceiling."""
+        heights = [self.surface(rows) for rows in x.clamp(self.low, self.high).split(_CHUNK)]
+        return torch.cat(heights).reshape(len(x)).to(x.dtype)
+
+    @torch.no_grad()
+    def confine(self, x: Tensor) -> None:
+        """Set the box, and a ceiling one nat above the highest of these points."""
+        low, high = x.aminmax(dim=0)
+        self.low.copy_(low - 0.1 * (high - low))
+        self.high.copy_(high + 0.1 * (high - low))
+        self.ceiling.copy_(self.unlimited(x[:: math.ceil(len(x) / _CHUNK)]).max() + 1)
+
+
+class TiltedDensity(nn.Module):
+    """The density p(x) = P^D(x) exp(d(x)) / Z, with Z the mean of exp(d) over down samples.
+
+    Args:
+        down: The down density P^D.
+        surface: The network behind d.
+
+    Example:
+        >>> from lit_pso.nets import DenseSurface
+        >>> from lit_pso.pso import Gaussian
+        >>> TiltedDensity(Gaussian(1), DenseSurface(1)).log_prob(torch.zeros(1, 1)).item()
+        -0.9189385...
+    """
+
+    log_z: Tensor
+    efficiency: Tensor
+
+    def __init__(self, down: DownDensity, surface: nn.Module) -> None:
+        super().__init__()
+        self.down = down
+        self.tilt = Tilt(surface, down.features)
+        self.register_buffer("log_z", torch.tensor(0.0))
+        # The effective sample size of the weights exp(d), as a share of the down samples.
+        self.register_buffer("efficiency", torch.tensor(1.0))
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        """The (N,) normalised log-densities, differentiable in `x`."""
+        return self.down.log_prob(x) + self.tilt(x) - self.log_z
+
+    @torch.no_grad()
+    def sample(self, count: int) -> Tensor:
+        """Draw (count, d) points, by resampling down samples with weights exp(d)."""
+        wanted = math.ceil(16 / float(self.efficiency))
+        candidates = min(wanted, _MAX_CANDIDATES)
+        size = _POOL // candidates
+        draws = [self._resample(min(size, count - i), candidates) for i in range(0, count, size)]
+        return torch.cat([self._mala(x) for x in draws] if wanted > candidates else draws)
+
+    def _resample(self, count: int, candidates: int) -> Tensor:
+        """Choose without replacement, as the highest weights after adding Gumbel noise."""
+        pool = self.down.sample(count * candidates)
+        heights = self.tilt(pool)
+        keys = heights - torch.empty_like(heights).exponential_().log()
+        return pool[keys.topk(count).indices[torch.randperm(count, device=pool.device)]]
+
+    def _mala(self, x: Tensor) -> Tensor:
+        """Metropolis-adjusted Langevin moves, with the step size steered to accept 57%."""
+
+        def evaluate(x: Tensor) -> tuple[Tensor, Tensor]:
+            log_prob, pull_back = torch.func.vjp(self.log_prob, x)[:2]
+            return log_prob, pull_back(torch.ones_like(log_prob))[0]
+
+        step = x.new_tensor(0.05)
+        log_prob, score = evaluate(x)
+        for _ in range(_MALA_STEPS):
+            noise = torch.randn_like(x)
+            proposal = x + step.square() / 2 * score + step * noise
+            new_log_prob, new_score = evaluate(proposal)
+            noise_back = noise + step / 2 * (score + new_score)
+            log_odds = new_log_prob - log_prob + (noise.square() - noise_back.square()).sum(1) / 2
+            accept = torch.rand_like(log_odds).log() < log_odds
+            x = torch.where(accept[:, None], proposal, x)
+            score = torch.where(accept[:, None], new_score, score)
+            log_prob = torch.where(accept, new_log_prob, log_prob)
+            step = step * ((accept.float().mean() - 0.57) / 2).exp()
+        return x
