@@ -1,0 +1,116 @@
+"""Toy densities whose log-density is known, so that a fit can be scored against the truth."""
+
+import math
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_pso.data import Batch, InMemoryDataModule, Schema
+from lit_pso.data.datamodule import Split
+from lit_pso.errors import require_positive
+from lit_pso.seeding import generator
+
+
+class ToyDensity(InMemoryDataModule):
+    """Samples of a known density, with their true log-densities as each batch's `truth`.
+
+    Args:
+        rows: The number of training samples.
+        held_out_rows: The number of validation samples, and of test samples.
+    """
+
+    features: int
+
+    def __init__(self, rows: int = 100_000, held_out_rows: int = 10_000, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        require_positive(rows=rows, held_out_rows=held_out_rows)
+        self.rows, self.held_out_rows = rows, held_out_rows
+
+    @abstractmethod
+    def sample(self, count: int, noise: torch.Generator) -> Tensor:
+        """Draw (count, features) points, in float64."""
+
+    @abstractmethod
+    def log_prob(self, x: Tensor) -> Tensor:
+        """The true (N,) log-densities."""
+
+    def make_schema(self) -> Schema:
+        return Schema.numbered(self.features)
+
+    def make_split(self, name: Split) -> Batch:
+        count = self.rows if name == "train" else self.held_out_rows
+        x = self.sample(count, generator(self.seed, name))
+        return Batch(x, truth=torch.cat([self.log_prob(rows) for rows in x.split(1024)]))
+
+
+class Spiral(ToyDensity):
+    """Two interleaved arms in the plane, each of 300 round Gaussians that widen outwards.
+
+    Example:
+        >>> Spiral(rows=100).split("train").x.shape
+        torch.Size([100, 2])
+    """
+
+    features = 2
+
+    def sample(self, count: int, noise: torch.Generator) -> Tensor:
+        means, stds = self._components()
+        chosen = torch.randint(len(means), (count,), generator=noise)
+        return torch.normal(means[chosen], stds[chosen, None].expand(-1, 2), generator=noise)
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        means, stds = (part.to(x) for part in self._components())
+        each = -(torch.cdist(x, means) / stds).square() / 2 - (2 * math.pi * stds**2).log()
+        return each.logsumexp(1) - math.log(len(means))
+
+    @staticmethod
+    def _components() -> tuple[Tensor, Tensor]:
+        t = ((torch.arange(300, dtype=torch.float64) + 0.5) / 300).sqrt()
+        arm = torch.view_as_real(torch.polar(0.3 + 3.7 * t, 4 * math.pi * t))
+        return torch.cat([arm, -arm]), (0.04 + 0.08 * t).repeat(2)
+
+
+class Columns(ToyDensity):
+    """Independent coordinates, each with five equal modes, so 5^d modes in all.
+
+    The modes are Gaussians of standard deviation 0.2 at -1, 0 and 1, and uniform blocks of width
+    0.6 at -2 and 2 (Kopitkov and Indelman, 2020).
+
+    Args:
+        features: The dimension d.
+    """
+
+    frozen = ToyDensity.frozen | {"features"}
+
+    def __init__(self, features: int = 8, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        require_positive(features=features)
+        self.features = features
+
+    def sample(self, count: int, noise: torch.Generator) -> Tensor:
+        centre = torch.randint(-2, 3, (count, self.features), generator=noise).double()
+        block = torch.empty_like(centre).uniform_(-0.3, 0.3, generator=noise)
+        bell = torch.empty_like(centre).normal_(0, 0.2, generator=noise)
+        return centre + torch.where(centre.abs() == 2, block, bell)
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        bells = torch.distributions.Normal(x.new_tensor([-1, 0, 1]), 0.2).log_prob(x[..., None])
+        blocks = (((x.abs() - 2).abs() <= 0.3).to(x) / 0.6).log()
+        return (torch.logaddexp(bells.logsumexp(-1), blocks) - math.log(5)).sum(1)
+
+
+class RotatedColumns(Columns):
+    """Columns under a fixed random rotation, so that no structure lies along the axes."""
+
+    def sample(self, count: int, noise: torch.Generator) -> Tensor:
+        return super().sample(count, noise) @ self._rotation()
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        return super().log_prob(x @ self._rotation().T.to(x))
+
+    def _rotation(self) -> Tensor:
+        shape = self.features, self.features
+        gaussian = torch.randn(shape, generator=generator("rotation"), dtype=torch.float64)
+        return torch.linalg.qr(gaussian).Q

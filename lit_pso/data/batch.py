@@ -1,0 +1,41 @@
+"""The batch that every datamodule gives and every module takes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Batch:
+    """Some rows of a data set, in its own units. A whole split is one `Batch` too.
+
+    Attributes:
+        x: The (N, ...) inputs or samples. Tables give float64, with text columns one-hot encoded.
+        y: The (N, targets) numbers or (N,) class indices to predict.
+        truth: The (N,) values of the function being learnt, where they are known.
+        row: For prediction, the (N,) positions of the rows in the input.
+
+    Example:
+        >>> len(Batch(torch.zeros(5, 2))[:3])
+        3
+    """
+
+    x: Tensor
+    y: Tensor | None = None
+    truth: Tensor | None = None
+    row: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, rows: slice | Tensor) -> "Batch":
+        return self._map(lambda tensor: tensor[rows])
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
+        """The same rows on a device."""
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch(**{name: function(t) for name, t in vars(self).items() if t is not None})

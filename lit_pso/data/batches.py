@@ -1,0 +1,85 @@
+"""Which rows make up each batch. Batches are sliced from tensors, never collated row by row."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from lit_pso.data.batch import Batch
+from lit_pso.seeding import generator
+
+
+@dataclass(frozen=True)
+class Round:
+    """The training steps up to the next validation, and the batches that they need.
+
+    Attributes:
+        stream: Names the random order of the rows, which then depends only on the step.
+        steps: The steps' indices.
+        batch_size: Rows in a batch on each device. None takes the datamodule's.
+        ordered: Give consecutive rows rather than random ones.
+    """
+
+    stream: str
+    steps: range
+    batch_size: int | None = None
+    ordered: bool = False
+
+
+@runtime_checkable
+class Scheduled(Protocol):
+    """A module that decides what each epoch holds."""
+
+    def next_round(self) -> Round:
+        """The round that the next epoch runs."""
+
+
+def training_rows(plan: Round, rows: int, size: int, rank: int, ranks: int) -> Iterator[Tensor]:
+    """One device's row indices for each step of a round.
+
+    Random batches are all of one size, and go through a fresh permutation on each pass. Ordered
+    ones cover each row once in `ceil(rows / (size * ranks))` steps, and then start again.
+    """
+    together = min(rows, size * ranks)
+    per_pass = math.ceil(rows / together) if plan.ordered else rows // together
+    for step in plan.steps:
+        sweep, index = divmod(step, per_pass)
+        start, stop = index * together, min(rows, (index + 1) * together)
+        if plan.ordered:
+            yield torch.arange(start, stop, device="cpu")[rank::ranks]
+        else:
+            yield _permutation(rows, plan.stream, sweep)[start:stop][rank::ranks]
+
+
+@functools.lru_cache(maxsize=1)
+def _permutation(rows: int, stream: str, sweep: int) -> Tensor:
+    return torch.randperm(rows, generator=generator(stream, sweep), device="cpu")
+
+
+@dataclass
+class EvaluationBatches:
+    """One device's share of a split, in order. No row is repeated to even the shares out."""
+
+    split: Batch
+    size: int
+
+    def __len__(self) -> int:
+        return max(1, math.ceil(len(self.split) / (self.size * placement()[1])))
+
+    def __iter__(self) -> Iterator[Batch]:
+        rank, ranks = placement()
+        pieces = len(self) * ranks
+        for piece in range(rank, pieces, ranks):
+            start, stop = (len(self.split) * i // pieces for i in (piece, piece + 1))
+            yield self.split[start:stop]
+
+
+def placement() -> tuple[int, int]:
+    """This process's rank, and the number of processes."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return 0, 1

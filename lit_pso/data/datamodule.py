@@ -1,0 +1,114 @@
+"""The base of datamodules whose splits fit in memory."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Literal
+
+import pandas as pd
+import torch
+from lightning.pytorch import LightningDataModule
+
+from lit_pso.data.batch import Batch
+from lit_pso.data.batches import EvaluationBatches, Round, Scheduled, placement, training_rows
+from lit_pso.data.schema import Schema
+from lit_pso.data.tables.encoding import read_input
+from lit_pso.data.tables.reading import Format
+from lit_pso.errors import require_positive
+from lit_pso.seeding import generator
+from lit_pso.spec import Recorded, Spec, describe
+
+Split = Literal["train", "val", "test"]
+
+
+@dataclass
+class _Epochs:
+    """An iterable that Lightning starts afresh for each epoch."""
+
+    batches: Callable[[], Iterator[Batch]]
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.batches()
+
+
+class InMemoryDataModule(Recorded, LightningDataModule, ABC):
+    """Holds each split as one `Batch`, made on first use. A subclass says how to make them.
+
+    Args:
+        batch_size: Training rows in a batch on each device.
+        eval_batch_size: Rows in a batch on each device outside training.
+        seed: Fixes the split, and any noise added to it.
+    """
+
+    # Arguments that flags cannot change once there is a checkpoint.
+    frozen: ClassVar[frozenset[str]] = frozenset({"seed"})
+
+    def __init__(self, batch_size: int = 256, eval_batch_size: int = 4096, seed: int = 0) -> None:
+        super().__init__()
+        require_positive(batch_size=batch_size, eval_batch_size=eval_batch_size)
+        self.batch_size, self.eval_batch_size, self.seed = batch_size, eval_batch_size, seed
+        self._schema: Schema | None = None
+        self._splits: dict[Split, Batch] = {}
+
+    @abstractmethod
+    def make_schema(self) -> Schema:
+        """Describe the columns. It is not called where a fitted model already knows them."""
+
+    @abstractmethod
+    def make_split(self, name: Split) -> Batch:
+        """Read or generate a split."""
+
+    def training_batch(self, rows: torch.Tensor, noise: torch.Generator) -> Batch:
+        """The given training rows. A subclass may add fresh noise to them."""
+        return self.split("train")[rows]
+
+    def read_input(self, path: Path, keep: list[str | int]) -> tuple[Batch, pd.DataFrame]:
+        """The usable rows of a file to predict for, and the `keep` columns of all its rows."""
+        return read_input(path, Format(), self.schema, keep, drop=False)
+
+    def spec(self) -> Spec | None:
+        """What a checkpoint holds to make this datamodule again."""
+        spec: Spec = describe(self)
+        return spec
+
+    @property
+    def schema(self) -> Schema:
+        """The columns behind the batches."""
+        if self._schema is None:
+            self._schema = self.make_schema()
+        return self._schema
+
+    @schema.setter
+    def schema(self, schema: Schema) -> None:
+        if schema != self._schema:
+            self._schema, self._splits = schema, {}
+
+    def split(self, name: Split) -> Batch:
+        """All rows of a split, on the CPU, the same on every device."""
+        if name not in self._splits:
+            self._splits[name] = self.make_split(name)
+        return self._splits[name]
+
+    def train_dataloader(self) -> _Epochs:
+        return _Epochs(self._epoch)
+
+    def val_dataloader(self) -> EvaluationBatches:
+        return EvaluationBatches(self.split("val"), self.eval_batch_size)
+
+    def test_dataloader(self) -> EvaluationBatches:
+        return EvaluationBatches(self.split("test"), self.eval_batch_size)
+
+    def _epoch(self) -> Iterator[Batch]:
+        """The round that the module asks for, or for any other module, one pass over the rows."""
+        rank, ranks = placement()
+        rows = len(self.split("train"))
+        module = self.trainer.lightning_module if self.trainer else None
+        if isinstance(module, Scheduled):
+            plan = module.next_round()
+        else:
+            epoch = self.trainer.current_epoch if self.trainer else 0
+            plan = Round(f"{self.seed}/{epoch}", range(max(1, rows // (self.batch_size * ranks))))
+        chosen = training_rows(plan, rows, plan.batch_size or self.batch_size, rank, ranks)
+        for step, indices in zip(plan.steps, chosen, strict=True):
+            yield self.training_batch(indices, generator(plan.stream, "noise", step, rank))

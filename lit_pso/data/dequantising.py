@@ -1,0 +1,52 @@
+"""Noise for columns whose values would make a density infinite."""
+
+import torch
+from torch import Tensor
+
+from lit_pso.data.scaling import Standardiser, linear_residuals
+
+_TIED = 0.8  # A column is rounded if it has fewer distinct values than this share of its rows.
+_NEGLIGIBLE = 1e-3  # A share of a column's spread that is too fine for a model to see.
+_FLOOR = 1e-2  # The share of a column's spread that blurs a spike or an exact relation.
+_FIT_ROWS = 200_000
+
+
+def resolutions(x: Tensor) -> list[tuple[float, str]]:
+    """For each column of (N, d) rows, the width of noise that it needs and why; (0, "") if none.
+
+    Example:
+        >>> resolutions(torch.tensor([[0.0], [0.5], [1.0], [0.5]]).repeat(5, 1))
+        [(0.5, 'rounded')]
+    """
+    x = x[:: len(x) // _FIT_ROWS + 1].double()
+    found = [_resolution(column) for column in x.T]
+    scaling = Standardiser(x.shape[1])
+    scaling.fit(x)
+    residuals = linear_residuals(scaling(x)).diagonal().reciprocal()
+    for index, (width, _) in enumerate(found):
+        floor = _FLOOR * float(scaling.std[index])
+        if residuals[index] < _NEGLIGIBLE and width < floor and x[:, index].std() > 0:
+            found[index] = floor, "a linear function of the columns before it"
+    return found
+
+
+def dequantise(x: Tensor, widths: Tensor, generator: torch.Generator) -> Tensor:
+    """Spread each value uniformly over the cell of the given width that is centred on it."""
+    noise = torch.rand(x.shape, generator=generator, dtype=x.dtype, device=generator.device)
+    return x + (widths * (noise - 0.5)).to(x.device)
+
+
+def _resolution(column: Tensor) -> tuple[float, str]:
+    values, counts = column.unique(return_counts=True)
+    if len(values) == 1:
+        return _NEGLIGIBLE * (abs(float(values)) or 1.0), "constant"
+    spread = float((column - column.median()).abs().mean())
+    step = 0.0
+    if len(values) < _TIED * len(column):
+        # Rare values off the grid, such as a mean filled in for a gap, must not shrink the step.
+        ranked = counts.sort(descending=True).values
+        least = ranked[1:][(ranked.cumsum(0)[1:] >= 0.9 * len(column)).int().argmax()]
+        step = float(f"{values[counts >= least].diff().median():.3g}")
+    if step < _FLOOR * spread and counts.max() >= max(5, 0.02 * len(column)):
+        return _FLOOR * spread, f"often exactly {values[counts.argmax()]:g}"
+    return (step, "rounded") if step > _NEGLIGIBLE * spread else (0.0, "")

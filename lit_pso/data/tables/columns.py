@@ -1,0 +1,83 @@
+"""Finding columns: by what the user calls them, and again in a file that came after the fit."""
+
+import difflib
+import logging
+import unicodedata
+from collections.abc import Sequence
+
+from lit_pso.data.schema import Column, Schema
+from lit_pso.data.tables.reading import Sheet
+from lit_pso.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def _key(name: str) -> str:
+    """Case and spacing do not count, nor does the apostrophe that disarms a formula."""
+    return " ".join(unicodedata.normalize("NFKC", name).removeprefix("'").casefold().split())
+
+
+def _matches(sheet: Sheet, name: str) -> list[int]:
+    exact = [i for i, own in enumerate(sheet.names) if own == name]
+    return exact or [i for i, own in enumerate(sheet.names) if _key(own) == _key(name)]
+
+
+def find_column(sheet: Sheet, wanted: str | int, asker: str) -> int:
+    """The position of a column given by name or, failing that, by position; -1 is the last."""
+    matches = _matches(sheet, str(wanted))
+    if len(matches) > 1:
+        raise UserError(f"{sheet.source} has {len(matches)} columns named {wanted!r}. Rename one.")
+    if matches:
+        return matches[0]
+    if isinstance(wanted, int) and -len(sheet.names) <= wanted < len(sheet.names):
+        return wanted % len(sheet.names)
+    if not sheet.has_header:
+        hint = f"It has no header, so its columns go by position, 0 to {len(sheet.names) - 1}."
+    elif close := difflib.get_close_matches(str(wanted), sheet.names, n=1):
+        hint = f"Did you mean {close[0]!r}?"
+    else:
+        hint = f"It has {', '.join(sheet.names[:20])}{', ...' if sheet.names[20:] else '.'}"
+    raise UserError(f"{sheet.source} has no column {wanted!r}, which {asker} names. {hint}")
+
+
+def choose_inputs(
+    sheet: Sheet,
+    columns: Sequence[str | int] | None,
+    exclude: Sequence[str | int],
+    targets: Sequence[int],
+) -> list[int]:
+    """The positions of the columns asked for, or of all that are neither targets nor excluded."""
+    excluded = {find_column(sheet, name, "--data.exclude") for name in exclude}
+    if columns is None:
+        chosen = [i for i in range(len(sheet.names)) if i not in sheet.reserved]
+    else:
+        chosen = [find_column(sheet, name, "--data.columns") for name in columns]
+    chosen = [i for i in dict.fromkeys(chosen) if i not in excluded and i not in targets]
+    if not chosen:
+        raise UserError(f"--data.columns and --data.exclude leave no column of {sheet.source}.")
+    return chosen
+
+
+def locate(sheet: Sheet, schema: Schema, columns: Sequence[Column]) -> list[int]:
+    """The positions of some of a schema's columns: by name, or by the file's width if unnamed."""
+    names = [column.name for column in columns]
+    trained_unnamed = not schema.file_columns or schema.file_columns[0] == "0"
+    named = all(_matches(sheet, name) for name in names)
+    if sheet.has_header and (named or not trained_unnamed):
+        return [find_column(sheet, name, "the model") for name in names]
+    inputs, targets = ([c.name for c in role] for role in (schema.inputs, schema.targets))
+    plain = [i for i in range(len(sheet.names)) if i not in sheet.reserved]
+    layouts = [schema.file_columns, inputs + targets, inputs]
+    for order in layouts:
+        for positions in (range(len(sheet.names)), plain):
+            if len(order) == len(positions) and set(names) <= set(order):
+                if sheet.has_header:
+                    log.info(
+                        f"{sheet.source}: the model's columns have no names; going by position."
+                    )
+                return [positions[order.index(name)] for name in names]
+    widths = sorted({len(order) for order in layouts if set(names) <= set(order)})
+    raise UserError(
+        f"{sheet.source} has {len(sheet.names)} columns that cannot be matched by name, so it needs "
+        f"{' or '.join(map(str, widths))}: those that the model uses, or all of the training file's."
+    )

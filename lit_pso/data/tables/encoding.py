@@ -1,0 +1,139 @@
+"""From cells to numbers. A cell that cannot be used is named, never guessed at."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from lit_pso.data.batch import Batch
+from lit_pso.data.schema import Column, Schema
+from lit_pso.data.tables.columns import find_column, locate
+from lit_pso.data.tables.layout import SAMPLE_ROWS, is_missing, is_number
+from lit_pso.data.tables.reading import Format, Sheet, read_sheet
+from lit_pso.errors import UserError
+
+MAX_CATEGORIES = 500
+_LARGEST = 1e100  # Past this, a variance would overflow.
+
+log = logging.getLogger(__name__)
+
+
+def holds_text(sheet: Sheet, position: int) -> bool:
+    """Whether a column is text, rather than numbers with some bad cells among them."""
+    cells = sheet.cells.iloc[:, position]
+    if cells.dtype.kind == "f":
+        return False
+    sample = cells.iloc[:: len(cells) // (10 * SAMPLE_ROWS) + 1]
+    sample = sample[~is_missing(sample)]
+    # Grouped digits are numbers too, to be refused as such rather than taken for categories.
+    grouped = sample.str.fullmatch(r"[+-]?\d{1,3}(?:[,.' \xa0]\d{3})+(?:[.,]\d+)?")
+    return bool((is_number(sample) | grouped).sum() < len(sample) / 2)
+
+
+def find_categories(sheet: Sheet, position: int, remedy: str) -> list[str]:
+    """A column's distinct values. One with too many is refused, as an identifier."""
+    labels = _labels(sheet, position)
+    values = sorted(set(labels.unique()) - {""})
+    if len(values) > min(MAX_CATEGORIES, max(2, len(labels) / 2)):
+        raise UserError(
+            f"{sheet.source}: column {sheet.names[position]!r} has {len(values):,} different values "
+            f"in {len(labels):,} rows, such as {values[0]!r}, so it looks like an identifier or a "
+            f"measurement, not a category. {remedy}"
+        )
+    if is_number(pd.Series(values, dtype=labels.dtype), ".").all():
+        values.sort(key=float)
+    return values
+
+
+def encode_like(sheet: Sheet, schema: Schema, drop: bool) -> Batch:
+    """A sheet's usable rows, as the schema's inputs and targets."""
+    columns = [*schema.inputs, *schema.targets]
+    placed = list(zip(locate(sheet, schema, columns), columns, strict=True))
+    rows = _encode(sheet, placed[: len(schema.inputs)], placed[len(schema.inputs) :], drop)
+    return Batch(rows.x, rows.y)
+
+
+def read_input(
+    path: Path, form: Format, schema: Schema, keep: Sequence[str | int], drop: bool
+) -> tuple[Batch, pd.DataFrame]:
+    """The usable rows of a file to predict for, and the `keep` columns of all its rows."""
+    sheet = read_sheet(path, form)
+    kept = [find_column(sheet, name, "--keep") for name in keep]
+    copied = sheet.cells.iloc[:, kept].set_axis([sheet.names[i] for i in kept], axis=1)
+    placed = list(zip(locate(sheet, schema, schema.inputs), schema.inputs, strict=True))
+    return _encode(sheet, placed, [], drop), copied.reset_index(drop=True)
+
+
+def _encode(
+    sheet: Sheet,
+    inputs: Sequence[tuple[int, Column]],
+    targets: Sequence[tuple[int, Column]],
+    drop: bool,
+) -> Batch:
+    """Encode the columns at the given positions. `row` gives the rows that were usable."""
+    used = [*inputs, *targets]
+    values = [_values(sheet, position, column) for position, column in used]
+    bad = np.stack([np.isnan(column) for column in values], 1)
+    unusable = bad.any(1)
+    if unusable.any():
+        row, place = np.argwhere(bad)[0]
+        problem = _problem(sheet, row, *used[place])
+        count = f"{unusable.sum():,} of {len(bad):,} rows"
+        if not drop:
+            raise UserError(
+                f"{problem}. Mend it, or pass --data.missing drop to leave out such rows ({count})."
+            )
+        log.info(f"Leaving out {count}. The first: {problem}.")
+    kept = [torch.from_numpy(column[~unusable]) for column in values]
+    x = [
+        torch.eye(len(column.categories), dtype=t.dtype)[t.long()] if column.categories else t
+        for t, (_, column) in zip(kept, inputs, strict=False)
+    ]
+    y = None
+    if targets:
+        y = kept[-1].long() if targets[0][1].categories else torch.stack(kept[len(inputs) :], 1)
+    return Batch(torch.column_stack(x), y, row=torch.from_numpy(np.flatnonzero(~unusable)))
+
+
+def _labels(sheet: Sheet, position: int) -> pd.Series:
+    """A column as text, in which 1.0 and 1 are one label."""
+    text = sheet.cells.iloc[:, position].astype("string[pyarrow]").fillna("")
+    if holds_text(sheet, position):
+        return text
+    return text.mask(is_missing(text), "").str.replace(r"[.,]0+$", "", regex=True)
+
+
+def _values(sheet: Sheet, position: int, column: Column) -> np.ndarray:
+    """Numbers or category indices, with NaN where a cell is unusable."""
+    cells = sheet.cells.iloc[:, position]
+    if column.categories:
+        indices = pd.Index(column.categories).get_indexer(_labels(sheet, position))
+        return np.where(indices < 0, np.nan, indices)
+    if cells.dtype.kind != "f":
+        cells = cells.str.replace("\N{MINUS SIGN}", "-", regex=False)
+        cells = cells.where(is_number(cells, sheet.decimal)).str.replace(",", ".", regex=False)
+        cells = cells.astype("double[pyarrow]")
+    numbers = cells.to_numpy(np.float64, na_value=np.nan)
+    return np.where(np.abs(numbers) < _LARGEST, numbers, np.nan)
+
+
+def _problem(sheet: Sheet, row: int, position: int, column: Column) -> str:
+    cell = pd.Series([str(sheet.cells.iat[row, position])], dtype="string[pyarrow]")
+    shown = repr(cell[0][:40])
+    if not cell[0]:
+        cause = "the cell is empty"
+    elif column.categories:
+        cause = f"{shown} is not one of the values in the training file"
+    elif is_missing(cell)[0]:
+        cause = f"the value is missing ({shown})"
+    elif cell[0].lower().lstrip("+-") in ("inf", "infinity") or is_number(cell, sheet.decimal)[0]:
+        cause = f"{shown} is infinite or too large"
+    elif is_number(cell)[0]:
+        cause = f"{shown} is not a number where --data.decimal is {sheet.decimal!r}"
+    else:
+        cause = f"{shown} is not a number"
+    where = f"row {sheet.cells.index[row]}, column {sheet.names[position]!r}"
+    return f"{sheet.source}, {where}: {cause}"

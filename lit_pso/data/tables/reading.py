@@ -1,0 +1,244 @@
+"""Reading a file into cells. Cells stay text until a column is asked for as numbers."""
+
+import csv
+import gzip
+import itertools
+import logging
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from lit_pso.data.tables import layout
+from lit_pso.errors import UserError
+
+MAX_ROWS = 20_000_000
+MAX_COLUMNS = 5_000
+
+_TEXT = "string[pyarrow]"
+_DAMAGED = (OSError, ValueError, EOFError, KeyError, csv.Error, zipfile.BadZipFile, zlib.error)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Format:
+    """How a text file is written. None means to find out from its first rows."""
+
+    separator: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    encoding: str = "utf-8-sig"
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A file's table.
+
+    Attributes:
+        source: The file's name, for messages.
+        cells: Text or numbers, indexed by row number as an editor shows it, from 1.
+        names: The columns' headers, or their positions where there is no header.
+        has_header: Whether the names came from the file.
+        decimal: The decimal mark of numbers written as text.
+        reserved: Positions of columns that are used only when asked for by name.
+    """
+
+    source: str
+    cells: pd.DataFrame
+    names: list[str]
+    has_header: bool
+    decimal: str = "."
+    reserved: tuple[int, ...] = ()
+
+
+def read_sheet(path: Path, form: Format) -> Sheet:
+    """Read a table in any of the supported formats, chosen by the file's ending."""
+    readers = {".npy": _arrays, ".npz": _arrays, ".parquet": _parquet, ".xlsx": _workbook}
+    if not path.is_file():
+        raise UserError(f"{path} is a folder, not a file." if path.is_dir() else f"No file {path}.")
+    try:
+        sheet = readers.get(path.suffix.lower(), _delimited)(path, form)
+    except UserError:
+        raise
+    except UnicodeError as error:
+        raise UserError(
+            f"{path} is not {form.encoding.removesuffix('-sig')} text. Name its encoding, as in "
+            "--data.encoding cp1252 or --data.encoding utf-16, or save it as UTF-8."
+        ) from error
+    except (*_DAMAGED, LookupError) as error:
+        cause = str(error).strip().removeprefix("Error tokenizing data. C error: ")
+        raise UserError(f"Cannot read {path} as a table: {cause}") from error
+    if sheet.cells.empty:
+        raise UserError(f"{path} has no rows of data.")
+    return sheet
+
+
+def _check_size(path: Path, rows: int, columns: int) -> None:
+    if rows > MAX_ROWS:
+        raise UserError(f"{path} has more than the limit of {MAX_ROWS:,} rows. Use a sample of it.")
+    if columns > MAX_COLUMNS:
+        raise UserError(
+            f"{path} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}. Each sample should "
+            "be a row; if so, save only the columns to use."
+        )
+
+
+def _delimited(path: Path, form: Format) -> Sheet:
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rb") as binary:
+        blocks = iter(lambda: binary.read(2**22), b"")
+        for rows in itertools.accumulate(block.count(b"\n") for block in blocks):
+            _check_size(path, rows - 1, 0)
+    with opener(path, "rt", encoding=form.encoding) as file:
+        lines = list(itertools.islice(file, layout.SAMPLE_ROWS))
+        if not "".join(lines).strip():
+            raise UserError(f"{path} is empty.")
+        if "\0" in "".join(lines):
+            raise UnicodeError
+        named = {"tab": "\t", "\\t": "\t", "space": layout.WHITESPACE, " ": layout.WHITESPACE}
+        separator = named.get(form.separator or "", form.separator) or layout.find_separator(lines)
+        if len(separator) > 1 and separator != layout.WHITESPACE:
+            raise UserError("--data.separator takes one character, or the word tab or space.")
+        width = max(layout.field_counts(lines, separator))
+        _check_size(path, 0, width)
+        file.seek(0)
+        cells = pd.read_csv(
+            file,
+            sep=separator,
+            names=range(width + 1),  # One to spare, for a trailing separator further down.
+            dtype=_TEXT,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=separator != "\t",
+        )
+    sheet = _lay_out(str(path), cells, form)
+    titled = sheet.cells.size and sheet.cells.index[0] > 1 and lines[0].strip()
+    if (form.separator, separator) == (None, ",") and titled and _could_be_decimals(sheet):
+        raise UserError(
+            f"{path} could be one column with decimal commas, or two columns under a title. Pass "
+            "--data.separator ';' for the first reading, or --data.separator ',' for the second."
+        )
+    return sheet
+
+
+def _could_be_decimals(sheet: Sheet) -> bool:
+    cells = sheet.cells.head(layout.SAMPLE_ROWS)
+    two_unnamed = not sheet.has_header and len(sheet.names) == 2
+    return two_unnamed and bool(cells.stack().str.fullmatch(r"-?\d*").all())
+
+
+def _workbook(path: Path, form: Format) -> Sheet:
+    with pd.ExcelFile(path, engine="openpyxl") as book:
+        first = book.book.worksheets[0]
+        _check_size(path, 0, first.max_column or 0)
+        if len(book.sheet_names) > 1:
+            log.info(f"{path}: reading only the first sheet, {first.title!r}.")
+        cells = book.parse(header=None, dtype=str, na_filter=False)
+    return _lay_out(str(path), cells.astype(_TEXT), form)
+
+
+def _lay_out(source: str, cells: pd.DataFrame, form: Format) -> Sheet:
+    """Find the table in a grid of text, leaving out titles, blank rows and blank edges."""
+    cells = cells.fillna("").apply(lambda column: column.str.strip())
+    cells.index += 1
+    cells = cells[(cells != "").any(axis=1)]
+    if cells.empty:
+        raise UserError(f"{source} is empty.")
+    used = np.flatnonzero((cells != "").any())
+    cells = cells.iloc[:, used[0] :]
+    start, has_header = layout.find_start(cells, form.header, source)
+    if start:
+        log.info(f"{source}: the table starts at row {cells.index[start]}; above it is a title.")
+    used = np.flatnonzero((cells.iloc[start:] != "").any())
+    cells = cells.iloc[start:, used[0] : used[-1] + 1]
+    names = list(cells.iloc[0]) if has_header else [str(i) for i in range(cells.shape[1])]
+    cells = cells.iloc[1:] if has_header else cells
+    if has_header and not names[-1] and _counts_rows(cells.iloc[:, 0]):
+        names = ["", *names[:-1]]  # R leaves the row names out of the header.
+    _refuse_strays(source, cells, names, has_header)
+    decimal = form.decimal or layout.find_decimal(cells, source)
+    return (
+        _with_header(source, cells, names, decimal)
+        if has_header
+        else (Sheet(source, cells, names, False, decimal))
+    )
+
+
+def _refuse_strays(source: str, cells: pd.DataFrame, names: list[str], has_header: bool) -> None:
+    """A row with an extra field has probably shifted the others, so none of them can be trusted."""
+    strays = cells.index[cells.iloc[:, -1] != ""]
+    if (not names[-1] if has_header else len(strays) < len(cells) / 10) and len(strays):
+        raise UserError(
+            f"{source}, row {strays[0]} has more fields than the "
+            f"{'header' if has_header else 'other rows'}. Mend it, or check --data.separator."
+        )
+
+
+def _counts_rows(column: pd.Series) -> bool:
+    text = column.astype(_TEXT)
+    return bool(text.str.fullmatch(r"\d+").all()) and text.is_unique
+
+
+def _with_header(source: str, cells: pd.DataFrame, names: list[str], decimal: str = ".") -> Sheet:
+    """Set aside the leading columns that are a dataframe's saved index."""
+
+    def is_index(position: int) -> bool:
+        name = names[position].lower()
+        if name in ("index", "level_0"):
+            return _counts_rows(cells.iloc[:, position])
+        return not name or name.startswith("unnamed: ")
+
+    reserved = tuple(itertools.takewhile(is_index, range(len(names) - 1)))
+    if reserved:
+        log.info(f"{source}: leaving out the saved index at its left.")
+    names = [name or str(position) for position, name in enumerate(names)]
+    return Sheet(source, cells, names, True, decimal, reserved)
+
+
+def _numbered(frame: pd.DataFrame) -> pd.DataFrame:
+    """Rows numbered from 1. Floats stay as they are, and all else becomes text."""
+    frame = frame.set_axis(range(1, len(frame) + 1)).set_axis(range(frame.shape[1]), axis=1)
+    for position in frame.select_dtypes(exclude=[np.float32, np.float64]):
+        frame[position] = frame[position].astype(_TEXT).fillna("").str.strip()
+    return frame
+
+
+def _parquet(path: Path, form: Format) -> Sheet:
+    from pyarrow import parquet
+
+    metadata = parquet.read_metadata(path)
+    _check_size(path, metadata.num_rows, metadata.num_columns)
+    frame = pd.read_parquet(path)
+    indexed = [name for name in frame.index.names if name is not None]
+    frame = frame.reset_index(indexed) if indexed else frame
+    names = [str(name).strip() for name in frame.columns]
+    if indexed:
+        return Sheet(str(path), _numbered(frame), names, True, reserved=tuple(range(len(indexed))))
+    return _with_header(str(path), _numbered(frame), names)
+
+
+def _arrays(path: Path, form: Format) -> Sheet:
+    """Columns go by position. An archive's `y` follows them, as y or as y0, y1, and so on."""
+    loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+    if isinstance(loaded, np.ndarray):
+        arrays = [loaded]
+    else:
+        with loaded:
+            if "X" not in loaded:
+                raise UserError(f"{path} needs an array named X, and has {', '.join(loaded)}.")
+            arrays = [loaded[key] for key in ("X", "y") if key in loaded]
+    if any(array.ndim not in (1, 2) or len(array) != len(arrays[0]) for array in arrays):
+        shapes = " and ".join(str(array.shape) for array in arrays)
+        raise UserError(f"{path} should hold (rows, columns) values, but holds {shapes}.")
+    _check_size(path, len(arrays[0]), arrays[0][:1].size)
+    x, *y = (pd.DataFrame(np.array(array)) for array in arrays)
+    names = [str(name) for name in x.columns]
+    for extra in y:
+        names += [f"y{i}" for i in extra.columns] if extra.shape[1] > 1 else ["y"]
+    cells = _numbered(pd.concat([x, *y], axis=1))
+    reserved = tuple(range(x.shape[1], len(names)))
+    return Sheet(str(path), cells, names, arrays[0].dtype.names is not None, reserved=reserved)
