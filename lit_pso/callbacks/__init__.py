@@ -1,0 +1,7 @@
+"""Callbacks: what a run logs, draws and writes."""
+
+from lit_pso.callbacks.dashboard import Figures
+from lit_pso.callbacks.density import DensityFigures
+from lit_pso.callbacks.kernel_alignment import KernelAlignment
+
+__all__ = ["DensityFigures", "Figures", "KernelAlignment"]

@@ -1,0 +1,70 @@
+"""What TensorBoard shows: the layout of the scalars, and figures."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+
+from lit_pso.errors import require_positive
+from lit_pso.seeding import seeded
+
+
+def _writers(trainer: Trainer) -> list[Any]:
+    loggers = trainer.loggers if trainer.is_global_zero else []
+    return [logger.experiment for logger in loggers if isinstance(logger, TensorBoardLogger)]
+
+
+class ScalarLayout(Callback):
+    """Group the scalars in TensorBoard's Custom Scalars tab, as the module's `charts` says."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        layout = {
+            section: {title: ["Multiline", tags] for title, tags in charts.items()}
+            for section, charts in getattr(pl_module, "charts", {}).items()
+        }
+        for writer in _writers(trainer):
+            writer.add_custom_scalars(layout)
+
+
+class Figures(Callback, ABC):
+    """Log a model's figures now and then after a validation, and at the end of the fit.
+
+    A subclass draws them. It runs on the first device only, in eval mode, without gradients, and
+    with random numbers of its own.
+
+    Args:
+        every_n_steps: The fewest training steps between two sets of figures.
+    """
+
+    def __init__(self, every_n_steps: int = 2000) -> None:
+        require_positive(every_n_steps=every_n_steps)
+        self.every_n_steps = every_n_steps
+        self._drawn_at = 0
+
+    @abstractmethod
+    def figures(self, module: Any) -> Iterator[tuple[str, Figure]]:
+        """Draw the figures, each with its tag."""
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        due = trainer.should_stop or trainer.global_step >= self._drawn_at + self.every_n_steps
+        if trainer.state.fn != "fit" or not due or not (writers := _writers(trainer)):
+            return
+        self._drawn_at = trainer.global_step
+        with torch.no_grad(), seeded(pl_module.device, "figures"):
+            for tag, figure in self.figures(pl_module):
+                pixels = _render(figure)
+                for writer in writers:
+                    writer.add_image(tag, pixels, trainer.global_step, dataformats="HWC")
+
+
+def _render(figure: Figure) -> np.ndarray:
+    """The writer's own `add_figure` would import pyplot."""
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3]

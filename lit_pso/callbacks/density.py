@@ -1,0 +1,40 @@
+"""The figures of a density."""
+
+from collections.abc import Iterator
+
+import torch
+from matplotlib.figure import Figure
+
+from lit_pso.callbacks.dashboard import Figures
+from lit_pso.modules import Density
+from lit_pso.plots.density import forces_figure, marginals_figure, surface_figure
+
+_SAMPLES = 2000
+_GRID = 160
+
+
+class DensityFigures(Figures):
+    """Model against data marginals, the balance of forces and, in 2-D, the surface with samples."""
+
+    def figures(self, module: Density) -> Iterator[tuple[str, Figure]]:
+        names, density = module.schema.feature_names, module.density
+        data = module.data.split("train").x[: 10 * _SAMPLES]
+        # Down samples weighted by exp(d) stand for the model, at a fraction of sampling's cost.
+        scaled = density.down.sample(5 * _SAMPLES)
+        down, at_down = module.scaling.inverse(scaled).cpu(), density.tilt(scaled).cpu()
+        yield "density/marginals", marginals_figure(data, down, at_down.softmax(0), names)
+
+        at_up = density.tilt(module.scaled(module.data.split("val").x[: 5 * _SAMPLES])).cpu()
+        if at_up.any():
+            pushes = module.instance.magnitudes(at_up)[0], module.instance.magnitudes(at_down)[1]
+            yield "density/forces", forces_figure(at_up, at_down, *pushes)
+
+        if len(names) == 2:
+            low, high = data.quantile(data.new_tensor([0.001, 0.999]), dim=0)
+            axes = low + (high - low) * torch.linspace(-0.1, 1.1, _GRID, dtype=data.dtype)[:, None]
+            heights = module.log_prob(torch.cartesian_prod(*axes.T)).reshape(_GRID, _GRID).cpu()
+            shown = min(len(data), _SAMPLES)
+            yield (
+                "density/surface",
+                surface_figure(axes, heights, data[:shown], down[:shown], names),
+            )

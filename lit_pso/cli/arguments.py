@@ -1,0 +1,49 @@
+"""What a command does to its arguments around parsing them."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lit_pso.errors import UserError
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+def find_config(name: str) -> Path:
+    """A config in the current folder or, failing that, among the shipped ones."""
+    roots = Path(), _PACKAGE, _PACKAGE.parent  # A wheel ships them inside the package.
+    shipped = Path(name).parts[:1] == ("configs",)
+    for root in roots if shipped else roots[:1]:
+        if (root / name).is_file():
+            return root / name
+    found = [p.relative_to(root) for root in roots[1:] for p in root.glob("configs/*.yaml")]
+    names = ", ".join(sorted(map(str, found)))
+    raise UserError(f"No config file {name}. The shipped ones for your own data are {names}.")
+
+
+def early_arguments(args: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """The flags that decide how to parse the others, and all arguments with configs resolved."""
+    resolved = []
+    for previous, arg in zip(["", *args], args, strict=False):
+        if arg.startswith("--config="):
+            arg = f"--config={find_config(arg.removeprefix('--config='))}"
+        resolved.append(str(find_config(arg)) if previous in ("--config", "-c") else arg)
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", "-c", action="append", default=[], type=Path)
+    parser.add_argument("--ckpt_path", type=Path)
+    parser.add_argument("--trust", default="false", type=str.lower)
+    return parser.parse_known_args(resolved)[0], resolved
+
+
+def changes(stored: Any, given: Any, flag: str) -> Iterator[str]:
+    """The flags whose values differ between a checkpoint's spec and the command's."""
+    if not (isinstance(stored, dict) and isinstance(given, dict)):
+        if stored != given:
+            yield flag
+    elif stored.get("class_path") != given.get("class_path"):
+        yield flag
+    else:
+        for key in given:
+            inner = flag if key == "init_args" else f"{flag}.{key}"
+            yield from changes(stored.get(key), given[key], inner)

@@ -1,0 +1,154 @@
+"""What the commands share: settings layered as checkpoint, then configs, then flags."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn
+
+import yaml
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from lit_pso import checkpoint, spec
+from lit_pso.cli.arguments import changes, early_arguments
+from lit_pso.data import InMemoryDataModule
+from lit_pso.errors import UserError
+from lit_pso.modules import PhasedModule
+from lit_pso.training import DEFAULTS, make_trainer
+
+
+class _Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        """Report the cause alone, without pages of usage."""
+        lines = [line for line in message.splitlines() if line.strip()]
+        raise UserError("\n".join(lines[:8]) + f"\n`{self.prog} --help` lists the flags.") from ex
+
+
+class Command(LightningCLI):
+    """Parses one command's arguments, and builds its model and its data.
+
+    Args:
+        program: How the program was called, for messages.
+        args: The arguments after the command's name.
+    """
+
+    needs_checkpoint: ClassVar[bool] = True
+
+    model: PhasedModule
+    datamodule: InMemoryDataModule
+
+    def __init__(self, program: str, args: list[str]) -> None:
+        self.program = f"python {sys.argv[0]}" if program.endswith(".py") else program
+        self._early, self._args = early_arguments(args)
+        self.ckpt_path: Path | None = self._early.ckpt_path
+        self.checkpoint = checkpoint.read(self.ckpt_path) if self.ckpt_path else {}
+        super().__init__(
+            PhasedModule,
+            InMemoryDataModule,
+            trainer_defaults=DEFAULTS,
+            seed_everything_default=0,
+            parser_class=_Parser,
+            parser_kwargs={
+                "prog": f"{self.program} {type(self).__name__.lower()}",
+                "description": (self.__doc__ or "").strip(),
+            },
+            subclass_mode_model=True,
+            subclass_mode_data=True,
+            run=False,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def execute(self) -> None:
+        """Do the command's work."""
+        raise NotImplementedError
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--ckpt_path", type=Path | None, help="The checkpoint to start from.")
+        parser.add_argument(
+            "--trust",
+            type=bool,
+            default=False,
+            help="Import your classes that the checkpoint names.",
+        )
+
+    def stored_config(self) -> dict[str, Any]:
+        """The settings that the checkpoint puts ahead of the user's."""
+        stored = self.checkpoint[checkpoint.KEY]
+        return {key: stored[key] for key in ("model", "data") if stored[key]}
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        asks_for_help = any(arg == "-h" or arg.endswith("help") for arg in self._args)
+        if not (self.checkpoint or asks_for_help):
+            if self.needs_checkpoint:
+                raise UserError("Name the model with --ckpt_path RUN/checkpoints/best.ckpt.")
+            if not self._early.config and not any(a.startswith("--model") for a in self._args):
+                raise UserError("Choose a task, as in --config configs/density.yaml.")
+        ahead = []
+        if self.checkpoint:
+            said = " ".join([*self._args, *(p.read_text("utf-8") for p in self._early.config)])
+            stored = self.stored_config()
+            checkpoint.require_trusted(stored, lambda p: self._early.trust == "true" or p in said)
+            ahead = ["--config", json.dumps(stored)]
+            self._stored = self._plain(parser.parse_args(ahead, _skip_validation=True))
+        self.config = parser.parse_args(ahead + self._args)
+        self.settings = self._plain(self.config)
+        if self.config.ckpt_path and not self.checkpoint:
+            raise UserError("Pass ckpt_path as the flag --ckpt_path, not in a config.")
+
+    def instantiate_classes(self) -> None:
+        """Build from plain specs, exactly as `lit_pso.load` does."""
+        self.model = spec.build(self.settings["model"])
+        if self.checkpoint:
+            self._refuse_changes("model", lambda name: name not in self.model.adjustable)
+            self.model.restore(self.checkpoint)
+        if not self.settings.get("data"):
+            return
+        self.datamodule = spec.build(self.settings["data"])
+        if self.checkpoint:
+            self._refuse_changes("data", lambda name: name in self.datamodule.frozen)
+            self.datamodule.schema = self.model.schema
+            if state := self.checkpoint.get(type(self.datamodule).__qualname__):
+                self.datamodule.load_state_dict(state)
+
+    @property
+    def data(self) -> InMemoryDataModule:
+        """The datamodule, for a command that cannot do without one."""
+        if not self.settings.get("data"):
+            raise UserError("Say where the data is: --data datamodules.Table --data.path FILE.")
+        return self.datamodule
+
+    def changed(self, section: str) -> list[str]:
+        """The flags of the model or the data that differ from the checkpoint."""
+        stored = self._stored.get(section)
+        return list(changes(stored, self.settings[section], f"--{section}")) if stored else []
+
+    def make_trainer(
+        self, *args: Any, callbacks: tuple[Any, ...] = (), **overrides: Any
+    ) -> Trainer:
+        """The Trainer that the flags describe."""
+        given = self.parser.instantiate(
+            self.config.clone().update(None, "model").update(None, "data")
+        )
+        options = dict(vars(given.trainer)) | overrides
+        listed = options.get("callbacks") or []
+        options["callbacks"] = [*(listed if isinstance(listed, list) else [listed]), *callbacks]
+        try:
+            return make_trainer(*args, **options)
+        except (ValueError, TypeError) as error:
+            raise UserError(f"A --trainer flag is wrong: {error}") from error
+
+    def _plain(self, config: Any) -> dict[str, Any]:
+        plain: dict[str, Any] = yaml.safe_load(
+            self.parser.dump(config, skip_unset=False, skip_validation=True)
+        )
+        return plain
+
+    def _refuse_changes(self, section: str, is_fixed: Any) -> None:
+        for flag in self.changed(section):
+            name = flag.split(".")[1:2]
+            if not name or is_fixed(name[0]):
+                raise UserError(
+                    f"{flag} differs from what {self.ckpt_path} was fitted with, and cannot change "
+                    "afterwards. Leave it out, or start a new fit."
+                )

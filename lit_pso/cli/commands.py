@@ -1,0 +1,205 @@
+"""The five commands."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import pandas as pd
+import torch
+import yaml
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser
+from lightning.pytorch.utilities import rank_zero_only
+
+from lit_pso.callbacks.checkpoints import RunCheckpoints
+from lit_pso.callbacks.interrupt import GracefulInterrupt
+from lit_pso.callbacks.predictions import PredictionWriter
+from lit_pso.cli.command import Command
+from lit_pso.data.batches import EvaluationBatches
+from lit_pso.data.tables.encoding import read_input
+from lit_pso.data.tables.reading import Format
+from lit_pso.data.tables.writing import write_csv
+from lit_pso.errors import UserError, require_positive
+from lit_pso.files import replacing
+from lit_pso.modules.trainer_checks import check_trainer
+from lit_pso.training import new_run_folder
+
+# Trainer settings that a resumed run does not inherit: its limits, and what could name any class.
+_NOT_RESUMED = {"max_time", "max_steps", "max_epochs", "logger", "profiler", "plugins"}
+
+_say = rank_zero_only(print)
+
+
+class Fit(Command):
+    """Train a model, or resume a run from its last checkpoint."""
+
+    needs_checkpoint = False
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_arguments_to_parser(parser)
+        parser.add_argument("--name", type=str, default="run", help="Names the folder of the runs.")
+        parser.set_defaults({"trainer.default_root_dir": "runs"})
+
+    def stored_config(self) -> dict[str, Any]:
+        saved = self.checkpoint.get("callbacks", {}).get(RunCheckpoints.__qualname__, {})
+        config: dict[str, Any] = saved.get("config", {})
+        return config | super().stored_config()
+
+    def execute(self) -> None:
+        if self.model.progress.finished:
+            if changed := self.changed("model") + self.changed("data"):
+                raise UserError(f"This fit has finished, so {changed[0]} comes too late. Fit anew.")
+            _say(f"The fit in {self.ckpt_path} has finished, so there is nothing to resume.")
+            return
+        # Find every mistake that can be found before there is a folder to leave behind.
+        check_trainer(self.make_trainer())
+        self.data.split("train")
+        self.data.split("val")
+        folder = self._run_folder()
+        trainer = self.make_trainer(folder, self._resumable_config())
+        if trainer.is_global_zero:
+            with replacing(folder / "config.yaml") as scratch:
+                config = {k: v for k, v in self.settings.items() if k not in ("ckpt_path", "trust")}
+                scratch.write_text(yaml.safe_dump(config, sort_keys=False), "utf-8")
+        watch = f"tensorboard --logdir {_quote(folder.parent)} --samples_per_plugin images=100"
+        _say(f"Watch the run with: {watch}", flush=True)
+        trainer.fit(self.model, datamodule=self.data, ckpt_path=self.ckpt_path, weights_only=True)
+        self._summarise(trainer, watch)
+        if any(getattr(c, "interrupted", False) for c in _callbacks(trainer, GracefulInterrupt)):
+            raise SystemExit(130)
+
+    def _run_folder(self) -> Path:
+        """A run goes on in its own folder when resumed from its last checkpoint, and not moved."""
+        root, name = self.settings["trainer"]["default_root_dir"], self.settings["name"]
+        if self.ckpt_path and self.ckpt_path.name == "last.ckpt":
+            folder = self.ckpt_path.absolute().parents[1]
+            unmoved = root == self._stored["trainer"]["default_root_dir"]
+            if unmoved and name == self._stored["name"] and (folder / "config.yaml").exists():
+                return folder
+        return new_run_folder(root or "runs", name)
+
+    def _resumable_config(self) -> dict[str, Any]:
+        trainer = {k: v for k, v in self.settings["trainer"].items() if k not in _NOT_RESUMED}
+        return {"trainer": trainer} | {k: self.settings[k] for k in ("name", "seed_everything")}
+
+    def _summarise(self, trainer: Trainer, watch: str) -> None:
+        progress = self.model.progress
+        saver = next(iter(_callbacks(trainer, RunCheckpoints)), None)
+        _say(
+            f"\n{'Finished' if progress.finished else 'Stopped'} after {trainer.global_step} steps."
+        )
+        _print_metrics(saver.best_metrics if saver else progress.metrics)
+        if saver is None or not saver.best_path.exists():
+            return
+        best = f"--ckpt_path {_quote(saver.best_path)}"
+        commands = [f"test {best}", f"predict {best} --input new.csv --output predictions.csv"]
+        if hasattr(self.model, "sample"):
+            commands.append(f"sample {best} --count 1000 --output draws.csv")
+        if not progress.finished:
+            commands.append(f"fit --ckpt_path {_quote(saver.last_path)}")
+        _say(f"Checkpoint: {saver.best_path}\nNext:")
+        _say("".join(f"  {self.program} {command}\n" for command in commands) + f"  {watch}")
+
+
+class Test(Command):
+    """Score a checkpoint on its test rows, or on the file that --data.test_path names."""
+
+    split: ClassVar[Literal["val", "test"]] = "test"
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_arguments_to_parser(parser)
+        parser.add_argument("--output", type=Path | None, help="A JSON file for the metrics.")
+
+    def execute(self) -> None:
+        output = _output(self) if self.config.output else None
+        self.data.split(self.split)
+        trainer = self.make_trainer(logger=False)
+        run = trainer.test if self.split == "test" else trainer.validate
+        metrics = dict(run(self.model, datamodule=self.data, verbose=False)[0])
+        _print_metrics(metrics)
+        if output and trainer.is_global_zero:
+            with replacing(output) as scratch:
+                scratch.write_text(json.dumps(metrics, indent=2) + "\n", "utf-8")
+
+
+class Validate(Test):
+    """Score a checkpoint on its validation rows, or on the file that --data.val_path names."""
+
+    split = "val"
+
+
+class Predict(Command):
+    """Write a checkpoint's predictions for each row of a file, as CSV."""
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_arguments_to_parser(parser)
+        parser.add_argument("--input", type=Path | None, help="The table to predict for.")
+        parser.add_argument("--output", type=Path | None, help="The CSV file to write.")
+        parser.add_argument("--keep", type=list[int | str], default=[], help="Columns to copy.")
+
+    def execute(self) -> None:
+        source, keep = self.config.input, self.config.keep
+        if source is None:
+            raise UserError("Name the table to predict for with --input FILE.")
+        output = _output(self, source)
+        if self.settings.get("data"):
+            rows, copied = self.data.read_input(source, keep)
+            size = self.data.eval_batch_size
+        else:
+            rows, copied = read_input(source, Format(), self.model.schema, keep, drop=False)
+            size = 4096
+        trainer = self.make_trainer(callbacks=(PredictionWriter(output, copied),), logger=False)
+        trainer.predict(self.model, EvaluationBatches(rows, size), return_predictions=False)
+        _say(f"Wrote {len(copied):,} rows to {output}.")
+
+
+class Sample(Command):
+    """Write draws from a checkpoint as CSV. --seed_everything chooses other ones."""
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_arguments_to_parser(parser)
+        parser.add_argument("--count", type=int, default=1000, help="The number of draws.")
+        parser.add_argument("--output", type=Path | None, help="The CSV file to write.")
+
+    def execute(self) -> None:
+        draw = getattr(self.model, "sample", None)
+        if draw is None:
+            raise UserError(f"A {type(self.model).__name__} model does not sample. Use predict.")
+        require_positive(**{"--count": self.config.count})
+        output = _output(self)
+        trainer = self.make_trainer(logger=False)
+        if trainer.world_size > 1:
+            raise UserError("sample runs on one device. Leave out --trainer.devices.")
+        self.model.to(trainer.strategy.root_device).eval()
+        with torch.no_grad():
+            draws = draw(self.config.count).numpy(force=True)
+        write_csv(pd.DataFrame(draws, columns=self.model.schema.feature_names), output)
+        _say(f"Wrote {len(draws):,} draws to {output}.")
+
+
+def _output(command: Command, *inputs: Path) -> Path:
+    """The file to write, which must be none of those that the command reads."""
+    output: Path | None = command.config.output
+    if output is None:
+        raise UserError("Name the file to write with --output FILE.")
+    data = (command.settings.get("data") or {}).get("init_args", {}).values()
+    read = [command.ckpt_path, *inputs, *(value for value in data if isinstance(value, str))]
+    if any(Path(file).resolve() == output.resolve() for file in read if file):
+        raise UserError(
+            f"--output {output} would overwrite one of the inputs. Choose another name."
+        )
+    return output
+
+
+def _callbacks(trainer: Trainer, kind: type) -> list[Any]:
+    return [c for c in trainer.callbacks if isinstance(c, kind)]  # type: ignore[attr-defined]
+
+
+def _print_metrics(metrics: dict[str, float]) -> None:
+    for name, value in metrics.items():
+        _say(f"  {name:<{max(map(len, metrics))}}  {value: .4f}")
+
+
+def _quote(path: Path) -> str:
+    return shlex.quote(str(path))

@@ -1,0 +1,64 @@
+"""Choosing the command, and reporting a user's mistake in a few lines."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from lit_pso.errors import UserError
+
+_COMMANDS = {
+    "fit": "train a model, or resume a run",
+    "validate": "score a checkpoint on its validation rows",
+    "test": "score a checkpoint on its test rows",
+    "predict": "write a checkpoint's predictions for a file",
+    "sample": "write draws from a checkpoint",
+}
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run one command. A user's mistake exits with status 2 and no traceback.
+
+    Args:
+        args: The command and its flags. By default, those of the process.
+    """
+    args = list(sys.argv[1:] if args is None else args)
+    parser = argparse.ArgumentParser(
+        description="Learn functions from samples. COMMAND --help lists a command's flags."
+    )
+    choices = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, purpose in _COMMANDS.items():
+        choices.add_parser(name, help=purpose)
+    name = parser.parse_args(args[:1]).command
+
+    # These take seconds to import, so the help above does without them.
+    from lightning.fabric.utilities.exceptions import MisconfigurationException
+    from lightning.pytorch.utilities import rank_zero_only
+
+    from lit_pso.cli import commands
+    from lit_pso.training import quiet_lightning
+
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # For the classes that a user's config names.
+    try:
+        with quiet_lightning(), _notices(shown=getattr(rank_zero_only, "rank", 0) == 0):
+            getattr(commands, name.title())(parser.prog, args[1:]).execute()
+    except (UserError, MisconfigurationException) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+
+
+@contextmanager
+def _notices(shown: bool) -> Iterator[None]:
+    """Print what the library says of the data, such as the noise that it adds."""
+    logger, handler = logging.getLogger("lit_pso"), logging.StreamHandler()
+    level = logger.level
+    logger.setLevel(logging.INFO if shown else logging.ERROR)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

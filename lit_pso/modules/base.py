@@ -1,0 +1,144 @@
+"""What every model shares: being built from a schema, checkpoints, and evaluation."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torchmetrics import Metric
+
+from lit_pso import checkpoint as checkpoints
+from lit_pso.data import Batch, InMemoryDataModule, Schema
+from lit_pso.errors import UserError
+from lit_pso.seeding import reseed
+from lit_pso.spec import Recorded, describe
+
+
+class BaseModule(Recorded, LightningModule, ABC):
+    """A model whose layers are made once the data's columns are known.
+
+    The constructor only keeps its arguments, which must be plain values, classes or partials. With
+    the schema they are all that a checkpoint needs to rebuild the model without the data.
+    """
+
+    # Arguments that flags may change once there is a checkpoint. Others are refused by name.
+    adjustable: ClassVar[frozenset[str]] = frozenset()
+
+    schema: Schema
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._spec = describe(self)
+        self._data_spec: dict[str, Any] | None = None
+        self._metrics: dict[str, Metric] = {}
+
+    @abstractmethod
+    def build(self, schema: Schema) -> None:
+        """Make the layers. It must not need the data, since loading a checkpoint calls it too."""
+
+    def initialise(self, train: Batch) -> None:
+        """Fill in what depends on the data, such as scaling. Quick, and only on a fresh fit."""
+
+    @abstractmethod
+    def make_metrics(self) -> dict[str, Metric]:
+        """Fresh metrics, by name. They are logged under `val/` or `test/`, unless never updated."""
+
+    @abstractmethod
+    def evaluate(self, batch: Batch, metrics: dict[str, Metric]) -> None:
+        """Update the metrics with a batch of held-out rows."""
+
+    @abstractmethod
+    def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
+        """The columns that the `predict` command writes, for inputs in the file's units."""
+
+    @property
+    def data(self) -> InMemoryDataModule:
+        """The datamodule of the current run."""
+        datamodule = self.trainer.datamodule  # type: ignore[attr-defined]
+        if not isinstance(datamodule, InMemoryDataModule):
+            raise UserError(
+                f"{type(self).__name__} needs a lit_pso.data.InMemoryDataModule as datamodule. "
+                "For tensors, use lit_pso.data.TensorData."
+            )
+        return datamodule
+
+    @property
+    def is_built(self) -> bool:
+        """Whether the layers exist, from a fit or from a checkpoint."""
+        return "schema" in vars(self)
+
+    def setup(self, stage: str) -> None:
+        if self.is_built or stage != "fit":
+            if self.is_built and self.trainer.datamodule is not None:  # type: ignore[attr-defined]
+                self.data.schema = self.schema
+            return
+        self._build(self.data.schema)
+        self.initialise(self.data.split("train"))
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        """Become the model that a checkpoint holds."""
+        self.on_load_checkpoint(checkpoint)
+        self.load_state_dict(checkpoint["state_dict"])
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: str | Path, trust: bool = False) -> Self:  # type: ignore[override]
+        """The same as `lit_pso.load`."""
+        model: Self = checkpoints.load(checkpoint_path, trust=trust)
+        return model
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        datamodule = self.trainer.datamodule  # type: ignore[attr-defined]
+        checkpoint[checkpoints.KEY] = {
+            "format": checkpoints.FORMAT,
+            "model": self._spec,
+            "data": datamodule.spec() if datamodule else self._data_spec,
+            "schema": dataclasses.asdict(self.schema),
+            "dtype": self.dtype,
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        stored = checkpoint[checkpoints.KEY]
+        self._data_spec = stored["data"]
+        if not self.is_built:
+            self._build(Schema.from_dict(stored["schema"]))
+        if stored["dtype"] == torch.float64:
+            self.double()
+
+    def on_validation_epoch_start(self) -> None:
+        reseed(self.device, "evaluation", self.global_rank)
+        self._metrics = {name: m.to(self.device) for name, m in self.make_metrics().items()}
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        self.evaluate(batch, self._metrics)
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_metrics("val")
+
+    def on_test_epoch_start(self) -> None:
+        BaseModule.on_validation_epoch_start(self)
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self.evaluate(batch, self._metrics)
+
+    def on_test_epoch_end(self) -> None:
+        self._log_metrics("test")
+
+    def predict_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor | list[str]]:
+        return self.predict(batch.x)
+
+    def _build(self, schema: Schema) -> None:
+        self.schema = schema
+        try:
+            self.build(schema)
+        except TypeError as error:
+            raise UserError(f"The model's arguments do not fit together: {error}") from error
+
+    def _log_metrics(self, stage: str) -> dict[str, float]:
+        used = {name: metric for name, metric in self._metrics.items() if metric.update_called}
+        values = {f"{stage}/{name}": float(metric.compute()) for name, metric in used.items()}
+        self._metrics = {}
+        self.log_dict(values, sync_dist=True, reduce_fx="max")  # They are equal on all devices.
+        return values

@@ -1,0 +1,46 @@
+"""Trainer settings that cannot work with a fit in phases, each refused by name."""
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+
+from lit_pso.errors import UserError
+
+_ROUNDS = "The model decides when to validate, and needs each validation."
+_STOPS = "The model decides when it is done."
+
+
+def check_trainer(trainer: Trainer) -> None:
+    """Raise for the first setting that the fit would otherwise ignore or trip over."""
+    trial = bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
+    refusals = {
+        "accumulate_grad_batches": (
+            trainer.accumulate_grad_batches != 1,
+            "Raise --data.batch_size.",
+        ),
+        "gradient_clip_val": (trainer.gradient_clip_val, "The phases that need clipping clip."),
+        "gradient_clip_algorithm": (trainer.gradient_clip_algorithm, "The phases clip by norm."),
+        "overfit_batches": (trainer.overfit_batches, "Use a smaller file."),
+        "val_check_interval": (not _is_whole(trainer.val_check_interval) and not trial, _ROUNDS),
+        "check_val_every_n_epoch": (trainer.check_val_every_n_epoch != 1, _ROUNDS),
+        "limit_val_batches": (trainer.limit_val_batches == 0, _ROUNDS),
+        "limit_train_batches": (
+            not _is_whole(trainer.limit_train_batches) and not trial,
+            "Use --trainer.max_steps.",
+        ),
+        "min_epochs": (trainer.min_epochs, _STOPS),
+        "min_steps": (trainer.min_steps, _STOPS),
+        "precision": (trainer.precision in ("16-true", "bf16-true"), "Use bf16-mixed."),
+        "accelerator": (trainer.strategy.root_device.type == "mps", "MPS lacks float64: use cpu."),
+        "strategy": (
+            not isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy),
+            "Use ddp.",
+        ),
+    }
+    for name, (refused, remedy) in refusals.items():
+        if refused:
+            raise UserError(f"This value of --trainer.{name} is not supported. {remedy}")
+
+
+def _is_whole(share: float | None) -> bool:
+    """Lightning reads 1.0 as all batches and 1 as one batch."""
+    return isinstance(share, float) and share == 1.0

@@ -1,0 +1,89 @@
+"""Figures of a density. Column names are drawn as text, never as maths."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+from torch import Tensor
+
+_UP, _DOWN, _DATA = "#d95f02", "#1f78b4", "0.8"
+_MAX_PANELS = 16
+
+
+def surface_figure(
+    axes: Tensor, heights: Tensor, up: Tensor, down: Tensor, names: Sequence[str]
+) -> Figure:
+    """A 2-D log-density, beside the samples that push it up and down.
+
+    Args:
+        axes: The grid's (G, 2) coordinates along each column.
+        heights: The (G, G) log-densities, the first column's coordinate first.
+        up: (N, 2) up samples.
+        down: (N, 2) down samples.
+        names: The two columns' names.
+    """
+    figure = Figure(figsize=(9, 3.9), layout="constrained")
+    left, right = figure.subplots(1, 2, sharex=True, sharey=True)
+    top = float(heights.max())
+    mesh = left.pcolormesh(*axes.T, heights.T.clamp_min(top - 8), vmin=top - 8, cmap="magma")
+    figure.colorbar(mesh, ax=left, label="log-density")
+    size = 4 if len(up) > 500 else 12
+    right.scatter(*down.T, s=size, color=_DOWN, alpha=0.6, linewidths=0, label="down samples")
+    right.scatter(*up.T, s=size, color=_UP, alpha=0.6, linewidths=0, label="up samples (data)")
+    right.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False, markerscale=2)
+    left.set(title="surface", xlim=axes[[0, -1], 0].tolist(), ylim=axes[[0, -1], 1].tolist())
+    left.set_ylabel(names[1], parse_math=False)
+    for panel in (left, right):
+        panel.set_xlabel(names[0], parse_math=False)
+    return figure
+
+
+def marginals_figure(data: Tensor, draws: Tensor, weights: Tensor, names: Sequence[str]) -> Figure:
+    """Histograms of the data and of a model's weighted draws, for the first 16 columns."""
+    count = min(len(names), _MAX_PANELS)
+    across = min(count, 4)
+    rows = math.ceil(count / across)
+    figure = Figure(figsize=(max(6, 2.5 * across), 0.9 + 1.8 * rows))
+    height = figure.get_figheight()
+    margins = {"left": 0.04, "right": 0.96, "bottom": 0.55 / height, "top": 1 - 0.4 / height}
+    grid = figure.add_gridspec(rows, across, hspace=0.5, wspace=0.15, **margins)
+    bins = min(80, round(1.5 * math.sqrt(len(data))))
+    for index in range(count):
+        panel = figure.add_subplot(grid[index])
+        column = data[:, index].numpy()
+        low, high = np.quantile(column, [0.002, 0.998])
+        edges = low + (high - low) * np.linspace(-0.05, 1.05, bins + 1)
+        model, _ = np.histogram(draws[:, index].numpy(), edges, weights=weights.double().numpy())
+        observed = np.histogram(column, edges)[0] / len(column)
+        panel.stairs(observed, edges, fill=True, color=_DATA, label="data")
+        panel.stairs(model, edges, color=_UP, linewidth=1.3, label="model")
+        panel.set_xlabel(names[index][:30], parse_math=False)
+        panel.set_yticks([])
+        panel.locator_params("x", nbins=3)
+    figure.legend(*panel.get_legend_handles_labels(), loc="upper center", ncols=2, frameon=False)
+    return figure
+
+
+def forces_figure(at_up: Tensor, at_down: Tensor, push_up: Tensor, push_down: Tensor) -> Figure:
+    """The up and down forces, summed over the points at each height of the surface.
+
+    In balance, P^U M^U = P^D M^D at every point, so the two curves coincide.
+
+    Args:
+        at_up: The heights f - log P^D at up samples.
+        at_down: The heights at down samples.
+        push_up: M^U at the up samples.
+        push_down: M^D at the down samples.
+    """
+    figure = Figure(figsize=(6, 3.2), layout="constrained")
+    panel = figure.subplots()
+    reach = np.quantile(np.concatenate([at_up.numpy(), at_down.numpy()]), [0.005, 0.995])
+    edges = np.linspace(reach[0] - 1e-3, reach[1] + 1e-3, min(40, len(at_up) // 20 + 8))
+    sides = (at_up, push_up, _UP, "up (held-out rows)"), (at_down, push_down, _DOWN, "down")
+    for heights, pushes, colour, label in sides:
+        force, _ = np.histogram(heights.numpy(), edges, weights=pushes.numpy() / len(pushes))
+        panel.stairs(force, edges, color=colour, linewidth=1.5, label=label)
+    panel.set(xlabel="height of the surface above the down density (nats)", ylabel="force")
+    panel.legend(frameon=False)
+    return figure

@@ -1,0 +1,103 @@
+"""Trainer defaults and run folders."""
+
+import itertools
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.utilities import rank_zero_only
+
+from lit_pso.callbacks.checkpoints import AtomicCheckpointIO, RunCheckpoints
+from lit_pso.callbacks.dashboard import ScalarLayout
+from lit_pso.callbacks.interrupt import GracefulInterrupt
+from lit_pso.callbacks.progress import PhaseProgressBar
+from lit_pso.errors import UserError
+
+__all__ = ["make_trainer", "new_run_folder"]
+
+DEFAULTS: dict[str, Any] = {
+    "devices": 1,
+    "num_sanity_val_steps": 0,
+    "enable_model_summary": False,
+    "enable_autolog_hparams": False,
+}
+
+
+def new_run_folder(root: str | Path, name: str) -> Path:
+    """Make and return `<root>/<name>/version_N`. Runs that start together get different ones."""
+    parent = Path(root) / name
+    taken = [path.name.removeprefix("version_") for path in parent.glob("version_*")]
+    for version in itertools.count(max((int(v) + 1 for v in taken if v.isdigit()), default=0)):
+        folder = parent / f"version_{version}"
+        try:
+            if rank_zero_only.rank == 0:  # type: ignore[attr-defined]  # No other process writes.
+                folder.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise UserError(
+                f"Cannot make the run folder {folder}: {error.strerror}. Choose another place with "
+                "--trainer.default_root_dir."
+            ) from error
+        break
+    return folder
+
+
+def make_trainer(
+    folder: Path | None = None, config: dict[str, Any] | None = None, **options: Any
+) -> Trainer:
+    """A Trainer for our modules: a progress bar by phase, a clean stop on Ctrl-C, no step limit.
+
+    Args:
+        folder: The run folder, for TensorBoard events and checkpoints. None writes no files.
+        config: Plain settings for the checkpoints to hold.
+        **options: Arguments of Lightning's `Trainer`.
+    """
+    options = DEFAULTS | {name: value for name, value in options.items() if value is not None}
+    callbacks = [*_as_list(options.get("callbacks")), GracefulInterrupt(), ScalarLayout()]
+    plugins = _as_list(options.get("plugins"))
+    if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
+        plugins.append(AtomicCheckpointIO())
+    if options.get("accelerator", "auto") == "auto" and torch.backends.mps.is_available():
+        options["accelerator"] = "cpu"  # MPS lacks float64.
+    if options.get("logger", True) is True:
+        options["logger"] = bool(folder) and TensorBoardLogger(
+            folder or "", name="", version="", default_hp_metric=False
+        )
+    checkpointing = options.pop("enable_checkpointing", True)
+    if folder and checkpointing:
+        callbacks.append(RunCheckpoints(folder / "checkpoints", config))
+    has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+    if options.get("enable_progress_bar", True) and not has_bar:
+        callbacks.append(PhaseProgressBar())
+    options |= {"callbacks": callbacks, "plugins": plugins}
+    options.setdefault("max_epochs", -1)
+    return Trainer(enable_checkpointing=bool(folder and checkpointing), **options)
+
+
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """Hide Lightning's notices and adverts, and the warnings that a user cannot act on."""
+    loggers = [logging.getLogger(f"lightning.{part}") for part in ("pytorch", "fabric")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*LeafSpec.*")
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list) else [value]
