@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
 from lit_pso import ntk
-from lit_pso.nets.surfaces import DenseSurface
+from lit_pso.nets import DenseSurface
 
 
 def jacobian_rows(net: nn.Module, x: Tensor) -> list[Tensor]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor, nn
@@ -81,11 +81,11 @@ class Jacobian:
         total = forces.new_zeros(len(self), forces.shape[1])
         for mine, theirs in zip(self.layers, right.layers, strict=True):
             for force, move in zip(forces.T, total.T, strict=True):
-                step = sum(theirs[rows].pull(force[rows]) for rows in right.chunks)
+                step = reduce(torch.add, (theirs[r].pull(force[r]) for r in right.chunks))
                 for rows in self.chunks:
                     move[rows] += mine[rows].push(step)
         if self.rest and right.rest:
-            steps = sum(forces[rows].T @ right.rest[rows] for rows in right.chunks)
+            steps = reduce(torch.add, (forces[r].T @ right.rest[r] for r in right.chunks))
             for rows in self.chunks:
                 total[rows] += self.rest[rows] @ steps.T
         return total

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from lit_pso.nets.layers import BlockLinear
+from lit_pso.nets import BlockLinear
 from lit_pso.ntk.outputs import Outputs
 
 __all__ = ["Factors", "factor_layers", "nearly_equal", "widened"]
@@ -43,12 +43,10 @@ class Factors:
 
     def add_inner(self, other: "Factors", total: Tensor) -> None:
         """Add J J_other' to total."""
-        inputs = self.inputs @ other.inputs.mT
-        gradients = self.gradients @ other.gradients.mT
-        if len(inputs) == 1:
-            total.addcmul_(inputs[0], gradients[0])
-        else:
-            total += inputs.mul_(gradients).sum(0)
+        # One block at a time stays in the cache.
+        factors = self.inputs, other.inputs.mT, self.gradients, other.gradients.mT
+        for a, a2, d, d2 in zip(*factors, strict=True):
+            total.addcmul_(a @ a2, d @ d2)
 
     def pull(self, force: Tensor) -> Tensor:
         """Return J' v, the step in the weights, for a force v with shape (N,)."""

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lit_pso import ntk
 from lit_pso.errors import UserError
-from lit_pso.nets.surfaces import BlockDiagonalSurface, DenseSurface
+from lit_pso.nets import BlockDiagonalSurface, DenseSurface
 from lit_pso.ntk import jacobian
 
 N = 11
@@ -115,11 +115,6 @@ NETS = {
         1,
     ),
 }
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
 
 
 def points(count=N):

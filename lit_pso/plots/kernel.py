@@ -1,0 +1,185 @@
+"""Figures of the model kernel: its spectrum, and families of functions over the inputs.
+
+They are drawn during training, where an Axes with its ticks and legend costs about as much as
+computing the kernel. So a family of functions shares one Axes, or does without.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.transforms import IdentityTransform
+from torch import Tensor
+from torch.nn.functional import interpolate, pad
+
+__all__ = [
+    "curves_figure",
+    "examples_figure",
+    "maps_figure",
+    "projection_figure",
+    "spectrum_figure",
+]
+
+_DPI = 100
+_COLUMNS = 4
+_TILE, _GAP, _LINE = 128, 6, 22  # In pixels.
+_PALETTE = colormaps["RdBu_r"]
+_ENERGY_COLOURS = {"target": "C0", "output": "C1", "residual": "C2"}
+
+
+def spectrum_figure(values: Tensor, energies: Mapping[str, Tensor], first: Tensor) -> Figure:
+    """Draw eigenvalues against those of the first snapshot, and relative energies in the top k."""
+    figure = Figure(figsize=(5.4, 2.4), dpi=_DPI)
+    panels = {
+        "log10 of eigenvalue k": {"first": (first.log10(), "0.6"), "now": (values.log10(), "k")},
+        "energy in the top k": {name: (e, _ENERGY_COLOURS[name]) for name, e in energies.items()},
+    }
+    for left, (title, curves) in zip((0.08, 0.58), panels.items(), strict=True):
+        axes = figure.add_axes((left, 0.12, 0.39, 0.68))
+        figure.text(left, 0.92, title)
+        for place, (name, (curve, colour)) in enumerate(curves.items()):
+            axes.plot(range(1, len(curve) + 1), curve, ".-", color=colour)
+            figure.text(left + 0.12 * place, 0.83, name, color=colour)
+        axes.set_xticks([1, len(values)])
+        axes.locator_params("y", nbins=3)
+    axes.set(ylim=(-0.03, 1.03), yticks=[0, 0.5, 1])
+    return figure
+
+
+def curves_figure(
+    grid: Tensor, values: Tensor, labels: Sequence[str], name: str, marks: Tensor | None = None
+) -> Figure:
+    """Stack functions of one variable, each on its own scale.
+
+    Args:
+        grid: M points, with shape (M, 1).
+        values: K functions at those points, with shape (M, K).
+        labels: A name for each function.
+        name: The variable's name.
+        marks: A point to mark on each curve, with shape (K, 1).
+    """
+    height = 0.6 + 0.45 * len(labels)
+    figure = Figure(figsize=(5.4, height), dpi=_DPI)
+    axes = figure.add_axes((0.22, 0.5 / height, 0.75, 1 - 0.6 / height))
+    rows = torch.arange(len(labels), device=values.device)
+    curves = 0.45 * _scaled(values) - rows
+    axes.plot(grid, curves)
+    if marks is not None:
+        axes.plot(marks, curves[(grid - marks.T).abs().argmin(0), rows], "k+", markersize=10)
+    axes.set_yticks(-rows, labels, fontsize=9)
+    axes.grid(axis="y", color="0.85")
+    axes.set_xlabel(name, parse_math=False)
+    return figure
+
+
+def maps_figure(
+    grid: Tensor,
+    values: Tensor,
+    labels: Sequence[str],
+    names: Sequence[str],
+    marks: Tensor | None = None,
+) -> Figure:
+    """Tile functions of two variables as images, each on its own scale from blue to red.
+
+    Args:
+        grid: A square grid of M points, the first column running fastest, with shape (M, 2).
+        values: K functions at those points, with shape (M, K).
+        labels: A name for each function.
+        names: The two variables' names.
+        marks: A point to mark on each tile, with shape (K, 2).
+    """
+    spans = [f"{n}, {a:.4g} to {b:.4g}" for n, a, b in zip(names, grid[0], grid[-1], strict=True)]
+    figure, corners = _tiles(labels, "Across: {}. Up: {}.".format(*spans))
+    side = math.isqrt(len(grid))
+    tiles = _scaled(values).T.reshape(1, -1, side, side)
+    tiles = interpolate(tiles, _TILE, mode="nearest-exact")[0]
+    for (left, bottom), tile in zip(corners.tolist(), tiles, strict=True):
+        figure.figimage(_PALETTE((tile.numpy() + 1) / 2, bytes=True), left, bottom, origin="lower")
+    if marks is not None:
+        _mark(figure, corners, _in_box(marks, grid))
+    return figure
+
+
+def projection_figure(
+    points: Tensor, values: Tensor, labels: Sequence[str], marks: Tensor | None = None
+) -> Figure:
+    """Tile functions of many variables, as colours on the points' first two principal components.
+
+    Args:
+        points: N points, with shape (N, d).
+        values: K functions at those points, with shape (N, K).
+        labels: A name for each function.
+        marks: A point to mark on each tile, with shape (K, d).
+    """
+    figure, corners = _tiles(labels, "The probes on their first two principal components.")
+    figure.set_facecolor("0.8")
+    directions = torch.linalg.svd(points - points.mean(0), full_matrices=False).Vh
+    plane = directions[[0, min(1, len(directions) - 1)]].T
+    projected = points @ plane
+    places = (corners[:, None] + _TILE * _in_box(projected, projected)).flatten(0, 1)
+    colours = _PALETTE((_scaled(values).T.flatten().numpy() + 1) / 2)
+    axes = figure.add_axes((0, 0, 1, 1), xlim=figure.bbox.intervalx, ylim=figure.bbox.intervaly)
+    axes.scatter(places[:, 0], places[:, 1], c=colours, s=12, linewidths=0)
+    axes.set_axis_off()
+    if marks is not None:
+        _mark(figure, corners, _in_box(marks @ plane, projected))
+    return figure
+
+
+def examples_figure(images: Tensor, values: Tensor, labels: Sequence[str]) -> Figure:
+    """Show, for each function of an image, the five images where it is lowest and highest.
+
+    Args:
+        images: N images, with shape (N, 1 or 3, height, width).
+        values: K functions at those images, with shape (N, K).
+        labels: A name for each function.
+    """
+    count = min(5, math.ceil(len(images) / 2))
+    ranked = values.argsort(0).T
+    chosen = images[torch.cat([ranked[:, :count], ranked[:, -count:]], dim=1)]
+    framed = pad(_in_box(chosen, chosen.flatten()), (1, 1, 1, 1), value=1.0)
+    sheet = framed.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1).expand(-1, -1, 3)
+    height = 0.4 + 0.4 * len(labels)
+    figure = Figure(figsize=(5.4, height), dpi=_DPI)
+    axes = figure.add_axes((0.24, 0.3 / height, 0.74, 1 - 0.4 / height))
+    axes.imshow(sheet.numpy(), extent=(-count, count, len(labels) - 0.5, -0.5), aspect="auto")
+    axes.axvline(0, color="C3")
+    axes.set_xticks([-count / 2, count / 2], ["lowest", "highest"])
+    axes.set_yticks(range(len(labels)), labels, fontsize=9)
+    return figure
+
+
+def _tiles(labels: Sequence[str], caption: str) -> tuple[Figure, Tensor]:
+    """Lay out a labelled square for each function, and return their lower left pixels."""
+    across, down = _TILE + _GAP, _TILE + _LINE
+    width, height = _COLUMNS * across + _GAP, math.ceil(len(labels) / _COLUMNS) * down + _LINE
+    figure = Figure(figsize=(width / _DPI, height / _DPI), dpi=_DPI)
+    corners = [
+        (_GAP + index % _COLUMNS * across, height - (index // _COLUMNS + 1) * down)
+        for index in range(len(labels))
+    ]
+    for (left, bottom), label in zip(corners, labels, strict=True):
+        figure.text(left / width, (bottom + _TILE + 4) / height, label, fontsize=9)
+    figure.text(_GAP / width, _GAP / height, caption, fontsize=8, parse_math=False)
+    return figure, torch.tensor(corners, device="cpu")
+
+
+def _mark(figure: Figure, corners: Tensor, places: Tensor) -> None:
+    """Put a cross on each tile, at a place in its unit square."""
+    x, y = (corners + _TILE * places.clamp(0, 1)).T.tolist()
+    style = {"marker": "+", "markersize": 10, "color": "k", "linestyle": ""}
+    figure.add_artist(Line2D(x, y, transform=IdentityTransform())).set(**style)
+
+
+def _scaled(values: Tensor) -> Tensor:
+    """Divide each column by its largest magnitude."""
+    return (values / values.abs().amax(0)).nan_to_num()
+
+
+def _in_box(points: Tensor, box: Tensor) -> Tensor:
+    """Express points in the coordinates in which `box` spans 0 to 1."""
+    low, high = box.aminmax(dim=0)
+    return ((points - low) / (high - low)).nan_to_num(0.5)
