@@ -24,6 +24,11 @@ class Eigenpairs(NamedTuple):
     values: Tensor
     vectors: Tensor
 
+    @property
+    def resolved(self) -> Tensor:
+        """Which eigenvalues stand above the rounding of the largest. The rest are noise."""
+        return self.values > 4 * torch.finfo(self.values.dtype).eps * self.values[0]
+
 
 def top_eigenpairs(matrix: Tensor, k: int | None = None) -> Eigenpairs:
     """Return the k largest eigenpairs of a positive semi-definite matrix.
@@ -105,7 +110,7 @@ def nystrom(cross: Tensor | Callable[[Tensor], Tensor], pairs: Eigenpairs) -> Te
         psi_i(x) = sqrt(N) g(x, X) v_i / l_i
 
     On X this gives sqrt(N) v_i, whose mean square is 1 (Williams and Seeger, 2001). An eigenvalue
-    that is zero to rounding has no extension, and gives a column of zeros.
+    that is not `resolved` has no extension, and gives a column of zeros.
 
     Args:
         cross: The matrix g(x, X), with shape (Q, N), or a function that multiplies by it.
@@ -119,7 +124,6 @@ def nystrom(cross: Tensor | Callable[[Tensor], Tensor], pairs: Eigenpairs) -> Te
         >>> nystrom(torch.tensor([[3.0]]) @ x.T, top_eigenpairs(x @ x.T, k=1)).abs()
         tensor([[3.0000]])
     """
-    values, vectors = pairs
-    resolved = values > 4 * torch.finfo(values.dtype).eps * values[0]
+    values, vectors, resolved = pairs.values, pairs.vectors, pairs.resolved
     weights = vectors * resolved * math.sqrt(len(vectors)) / values.where(resolved, 1)
     return cross(weights) if callable(cross) else cross @ weights

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import Tensor, nn
 
+from lit_pso.callbacks.dashboard import log_figures, writers
 from lit_pso.callbacks.kernel_figures import draw_snapshot
 from lit_pso.callbacks.kernel_schedule import Schedule
 from lit_pso.errors import UserError, require_positive
+from lit_pso.files import replacing
 from lit_pso.ntk import KernelProbe
 from lit_pso.ntk.outputs import Output
 from lit_pso.ntk.snapshot import Snapshot, take_snapshot
@@ -172,11 +173,9 @@ class KernelAlignment(Callback):
         metrics = {f"kernel/{name}": value.item() for name, value in scalars.items()}
         for logger in trainer.loggers:
             logger.log_metrics(metrics, step=trainer.global_step)
-        boards = [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
-        if boards:
-            for name, figure in draw_snapshot(snapshot, probe, self._first or snapshot).items():
-                for board in boards:
-                    board.experiment.add_figure(f"kernel/{name}", figure, trainer.global_step)
+        if writers(trainer):
+            figures = draw_snapshot(snapshot, probe, self._first or snapshot)
+            log_figures(trainer, ((f"kernel/{name}", figure) for name, figure in figures.items()))
         elif self._first is None:
             warnings.warn(
                 "No logger takes figures, so KernelAlignment draws none. Add a TensorBoardLogger, "
@@ -191,8 +190,8 @@ class KernelAlignment(Callback):
         tensors = {"inputs": probe.inputs, **snapshot.tensors()}
         tensors = {n: t.float() if t.dtype == torch.bfloat16 else t for n, t in tensors.items()}
         arrays: dict[str, Any] = {name: t.numpy(force=True) for name, t in tensors.items()}
-        self._folder.mkdir(parents=True, exist_ok=True)
-        np.savez(self._folder / f"step_{step:07d}.npz", step=step, **arrays)
+        with replacing(self._folder / f"step_{step:07d}.npz") as scratch:
+            np.savez(scratch, step=step, **arrays)
 
 
 def _rows(name: str, value: Any) -> Tensor | None:

@@ -17,15 +17,16 @@ _MOST_EIGENFUNCTIONS = 12
 def draw_snapshot(snapshot: Snapshot, probe: KernelProbe, first: Snapshot) -> dict[str, Figure]:
     """Draw the spectrum, the top eigenfunctions and the kernel's shape around its anchors."""
     order = snapshot.order[:_MOST_EIGENFUNCTIONS]
-    ranks = [f"no. {rank + 1}" for rank in order.tolist()]
+    resolved = snapshot.pairs.resolved.tolist()
+    ranks = [f"no. {rank + 1}" + ("" if resolved[rank] else ": zero") for rank in order.tolist()]
     # A young network's kernel is nearly flat, so each shape gets the whole range of colours.
     low, high = snapshot.shapes.aminmax(dim=0)
     shapes = snapshot.shapes - (low + high) / 2
     spans = [f"{a:.4g} to {b:.4g}" for a, b in zip(low.tolist(), high.tolist(), strict=True)]
     energies = {name: energy.cpu() for name, energy in snapshot.energies.items()}
-    values = snapshot.pairs.values.cpu()
+    now, start = (s.pairs.values.where(s.pairs.resolved, 0).cpu() for s in (snapshot, first))
     return {
-        "spectrum": plots.spectrum_figure(values, energies, first.pairs.values.cpu()),
+        "spectrum": plots.spectrum_figure(now, energies, start),
         "eigenfunctions": _family(probe, snapshot.grid, snapshot.eigenfunctions[:, order], ranks),
         "shape": _family(probe, snapshot.grid, shapes, spans, snapshot.anchors),
     }

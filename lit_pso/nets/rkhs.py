@@ -18,7 +18,7 @@ class RKHSSurface(nn.Module):
 
     Args:
         in_features: The dimension d of a point.
-        frequencies: The number m of random frequencies.
+        features: The number m of random frequencies. Each gives a cosine and a sine.
         lengthscale: The kernel's scale h.
 
     Example:
@@ -28,11 +28,11 @@ class RKHSSurface(nn.Module):
 
     directions: Tensor
 
-    def __init__(self, in_features: int, frequencies: int = 512, lengthscale: float = 0.3) -> None:
+    def __init__(self, in_features: int, features: int = 512, lengthscale: float = 0.3) -> None:
         super().__init__()
-        require_positive(frequencies=frequencies, lengthscale=lengthscale)
-        self.register_buffer("directions", torch.randn(in_features, frequencies) / lengthscale)
-        self.output = nn.Linear(2 * frequencies, 1, bias=False)
+        require_positive(features=features, lengthscale=lengthscale)
+        self.register_buffer("directions", torch.randn(in_features, features) / lengthscale)
+        self.output = nn.Linear(2 * features, 1, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         angles = x @ self.directions

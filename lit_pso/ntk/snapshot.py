@@ -97,12 +97,13 @@ def take_snapshot(
         }
         if "target" in centred:
             scalars["alignment"] = alignment(gram, centred["target"])
+        directions = pairs.vectors * pairs.resolved
         to_units = probe.to_units or (lambda points: points)
         return Snapshot(
             pairs=pairs,
             order=order,
             functions=functions,
-            energies={name: relative_energy(pairs.vectors, y) for name, y in centred.items()},
+            energies={name: relative_energy(directions, y) for name, y in centred.items()},
             scalars=scalars,
             grid=None if grid is None else to_units(grid),
             eigenfunctions=nystrom(at_grid[0].gram(at_x) if at_grid else gram, pairs),
@@ -152,8 +153,10 @@ def _follow(pairs: Eigenpairs, previous: Snapshot | None) -> tuple[Eigenpairs, T
 
 def _spread(x: Tensor) -> Tensor:
     """Pick four typical probes that lie apart."""
-    ranked = x.reshape(len(x), -1).sum(1).argsort()
-    return x[ranked[[len(x) * eighths // 8 for eighths in (1, 3, 5, 7)]]]
+    rows = x.reshape(len(x), -1).float()
+    quarters = rows.sum(1).argsort().tensor_split(min(4, len(x)))
+    central = [q[(rows[q] - rows[q].mean(0)).norm(dim=1).argmin()] for q in quarters]
+    return x[torch.stack(central)]
 
 
 def _grid(x: Tensor) -> Tensor | None:

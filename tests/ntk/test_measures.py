@@ -41,7 +41,7 @@ def test_bandwidth_ignores_a_floor_and_a_varying_height(scale):
 
 
 def test_an_rkhs_surface_has_a_gaussian_kernel_that_training_does_not_move():
-    net, x = RKHSSurface(2, frequencies=20_000, lengthscale=0.5).double(), uniform(20, 2)
+    net, x = RKHSSurface(2, features=20_000, lengthscale=0.5).double(), uniform(20, 2)
     before = ntk.gram(net, x)
     torch.testing.assert_close(before, torch.exp(-2 * torch.cdist(x, x) ** 2), atol=0.03, rtol=0)
     force, heights = uniform(20), net(x)
@@ -72,6 +72,13 @@ def test_the_target_is_centred_and_the_force_is_not():
     energies = take_snapshot(probe, k=2).energies
     torch.testing.assert_close(energies["target"], torch.tensor([0.0, 1.0]))
     torch.testing.assert_close(energies["residual"], torch.tensor([1.0, 1.0]))
+
+
+def test_eigenvectors_that_are_rounding_noise_hold_no_energy():
+    x = torch.linspace(-1, 1, 9)[:, None]
+    snapshot = take_snapshot(ntk.KernelProbe(nn.Linear(1, 1), x, target=x.square()), k=9)
+    assert snapshot.pairs.resolved.tolist() == [True] * 2 + [False] * 7
+    assert snapshot.energies["target"].max() < 1e-6
 
 
 @pytest.mark.parametrize(("output", "columns"), [("trace", slice(None)), (1, slice(1, 2))])
