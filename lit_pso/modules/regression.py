@@ -1,0 +1,118 @@
+"""A function fitted by least squares."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import MeanSquaredError, Metric
+
+from lit_pso.data import Batch, Schema, Standardiser
+from lit_pso.errors import UserError, require_positive
+from lit_pso.modules.phased import PhasedModule
+from lit_pso.nets import DenseSurface
+from lit_pso.ntk import KernelProbe
+from lit_pso.phase import Phase
+
+_ROUNDS = 20
+
+
+class Regression(PhasedModule):
+    """A surface f that minimises mean((y - f(x))^2) / 2, on standardised inputs and target.
+
+    The net force at a point is its residual, so this is the plainest case in which to watch the
+    model kernel.
+
+    Args:
+        surface: Makes the network f, given the dimension.
+        optimizer: Makes its optimiser.
+        steps: The number of gradient steps.
+        cooldown: The last share of the steps, over which the learning rate falls to zero.
+
+    Example:
+        >>> from functools import partial
+        >>> model = Regression(partial(DenseSurface, depth=6), partial(torch.optim.SGD, lr=0.1))
+    """
+
+    adjustable = frozenset({"optimizer", "steps", "cooldown"})
+    monitor = "val/rmse"
+    mode = "min"
+    charts: ClassVar = {
+        "Fit": {"root mean square error": ["(train|val)/rmse"]},
+        "Model kernel": {"relative energy": ["kernel/energy_"], "alignment": ["kernel/alignment"]},
+    }
+
+    def __init__(
+        self,
+        surface: Callable[[int], nn.Module] = DenseSurface,
+        optimizer: Callable[[Iterable], torch.optim.Optimizer] = torch.optim.Adam,
+        steps: int = 5000,
+        cooldown: float = 0.5,
+    ) -> None:
+        super().__init__()
+        require_positive(steps=steps, cooldown=cooldown)
+        self._make_surface, self._make_optimizer = surface, optimizer
+        self.steps, self.cooldown = steps, cooldown
+
+    def build(self, schema: Schema) -> None:
+        if len(schema.targets) != 1 or schema.targets[0].categories:
+            raise UserError(
+                "Regression needs one numeric target. Use datamodules.RegressionTable with "
+                "--data.target, or datamodules.ImageFunction."
+            )
+        self.input_scaling, self.target_scaling = Standardiser(schema.features), Standardiser(1)
+        self.surface = self._make_surface(schema.features)
+
+    def initialise(self, train: Batch) -> None:
+        assert train.y is not None
+        self.input_scaling.fit(train.x)
+        self.target_scaling.fit(train.y)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The (N,) predictions for (N, d) points, in the data's units and in float64."""
+        heights = self.surface(self.input_scaling(x).to(self.dtype))
+        return self.target_scaling.inverse(heights.flatten())
+
+    def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
+        return {"mean": self(x)}
+
+    def training_input(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        assert batch.y is not None
+        x, y = self.input_scaling(batch.x), self.target_scaling(batch.y)
+        return x.to(self.dtype), y.flatten().to(self.dtype)
+
+    def phases(self) -> list[Phase]:
+        return [
+            Phase(
+                "surface",
+                self.steps,
+                self._loss,
+                lambda: [self._make_optimizer(self.surface.parameters())],
+                schedule=lambda done: min(1.0, (1 - done) / self.cooldown),
+                round_steps=math.ceil(self.steps / _ROUNDS),
+            )
+        ]
+
+    def make_metrics(self) -> dict[str, Metric]:
+        return {"rmse": MeanSquaredError(squared=False).set_dtype(torch.float64)}
+
+    def evaluate(self, batch: Batch, metrics: dict[str, Metric]) -> None:
+        assert batch.y is not None
+        metrics["rmse"].update(self(batch.x), batch.y.flatten())
+
+    def kernel_probe(self, count: int) -> KernelProbe:
+        """Training rows from all over the split, with their standardised targets."""
+        train = self.data.split("train")
+        count = min(count, len(train))
+        rows = torch.arange(count, device=train.x.device) * len(train) // count
+        x, y = self.training_input(train[rows].to(self.device))
+        names, to_units = self.schema.feature_names, self.input_scaling.inverse
+        return KernelProbe(self.surface, x, y, names=names, to_units=to_units)
+
+    def _loss(self, rows: tuple[Tensor, Tensor], index: int) -> Tensor:
+        x, y = rows
+        error = (y - self.surface(x).flatten()).square().mean()
+        if self.reporting:
+            self.report({"rmse": error.detach().sqrt() * self.target_scaling.std})
+        return error / 2
