@@ -2,6 +2,7 @@
 
 from lit_pso.callbacks.dashboard import Figures
 from lit_pso.callbacks.density import DensityFigures
+from lit_pso.callbacks.gp import GPFigures
 from lit_pso.callbacks.kernel_alignment import KernelAlignment
 
-__all__ = ["DensityFigures", "Figures", "KernelAlignment"]
+__all__ = ["DensityFigures", "Figures", "GPFigures", "KernelAlignment"]

@@ -1,7 +1,7 @@
 """What TensorBoard shows: the layout of the scalars, and figures."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,20 @@ from lit_pso.errors import require_positive
 from lit_pso.seeding import seeded
 
 
-def _writers(trainer: Trainer) -> list[Any]:
+def writers(trainer: Trainer) -> list[Any]:
+    """The TensorBoard writers of a run. Only its first device has any."""
     loggers = trainer.loggers if trainer.is_global_zero else []
     return [logger.experiment for logger in loggers if isinstance(logger, TensorBoardLogger)]
+
+
+def log_figures(trainer: Trainer, figures: Iterable[tuple[str, Figure]]) -> None:
+    """Log tagged figures as images. The writer's own `add_figure` would import pyplot."""
+    for tag, figure in figures:
+        canvas = FigureCanvasAgg(figure)
+        canvas.draw()
+        pixels = np.asarray(canvas.buffer_rgba())[..., :3]
+        for writer in writers(trainer):
+            writer.add_image(tag, pixels, trainer.global_step, dataformats="HWC")
 
 
 class ScalarLayout(Callback):
@@ -28,7 +39,7 @@ class ScalarLayout(Callback):
             section: {title: ["Multiline", tags] for title, tags in charts.items()}
             for section, charts in getattr(pl_module, "charts", {}).items()
         }
-        for writer in _writers(trainer):
+        for writer in writers(trainer):
             writer.add_custom_scalars(layout)
 
 
@@ -53,18 +64,8 @@ class Figures(Callback, ABC):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         due = trainer.should_stop or trainer.global_step >= self._drawn_at + self.every_n_steps
-        if trainer.state.fn != "fit" or not due or not (writers := _writers(trainer)):
+        if trainer.state.fn != "fit" or not due or not writers(trainer):
             return
         self._drawn_at = trainer.global_step
         with torch.no_grad(), seeded(pl_module.device, "figures"):
-            for tag, figure in self.figures(pl_module):
-                pixels = _render(figure)
-                for writer in writers:
-                    writer.add_image(tag, pixels, trainer.global_step, dataformats="HWC")
-
-
-def _render(figure: Figure) -> np.ndarray:
-    """The writer's own `add_figure` would import pyplot."""
-    canvas = FigureCanvasAgg(figure)
-    canvas.draw()
-    return np.asarray(canvas.buffer_rgba())[..., :3]
+            log_figures(trainer, self.figures(pl_module))

@@ -2,10 +2,12 @@
 
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 import yaml
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
@@ -41,6 +43,7 @@ class Command(LightningCLI):
         self.program = f"python {sys.argv[0]}" if program.endswith(".py") else program
         self._early, self._args = early_arguments(args)
         self.ckpt_path: Path | None = self._early.ckpt_path
+        self._stored: dict[str, Any] = {}
         self.checkpoint = checkpoint.read(self.ckpt_path) if self.ckpt_path else {}
         super().__init__(
             PhasedModule,
@@ -90,15 +93,22 @@ class Command(LightningCLI):
             stored = self.stored_config()
             checkpoint.require_trusted(stored, lambda p: self._early.trust == "true" or p in said)
             ahead = ["--config", json.dumps(stored)]
-            self._stored = self._plain(parser.parse_args(ahead, _skip_validation=True))
-        self.config = parser.parse_args(ahead + self._args)
+            self._stored = self._plain(parser.parse_args(ahead, defaults=False))
+        if "--print_config" in self._args:
+            parser.parse_args(ahead + self._args)
+        # Filling in the model's defaults here would hand those of a default part, such as AdamW's
+        # weight decay, to whichever class the user puts in its place. Its constructor does it.
+        given = parser.parse_args(ahead + self._args, defaults=False)
+        self._given = self._plain(given)
+        self.config = parser.parse_object(given.update(given.model.class_path, "model"))
         self.settings = self._plain(self.config)
         if self.config.ckpt_path and not self.checkpoint:
             raise UserError("Pass ckpt_path as the flag --ckpt_path, not in a config.")
 
     def instantiate_classes(self) -> None:
         """Build from plain specs, exactly as `lit_pso.load` does."""
-        self.model = spec.build(self.settings["model"])
+        self.model = spec.build(self._given["model"])
+        self.settings["model"] = spec.describe(self.model)
         if self.checkpoint:
             self._refuse_changes("model", lambda name: name not in self.model.adjustable)
             self.model.restore(self.checkpoint)
@@ -121,7 +131,7 @@ class Command(LightningCLI):
     def changed(self, section: str) -> list[str]:
         """The flags of the model or the data that differ from the checkpoint."""
         stored = self._stored.get(section)
-        return list(changes(stored, self.settings[section], f"--{section}")) if stored else []
+        return list(changes(stored, self._given[section], f"--{section}")) if stored else []
 
     def make_trainer(
         self, *args: Any, callbacks: tuple[Any, ...] = (), **overrides: Any
@@ -135,8 +145,9 @@ class Command(LightningCLI):
         options["callbacks"] = [*(listed if isinstance(listed, list) else [listed]), *callbacks]
         try:
             return make_trainer(*args, **options)
-        except (ValueError, TypeError) as error:
-            raise UserError(f"A --trainer flag is wrong: {error}") from error
+        except (ValueError, TypeError, MisconfigurationException) as error:
+            flags = ", ".join(f"--trainer.{k}" for k in self._given.get("trainer", {}) if k != "callbacks")
+            raise UserError(f"Lightning refuses one of {flags or '--trainer'}: {error}") from error
 
     def _plain(self, config: Any) -> dict[str, Any]:
         plain: dict[str, Any] = yaml.safe_load(
@@ -144,7 +155,7 @@ class Command(LightningCLI):
         )
         return plain
 
-    def _refuse_changes(self, section: str, is_fixed: Any) -> None:
+    def _refuse_changes(self, section: str, is_fixed: Callable[[str], bool]) -> None:
         for flag in self.changed(section):
             name = flag.split(".")[1:2]
             if not name or is_fixed(name[0]):

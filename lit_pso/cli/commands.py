@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -52,10 +53,9 @@ class Fit(Command):
                 raise UserError(f"This fit has finished, so {changed[0]} comes too late. Fit anew.")
             _say(f"The fit in {self.ckpt_path} has finished, so there is nothing to resume.")
             return
-        # Find every mistake that can be found before there is a folder to leave behind.
-        check_trainer(self.make_trainer())
         self.data.split("train")
         self.data.split("val")
+        check_trainer(self.make_trainer())
         folder = self._run_folder()
         trainer = self.make_trainer(folder, self._resumable_config())
         if trainer.is_global_zero:
@@ -64,7 +64,12 @@ class Fit(Command):
                 scratch.write_text(yaml.safe_dump(config, sort_keys=False), "utf-8")
         watch = f"tensorboard --logdir {_quote(folder.parent)} --samples_per_plugin images=100"
         _say(f"Watch the run with: {watch}", flush=True)
-        trainer.fit(self.model, datamodule=self.data, ckpt_path=self.ckpt_path, weights_only=True)
+        try:
+            trainer.fit(self.model, self.data, ckpt_path=self.ckpt_path, weights_only=True)
+        except UserError:
+            if trainer.global_step == 0 and trainer.is_global_zero and not self.ckpt_path:
+                shutil.rmtree(folder, ignore_errors=True)  # It holds nothing but the mistake.
+            raise
         self._summarise(trainer, watch)
         if any(getattr(c, "interrupted", False) for c in _callbacks(trainer, GracefulInterrupt)):
             raise SystemExit(130)
@@ -72,10 +77,11 @@ class Fit(Command):
     def _run_folder(self) -> Path:
         """A run goes on in its own folder when resumed from its last checkpoint, and not moved."""
         root, name = self.settings["trainer"]["default_root_dir"], self.settings["name"]
-        if self.ckpt_path and self.ckpt_path.name == "last.ckpt":
+        stored = self.stored_config() if self.checkpoint else {}
+        if self.ckpt_path and self.ckpt_path.name == "last.ckpt" and "name" in stored:
             folder = self.ckpt_path.absolute().parents[1]
-            unmoved = root == self._stored["trainer"]["default_root_dir"]
-            if unmoved and name == self._stored["name"] and (folder / "config.yaml").exists():
+            unmoved = (root, name) == (stored["trainer"]["default_root_dir"], stored["name"])
+            if unmoved and (folder / "config.yaml").exists():
                 return folder
         return new_run_folder(root or "runs", name)
 

@@ -2,5 +2,15 @@
 
 from lit_pso.metrics.density import LSQR, EffectiveSampleSize, LogLikelihood, LogNormaliser
 from lit_pso.metrics.mean import RowMean
+from lit_pso.metrics.predictive import RMSE, CalibrationError, IntervalCoverage
 
-__all__ = ["LSQR", "EffectiveSampleSize", "LogLikelihood", "LogNormaliser", "RowMean"]
+__all__ = [
+    "LSQR",
+    "RMSE",
+    "CalibrationError",
+    "EffectiveSampleSize",
+    "IntervalCoverage",
+    "LogLikelihood",
+    "LogNormaliser",
+    "RowMean",
+]

@@ -1,8 +1,19 @@
 """LightningModules. Each wires maths, metrics and optimisers together."""
 
 from lit_pso.modules.density import Density
+from lit_pso.modules.gp_classification import GPClassification
+from lit_pso.modules.gp_regression import GPRegression
 from lit_pso.modules.optimizer import AdamW
 from lit_pso.modules.phased import PhasedModule
+from lit_pso.modules.regression import Regression
 from lit_pso.phase import Phase
 
-__all__ = ["AdamW", "Density", "Phase", "PhasedModule"]
+__all__ = [
+    "AdamW",
+    "Density",
+    "GPClassification",
+    "GPRegression",
+    "Phase",
+    "PhasedModule",
+    "Regression",
+]

@@ -90,7 +90,7 @@ class BaseModule(Recorded, LightningModule, ABC):
         return model
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        datamodule = self.trainer.datamodule  # type: ignore[attr-defined]
+        datamodule = getattr(self._trainer, "datamodule", None)
         checkpoint[checkpoints.KEY] = {
             "format": checkpoints.FORMAT,
             "model": self._spec,

@@ -1,5 +1,6 @@
 """A density fitted by PSO."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable
 from typing import ClassVar
@@ -8,6 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn.functional import softplus
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 from torchmetrics import Metric
 
 from lit_pso import pso
@@ -23,7 +25,8 @@ from lit_pso.phase import Phase
 from lit_pso.pso import LDE
 from lit_pso.seeding import seeded
 
-_ROUNDS = 16
+_ROUNDS = 10
+_AVERAGED = 0.05  # The share of the steps over which the weights are averaged.
 _BLOCK = 2**15  # Down samples are drawn this many at a time, which is far cheaper than by batch.
 _NORMALISING_BLOCKS = 8
 _RUNAWAY = 100  # A surface whose typical height is this many nats has diverged.
@@ -43,9 +46,11 @@ class Density(PhasedModule):
         steps: The surface's gradient steps at most. Small tables take fewer: see `epochs`.
         epochs: The surface's passes over the training rows at most.
         down_per_up: Down samples in a step for each up sample.
+        smoothing: Up and down samples alike get Gaussian noise of this times N^(-2 / (d + 4))
+            standard deviations, for N rows. It smooths the surface, and not the down density.
     """
 
-    adjustable = frozenset({"instance", "optimizer", "steps", "epochs", "down_per_up"})
+    adjustable = frozenset({"instance", "optimizer", "steps", "epochs", "down_per_up", "smoothing"})
     charts: ClassVar = {
         "Fit": {
             "log-likelihood": ["val/(down_)?log_likelihood"],
@@ -62,21 +67,25 @@ class Density(PhasedModule):
         down: Callable[[int], pso.DownDensity] = pso.Blend,
         instance: pso.LogDensityInstance = LDE(alpha=1.0),  # noqa: B008
         optimizer: Callable[[Iterable], torch.optim.Optimizer] = AdamW,
-        steps: int = 6000,
-        epochs: int = 60,
+        steps: int = 4000,
+        epochs: int = 40,
         down_per_up: int = 1,
+        smoothing: float = 0.16,
     ) -> None:
         super().__init__()
         require_positive(steps=steps, epochs=epochs, down_per_up=down_per_up)
         self._make_surface, self._make_down, self._make_optimizer = surface, down, optimizer
         self.instance = instance
         self.steps, self.epochs, self.down_per_up = steps, epochs, down_per_up
+        self.smoothing = smoothing
         self._blocks: dict[str, tuple[int, Tensor]] = {}
 
     def build(self, schema: Schema) -> None:
         d = schema.features
         self.scaling = DensityScaling(d)
         self.density = pso.TiltedDensity(self._make_down(d), self._make_surface(d))
+        # The forces push this copy. The density's own surface is its running average.
+        self.pushed = copy.deepcopy(self.density.tilt.surface)
 
     def initialise(self, train: Batch) -> None:
         if (constant := train.x.amax(0) == train.x.amin(0)).any():
@@ -120,19 +129,27 @@ class Density(PhasedModule):
         train, val = self.scaled(self.data.split("train").x), self.scaled(self.data.split("val").x)
         together = min(len(train), self.data.batch_size * self.trainer.world_size)
         steps = min(self.steps, math.ceil(self.epochs * len(train) / together))
-        tilt = self.density.tilt
+        tilt, optimizer = self.density.tilt, self._make_optimizer(self.pushed.parameters())
+        jitter = self.smoothing * len(train) ** (-2 / (self.schema.features + 4))
+        averages, weights = (_floats(net) for net in (tilt.surface, self.pushed))
+        average = get_ema_multi_avg_fn(max(0, 1 - 1 / (_AVERAGED * steps)))
+
+        def step(up: Tensor, index: int) -> Tensor:
+            average(averages, weights, index)
+            return self._push(up, index, jitter)
 
         def settle() -> None:
-            tilt.confine(train)
-            if not (reach := float(tilt.unlimited(val[:1024]).abs().median())) < _RUNAWAY:
+            if not (reach := float(self.pushed(train[:1024]).abs().median())) < _RUNAWAY:
                 raise self.divergence(f"the surface has moved by {reach:.3g} nats")
+            tilt.confine(train)
+            tilt.temper(val, self._down_samples("temper", 0, _BLOCK // 2, shared=True))
             self._normalise(blocks=1)
 
         surface = Phase(
             "surface",
             steps,
-            self._push,
-            lambda: [self._make_optimizer(tilt.parameters())],
+            step,
+            lambda: [optimizer],
             round_steps=max(20, math.ceil(steps / _ROUNDS)),
             settle=settle,
             keep_best=True,
@@ -177,18 +194,19 @@ class Density(PhasedModule):
             push_up, push_down = self.instance.magnitudes(heights.flatten())
             return torch.cat([push_up[: len(up)], -push_down[len(up) :]])
 
-        net, names = self.density.tilt.surface, self.schema.feature_names
-        return KernelProbe(net, inputs, target, force, names, self.scaling.inverse)
+        names = self.schema.feature_names
+        return KernelProbe(self.pushed, inputs, target, force, names, self.scaling.inverse)
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
         self._blocks = {}
 
-    def _push(self, up: Tensor, index: int) -> Tensor:
+    def _push(self, up: Tensor, index: int, jitter: float) -> Tensor:
         size = self.data.batch_size * self.down_per_up
         block, place = divmod(index, max(1, _BLOCK // size))
         down = self._down_samples("push", block, max(size, _BLOCK))[place * size :][:size]
-        heights = self.density.tilt.surface(torch.cat([up, down])).flatten()
+        points = torch.cat([up, down])
+        heights = self.pushed(points + jitter * torch.randn_like(points)).flatten()
         at_up, at_down = heights.split([len(up), size])
         if self.reporting:
             ratio = self.instance.log_ratio(heights.detach())
@@ -201,10 +219,11 @@ class Density(PhasedModule):
             self.report(forces | {"logistic_loss": logistic})
         return pso.force_loss(self.instance, at_up, at_down)
 
-    def _down_samples(self, purpose: str, block: int, count: int) -> Tensor:
-        """This device's block of down samples. The last one for each purpose is kept."""
+    def _down_samples(self, purpose: str, block: int, count: int, shared: bool = False) -> Tensor:
+        """A block of down samples, this device's own unless `shared`. The latest one is kept."""
         if purpose not in self._blocks or self._blocks[purpose][0] != block:
-            with seeded(self.device, self.progress.seed, purpose, block, self.global_rank):
+            rank = 0 if shared else self.global_rank
+            with seeded(self.device, self.progress.seed, purpose, block, rank):
                 self._blocks[purpose] = block, self.density.down.sample(count)
         return self._blocks[purpose][1]
 
@@ -214,8 +233,12 @@ class Density(PhasedModule):
         log_z, ess = LogNormaliser().to(self.device), EffectiveSampleSize().to(self.device)
         tilt, count = self.density.tilt, _BLOCK // self.trainer.world_size
         for block in range(blocks):
-            heights = tilt.unlimited(self._down_samples("normalise", block, count))
-            log_z.update(heights.clamp_max(tilt.ceiling))
-            ess.update(heights.clamp_max(tilt.ceiling))
+            heights = tilt(self._down_samples("normalise", block, count))
+            log_z.update(heights)
+            ess.update(heights)
         self.density.log_z.copy_(log_z.compute())
         self.density.efficiency.copy_(ess.compute())
+
+
+def _floats(net: nn.Module) -> list[Tensor]:
+    return [tensor for tensor in net.state_dict().values() if tensor.is_floating_point()]

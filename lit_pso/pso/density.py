@@ -17,7 +17,8 @@ class Tilt(nn.Module):
     """The height d = f - log P^D that a surface adds to the down density. It starts at zero.
 
     No sample constrains the surface far from the data, where it could hide any amount of mass.
-    So it is flat outside the data's bounding box, and in eval mode never above `ceiling`.
+    So the tilt is flat outside the data's bounding box, and never above a ceiling. A surface also
+    grows overconfident on its training points, so held-out points choose a factor on it.
 
     Args:
         surface: A network from (N, d) to (N,), whose last `nn.Linear` is its output layer.
@@ -27,6 +28,7 @@ class Tilt(nn.Module):
     low: Tensor
     high: Tensor
     ceiling: Tensor
+    strength: Tensor
 
     def __init__(self, surface: nn.Module, features: int) -> None:
         super().__init__()
@@ -37,23 +39,30 @@ class Tilt(nn.Module):
         self.register_buffer("low", torch.full((features,), -math.inf))
         self.register_buffer("high", torch.full((features,), math.inf))
         self.register_buffer("ceiling", torch.tensor(math.inf))
+        self.register_buffer("strength", torch.tensor(1.0))
 
     def forward(self, x: Tensor) -> Tensor:
-        height = self.unlimited(x)
-        return height if self.training else height.clamp_max(self.ceiling)
-
-    def unlimited(self, x: Tensor) -> Tensor:
-        """The height without the ceiling."""
-        heights = [self.surface(rows) for rows in x.clamp(self.low, self.high).split(_CHUNK)]
-        return torch.cat(heights).reshape(len(x)).to(x.dtype)
+        return self.strength * self._heights(x).clamp_max(self.ceiling)
 
     @torch.no_grad()
-    def confine(self, x: Tensor) -> None:
-        """Set the box, and a ceiling one nat above the highest of these points."""
-        low, high = x.aminmax(dim=0)
+    def confine(self, train: Tensor) -> None:
+        """Set the box, and a ceiling one nat above the highest of the training points."""
+        low, high = train.aminmax(dim=0)
         self.low.copy_(low - 0.1 * (high - low))
         self.high.copy_(high + 0.1 * (high - low))
-        self.ceiling.copy_(self.unlimited(x[:: math.ceil(len(x) / _CHUNK)]).max() + 1)
+        self.ceiling.copy_(self._heights(train[:: math.ceil(len(train) / _CHUNK)]).max() + 1)
+
+    @torch.no_grad()
+    def temper(self, val: Tensor, down: Tensor) -> None:
+        """Set the factor that gives held-out points the highest likelihood, given down samples."""
+        self.strength.fill_(1)
+        factors = torch.linspace(0, 1.25, 26, dtype=val.dtype, device=val.device)
+        log_likelihoods = factors * self(val).mean() - (factors[:, None] * self(down)).logsumexp(1)
+        self.strength.copy_(factors[log_likelihoods.argmax()])
+
+    def _heights(self, x: Tensor) -> Tensor:
+        heights = [self.surface(rows) for rows in x.clamp(self.low, self.high).split(_CHUNK)]
+        return torch.cat(heights).reshape(len(x)).to(x.dtype)
 
 
 class TiltedDensity(nn.Module):

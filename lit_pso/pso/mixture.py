@@ -13,9 +13,12 @@ from lit_pso.pso.down import DownDensity
 from lit_pso.pso.stacking import stacking_weights
 
 _CHUNK = 2**19  # Elements of the (rows, components, d) tensor that exist at once on a CPU.
-_WORK = 1e9  # A cap on rows x components x d (d + 16), which EM's iteration costs.
-_MAX_ROWS = 50_000
-_STEPS, _ITERATIONS = 6, 10  # Steps to fit one size, and EM iterations in a step.
+_WORK = 2e9  # A cap on rows x components x d (d + 16), which EM's iteration costs.
+_MAX_ROWS = 100_000
+_ITERATIONS = 10  # Of EM, in one step.
+# The steps that fit one size, each with the share of the rows that its iterations draw.
+_SHARES = (0.1, 0.1, 0.1, 0.1, 0.2, 0.4, 1.0)
+_STEPS = len(_SHARES)
 
 
 class _Components(NamedTuple):
@@ -120,8 +123,10 @@ class GaussianMixture(DownDensity):
         def step(batch: Tensor, index: int) -> None:
             rung, within = divmod(index, _STEPS)
             components = fits()[rung] if within else _seed_components(train, sizes[rung])
+            rows = max(int(_SHARES[within] * len(train)), 20 * sizes[rung] * (d + 1))
             for _ in range(_ITERATIONS if sizes[rung] > 1 else 1):
-                components = _improve(components, train)
+                chosen = torch.randperm(len(train), device=train.device)[:rows]
+                components = _improve(components, train[chosen])
             state["fits"][rung:] = [list(components)]
 
         def average() -> None:

@@ -58,12 +58,15 @@ def choose_inputs(
     return chosen
 
 
+def _are_positions(names: Sequence[str]) -> bool:
+    return not names or "0" in names[:2] and all(name.isdigit() or name == "y" for name in names)
+
+
 def locate(sheet: Sheet, schema: Schema, columns: Sequence[Column]) -> list[int]:
     """The positions of some of a schema's columns: by name, or by the file's width if unnamed."""
     names = [column.name for column in columns]
-    trained_unnamed = not schema.file_columns or schema.file_columns[0] == "0"
-    named = all(_matches(sheet, name) for name in names)
-    if sheet.has_header and (named or not trained_unnamed):
+    both_named = not _are_positions(schema.file_columns) and not _are_positions(sheet.names)
+    if sheet.has_header and (both_named or all(_matches(sheet, name) for name in names)):
         return [find_column(sheet, name, "the model") for name in names]
     inputs, targets = ([c.name for c in role] for role in (schema.inputs, schema.targets))
     plain = [i for i in range(len(sheet.names)) if i not in sheet.reserved]

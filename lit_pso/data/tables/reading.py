@@ -137,7 +137,7 @@ def _workbook(path: Path, form: Format) -> Sheet:
         _check_size(path, 0, first.max_column or 0)
         if len(book.sheet_names) > 1:
             log.info(f"{path}: reading only the first sheet, {first.title!r}.")
-        cells = book.parse(header=None, dtype=str, na_filter=False)
+        cells = pd.read_excel(book, header=None, dtype=str, na_filter=False)
     return _lay_out(str(path), cells.astype(_TEXT), form)
 
 
@@ -223,14 +223,13 @@ def _parquet(path: Path, form: Format) -> Sheet:
 
 def _arrays(path: Path, form: Format) -> Sheet:
     """Columns go by position. An archive's `y` follows them, as y or as y0, y1, and so on."""
-    loaded = np.load(path, mmap_mode="r", allow_pickle=False)
-    if isinstance(loaded, np.ndarray):
-        arrays = [loaded]
+    if path.suffix.lower() == ".npy":
+        arrays = [np.lib.format.open_memmap(path, mode="r")]
     else:
-        with loaded:
-            if "X" not in loaded:
-                raise UserError(f"{path} needs an array named X, and has {', '.join(loaded)}.")
-            arrays = [loaded[key] for key in ("X", "y") if key in loaded]
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            if "X" not in archive:
+                raise UserError(f"{path} needs an array named X, and has {', '.join(archive)}.")
+            arrays = [archive[key] for key in ("X", "y") if key in archive]
     if any(array.ndim not in (1, 2) or len(array) != len(arrays[0]) for array in arrays):
         shapes = " and ".join(str(array.shape) for array in arrays)
         raise UserError(f"{path} should hold (rows, columns) values, but holds {shapes}.")

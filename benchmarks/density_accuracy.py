@@ -1,0 +1,83 @@
+"""The density configs as a user runs them, against a validated scikit-learn Gaussian mixture.
+
+Both see the same dequantised split. Name data sets to run only those; the real ones are found
+through LIT_PSO_DATA.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from sklearn.mixture import GaussianMixture
+
+import lit_pso
+from lit_pso import checkpoint, spec
+
+ROOT = Path(__file__).parents[1]
+TABLES = Path(os.environ.get("LIT_PSO_DATA", "")) / "tables"
+
+
+def table(name: str, exclude: str = "[]") -> list[str]:
+    """The arguments that fit the default config to one of the real tables."""
+    return ["configs/density.yaml", "--data.path", str(TABLES / name), "--data.exclude", exclude]
+
+
+RUNS = {
+    "faithful": table("faithful.csv"),
+    "red": table("winequality-red.csv", "[quality]"),
+    "white": table("winequality-white.csv", "[quality]"),
+    "magic": table("magic04.data", "[-1]"),
+    "spiral": ["configs/examples/spiral.yaml"],
+    "demo": ["configs/examples/demo.yaml"],
+}
+
+
+def mixture_log_probs(train: np.ndarray, val: np.ndarray, test: np.ndarray) -> np.ndarray:
+    """Test log-densities under the size and the ridge that score best on the validation rows."""
+    mean, std = train.mean(0), train.std(0)
+    train, val, test = ((x - mean) / std for x in (train, val, test))
+    best_score, best = -np.inf, None
+    for ridge in (1e-6, 1e-4, 1e-3, 1e-2):
+        scores: list[float] = []
+        for size in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128):
+            if size > len(train) / 10 or (len(scores) > 3 and max(scores[-3:]) < max(scores)):
+                break
+            fit = GaussianMixture(size, reg_covar=ridge, max_iter=500, random_state=0).fit(train)
+            scores.append(fit.score(val))
+            if scores[-1] > best_score:
+                best_score, best = scores[-1], fit
+    assert best is not None
+    return np.asarray(best.score_samples(test) - np.log(std).sum())
+
+
+def measure(name: str) -> str:
+    """Fit one data set in a new process, and score it on the test rows."""
+    with tempfile.TemporaryDirectory() as root:
+        command = [sys.executable, "train.py", "fit", "--config", *RUNS[name]]
+        start = time.perf_counter()
+        subprocess.run(
+            [*command, "--trainer.default_root_dir", root], cwd=ROOT, check=True, capture_output=True
+        )
+        seconds = time.perf_counter() - start
+        (path,) = Path(root).glob("*/*/checkpoints/best.ckpt")
+        model = lit_pso.load(path).requires_grad_(False)
+        data = spec.build(checkpoint.read(path)[checkpoint.KEY]["data"])
+    test = data.split("test")
+    ours = model.log_prob(test.x)
+    added = model.density.tilt(model.scaled(test.x)).mean() - model.density.log_z
+    line = f"{name}: {seconds:.0f} s, log-likelihood {ours.mean():.3f}, surface adds {added:.3f}"
+    if test.truth is not None:
+        return f"{line}, LSQR {(ours - test.truth).square().mean():.4f}"
+    peer = mixture_log_probs(*(data.split(part).x.numpy() for part in ("train", "val", "test")))
+    gain = ours.numpy() - peer
+    error = gain.std() / np.sqrt(len(gain))
+    return f"{line}, mixture {peer.mean():.3f}, gain {gain.mean():+.3f} +- {error:.3f}"
+
+
+if __name__ == "__main__":
+    for chosen in sys.argv[1:] or RUNS:
+        print(measure(chosen), flush=True)

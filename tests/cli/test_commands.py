@@ -1,0 +1,111 @@
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import lit_pso
+
+
+def weights(path):
+    return lit_pso.load(path).state_dict()
+
+
+def test_a_run_has_its_files_and_its_dashboard(run):
+    assert {p.name for p in (run / "checkpoints").iterdir()} == {"best.ckpt", "last.ckpt"}
+    tags = EventAccumulator(str(run)).Reload().Tags()
+    assert {"val/log_likelihood", "val/log_z", "val/ess", "train/force_up"} <= set(tags["scalars"])
+    figures = {"density/surface", "density/marginals", "density/forces", "kernel/eigenfunctions"}
+    assert figures <= set(tags["images"])
+    assert "custom_scalars__config__" in tags["tensors"]
+
+
+def test_the_saved_config_repeats_the_run(cli, run, best, tmp_path, capsys):
+    quicker = ["--trainer.default_root_dir", tmp_path, "--trainer.callbacks", "[]"]
+    cli("fit", "--config", run / "config.yaml", *quicker)
+    again = tmp_path / "density/version_0/checkpoints/best.ckpt"
+    torch.testing.assert_close(weights(again), weights(best), atol=0, rtol=0)
+    said = capsys.readouterr()
+    assert f"predict --ckpt_path {again}" in said.out
+    assert "'y' by 0.01 (rounded)" in said.err
+
+
+def test_validate_and_test_score_the_stored_splits(cli, best, tmp_path):
+    scores = {}
+    for command in ("validate", "test"):
+        cli(command, "--ckpt_path", best, "--output", tmp_path / "metrics.json")
+        scores |= json.loads((tmp_path / "metrics.json").read_text())
+    at_fit = lit_pso.load(best).progress.metrics["val/log_likelihood"]
+    assert scores["val/log_likelihood"] == pytest.approx(at_fit, abs=1e-5)
+    assert scores["test/log_likelihood"] != scores["val/log_likelihood"]
+
+
+def test_a_checkpoint_alone_is_enough(cli, cli_error, fit_args, table, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(table, "mine.csv")
+    cli(*fit_args("runs", "--data.path", "mine.csv", "--trainer.max_steps", 7))
+    shutil.move("runs/density/version_0/checkpoints/best.ckpt", "model.ckpt")
+    frame = pd.read_csv(table, dtype={"id": str})
+    frame[:500].to_csv("mine.csv", index=False)
+    assert "has changed since the fit" in cli_error("test", "--ckpt_path", "model.ckpt")
+    (tmp_path / "mine.csv").unlink()
+
+    frame.iloc[:, ::-1].assign(extra="x").to_csv("new.csv", index=False, sep=";", decimal=",")
+    files = ["--input", "new.csv", "--output", "scores.csv", "--keep", "[id]"]
+    cli("predict", "--ckpt_path", "model.ckpt", *files)
+    scores = pd.read_csv("scores.csv", dtype={"id": str})
+    expected = lit_pso.load("model.ckpt").log_prob(frame.iloc[:, 1:].to_numpy()).detach()
+    assert list(scores.columns) == ["id", "log_density"]
+    assert scores["id"].equals(frame["id"])
+    np.testing.assert_allclose(scores["log_density"], expected, atol=1e-5)
+
+    cli("sample", "--ckpt_path", "model.ckpt", "--count", 77, "--output", "draws.csv")
+    draws = pd.read_csv("draws.csv")
+    assert (list(draws.columns), len(draws)) == (["$x_$", "y"], 77)
+
+    cli("test", "--ckpt_path", "model.ckpt", "--data.test_path", "new.csv", "--output", "m.json")
+    measured = json.loads((tmp_path / "m.json").read_text())["test/log_likelihood"]
+    assert measured == pytest.approx(float(expected.mean()), abs=0.01)
+    assert {p.name for p in (tmp_path / "runs/density").iterdir()} == {"version_0"}
+
+
+def test_dropped_rows_get_empty_predictions_in_their_place(cli, best, tmp_path):
+    (tmp_path / "new.csv").write_text("$x_$,y\n1,0\n0.5,\n0,1\n")
+    files = ["--input", tmp_path / "new.csv", "--output", tmp_path / "out.csv"]
+    cli("predict", "--ckpt_path", best, *files, "--data.missing", "drop")
+    assert pd.read_csv(tmp_path / "out.csv")["log_density"].isna().tolist() == [False, True, False]
+
+
+def test_a_run_stopped_in_every_phase_ends_as_an_unbroken_one(cli, fit_args, best, tmp_path):
+    last = tmp_path / "density/version_0/checkpoints/last.ckpt"
+    cli(*fit_args(tmp_path, "--trainer.max_steps", 10))
+    for steps in (13, 18, 50):
+        cli("fit", "--ckpt_path", last, "--trainer.max_steps", steps)
+        assert torch.load(last, weights_only=True)["global_step"] == steps
+    cli("fit", "--ckpt_path", last)
+    torch.testing.assert_close(weights(last.with_name("best.ckpt")), weights(best), atol=0, rtol=0)
+
+
+def test_a_new_learning_rate_counts_on_resuming(cli, fit_args, tmp_path):
+    last = tmp_path / "density/version_0/checkpoints/last.ckpt"
+    cli(*fit_args(tmp_path, "--trainer.max_steps", 30))
+    before = lit_pso.load(last).pushed.state_dict()
+    cli("fit", "--ckpt_path", last, "--trainer.max_steps", 35, "--model.optimizer.lr", 1e-12)
+    torch.testing.assert_close(lit_pso.load(last).pushed.state_dict(), before)
+
+
+def test_max_time_cuts_the_down_density_short_and_leaves_a_model(cli, fit_args, tmp_path):
+    endless = ["--model.down.flow.steps", 10**7, "--model.down.flow.epochs", 10**7]
+    cli(*fit_args(tmp_path, *endless, "--trainer.max_time", "00:00:00:01"))
+    model = lit_pso.load(tmp_path / "density/version_0/checkpoints/last.ckpt")
+    assert model.progress.phase <= 2
+    assert model.log_prob(model.sample(5)).isfinite().all()
+
+
+def test_a_replaced_part_does_not_inherit_the_default_parts_settings(cli, fit_args, tmp_path):
+    cli(*fit_args(tmp_path, "--model.optimizer", "SGD", "--trainer.max_steps", 1))
+    model = lit_pso.load(tmp_path / "density/version_0/checkpoints/best.ckpt")
+    assert model.arguments["optimizer"](model.parameters()).defaults["weight_decay"] == 0

@@ -1,0 +1,191 @@
+import gzip
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from datamodules import ClassificationTable, RegressionTable, Table
+from lit_pso import UserError
+from lit_pso.data.tables import reading
+from lit_pso.data.tables.writing import write_csv
+
+FRAME = pd.DataFrame(np.random.default_rng(0).normal(size=(30, 3)).round(4) * [1, 2, 4])
+FRAME.columns = ["a", "b c", "d"]
+CSV = FRAME.to_csv(index=False)
+HEADER, *LINES = CSV.splitlines()
+
+SAVED_AS = {
+    "tabs": CSV.replace(",", "\t"),
+    "decimal commas": CSV.replace(",", ";").replace(".", ","),
+    "quoted decimal commas": FRAME.to_csv(index=False, decimal=","),
+    "aligned with spaces": 'a  "b c"  d\n' + "".join(f"  {r.replace(',', '   ')}\n" for r in LINES),
+    "byte-order mark": "\ufeff" + CSV,
+    "windows line ends": CSV.replace("\n", "\r\n"),
+    "blank lines": "\n" + CSV.replace("\n", "\n\n") + ",,\n",
+    "title": "Measurements of 2024\n\n" + CSV,
+    "padded title": "Measurements,,\n,,\n" + CSV,
+    "separator hint": "sep=;\n" + CSV.replace(",", ";"),
+    "comments": "# a, b, c\n" + CSV,
+    "trailing separator": CSV.replace("\n", ",\n"),
+    "trailing separator on data": HEADER + "\n" + ",\n".join(LINES) + ",",
+    "saved index": FRAME.to_csv(),
+    "index saved twice": pd.read_csv(io.StringIO(FRAME.to_csv())).to_csv(),
+    "row names as R saves them": FRAME.to_csv(index_label=False),
+    "spaces and case": CSV.replace(HEADER, " A , B  C ,D").replace(",", ", "),
+    "no header": "\n".join(LINES),
+    "numbered header": "\n".join(["0,1,2", *LINES]),
+}
+
+
+def table(tmp_path, text, name="data.csv", kind=Table, **options):
+    path = tmp_path / name
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return kind(path, **options)
+
+
+def values(data, keep=()):
+    return data.read_input(data.path, list(keep))[0].x.numpy()
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, form):
+    saved, clean = table(tmp_path, SAVED_AS[form], "saved.csv"), table(tmp_path, CSV)
+    np.testing.assert_array_equal(values(saved), FRAME)
+    assert torch.equal(saved.split("test").x, clean.split("test").x)
+    np.testing.assert_array_equal(clean.read_input(saved.path, [])[0].x, FRAME)
+
+
+@pytest.mark.parametrize("name", ["t.csv.gz", "t.parquet", "t.xlsx", "t.npy", "t.npz"])
+def test_other_formats(tmp_path, name):
+    path = tmp_path / name
+    writers = {
+        ".gz": lambda: path.write_bytes(gzip.compress(CSV.encode())),
+        ".parquet": lambda: FRAME.set_axis(range(5, 35)).to_parquet(path),
+        ".xlsx": lambda: FRAME.to_excel(path, startrow=2),
+        ".npy": lambda: np.save(path, FRAME),
+        ".npz": lambda: np.savez(path, X=FRAME, y=np.arange(30) % 2),
+    }
+    writers[path.suffix]()
+    np.testing.assert_array_equal(values(Table(path)), FRAME)
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(UserError, match=f"Cannot read .*{name}"):
+        Table(path).split("train")
+
+
+def test_the_y_of_an_archive_is_the_target(tmp_path):
+    np.savez(tmp_path / "t.npz", X=FRAME, y=np.arange(30.0) % 2)
+    schema = ClassificationTable(tmp_path / "t.npz").schema
+    assert (schema.features, schema.targets[0].categories) == (3, ["0", "1"])
+
+
+def with_cell(cell):
+    return "\n".join([HEADER, *LINES[:4], f"1.5,{cell},2.5", *LINES[5:]])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (with_cell("oops"), "row 6, column 'b c': 'oops' is not a number"),
+        (with_cell(""), "row 6, column 'b c': the cell is empty"),
+        (with_cell("NaN"), "row 6, column 'b c': the value is missing"),
+        (with_cell("-inf"), "row 6, column 'b c': '-inf' is infinite"),
+        (with_cell('"1,5"'), "row 6, column 'b c': .*--data.decimal"),
+        (with_cell("1,5"), "row 6 has more fields than the header"),
+        (CSV + "1.5,2", "row 32, column 'd': the cell is empty"),
+        ("\n".join(["1.5,oops,2", *LINES]), "row 1 .*--data.header"),
+        ("a;b\n" + "1,234;5\n" * 30, "row 2: .* decimals or thousands"),
+        ("a\n" + "1,25\n" * 30, "one column with decimal commas"),
+        ("\n".join([HEADER, *LINES[:5]]), "too few rows: 5"),
+        ("\n".join([HEADER, *LINES[:2] * 20]), "too few rows"),
+        (HEADER, "no rows"),
+        ("\n\n", "is empty"),
+        (CSV.replace("b c", "a"), "2 columns named 'a'"),
+        (CSV.replace("b c", "é").encode("cp1252"), "--data.encoding"),
+        (CSV.encode("utf-16"), "--data.encoding"),
+        (FRAME.assign(e="x").to_csv(index=False), r"'e' holds text.*--data.exclude '\[e\]'"),
+    ],
+    ids=range(18),
+)
+def test_a_bad_or_ambiguous_file_is_refused_with_its_cause(tmp_path, text, message):
+    with pytest.raises(UserError, match=message):
+        table(tmp_path, text).split("train")
+
+
+def test_flags_settle_what_is_ambiguous(tmp_path):
+    text = "é\n" + "".join(f"{i},250\n" for i in range(1, 31))
+    data = table(tmp_path, text.encode("cp1252"), separator=";", decimal=",", encoding="cp1252")
+    assert data.schema.feature_names == ["é"]
+    np.testing.assert_array_equal(values(data)[:, 0], np.arange(1, 31) + 0.25)
+
+
+def test_dropped_rows_are_counted_and_keep_their_place(tmp_path, caplog):
+    caplog.set_level("INFO", "lit_pso")
+    data = table(tmp_path, with_cell("oops"), missing="drop")
+    rows, copied = data.read_input(data.path, ["a"])
+    assert rows.row.tolist() == [i for i in range(30) if i != 4]
+    assert len(copied) == 30
+    assert "1 of 30 rows" in caplog.text
+
+
+def test_a_bad_cell_in_an_unused_column_does_not_matter(tmp_path):
+    assert table(tmp_path, with_cell("oops"), exclude=["B C"]).schema.feature_names == ["a", "d"]
+
+
+def test_columns_go_by_name_or_by_position(tmp_path):
+    assert table(tmp_path, CSV, columns=["D", 0]).schema.feature_names == ["d", "a"]
+    assert table(tmp_path, SAVED_AS["no header"], exclude=[-1]).schema.feature_names == ["0", "1"]
+    with pytest.raises(UserError, match=r"no column 'bc', which --data.exclude.*mean 'b c'"):
+        table(tmp_path, CSV, exclude=["bc"]).split("train")
+
+
+def test_new_input_is_matched_by_name_or_by_width(tmp_path):
+    data, new = table(tmp_path, CSV, kind=RegressionTable, target="b c"), tmp_path / "new.csv"
+    inputs = FRAME[["a", "d"]]
+    for frame, header in [
+        (FRAME[["d", "a"]].assign(id="x"), True),
+        (FRAME, False),
+        (inputs, False),
+    ]:
+        frame.to_csv(new, index=False, header=header)
+        np.testing.assert_array_equal(data.read_input(new, [])[0].x, inputs)
+    FRAME.assign(e=1.0).to_csv(new, index=False, header=False)
+    with pytest.raises(UserError, match=r"has 4 columns.*needs 2 or 3"):
+        data.read_input(new, [])
+
+
+def test_text_inputs_are_one_hot_and_identifiers_are_refused(tmp_path):
+    frame = FRAME.assign(land=["NA", "ZA", "NA"] * 10, id=[f"p{i}" for i in range(30)])
+    options = {"kind": RegressionTable, "target": "a", "text": frame.to_csv(index=False)}
+    data = table(tmp_path, exclude=["id"], **options)
+    assert data.schema.feature_names == ["b c", "d", "land=NA", "land=ZA"]
+    assert values(data)[:3, 2:].tolist() == [[1, 0], [0, 1], [1, 0]]
+    with pytest.raises(UserError, match=r"identifier.*--data.exclude '\[id\]'"):
+        table(tmp_path, **options).split("train")
+
+
+def test_a_table_past_the_limits_is_refused(tmp_path, monkeypatch):
+    with pytest.raises(UserError, match="6,000 columns, and the limit is 5,000"):
+        table(tmp_path, (",".join(["1.5"] * 6000) + "\n") * 3).split("train")
+    monkeypatch.setattr(reading, "MAX_ROWS", 20)
+    with pytest.raises(UserError, match="limit of 20 rows"):
+        table(tmp_path, CSV).split("train")
+
+
+def test_text_stays_text_and_never_becomes_a_formula(tmp_path):
+    data = table(tmp_path, FRAME.assign(id=["007", "=1+1", "-5"] * 10).to_csv(), exclude=["id"])
+    copied = data.read_input(data.path, ["id"])[1]
+    write_csv(copied.assign(**{"=x": -1.5}), tmp_path / "out.csv")
+    lines = (tmp_path / "out.csv").read_text().splitlines()
+    assert lines[:4] == ["id,'=x", "007,-1.5", "'=1+1,-1.5", "-5,-1.5"]
+
+
+@given(st.lists(st.floats(-1e30, 1e30), min_size=12, max_size=20), st.sampled_from(",;\t|"))
+def test_numbers_are_read_back_exactly(tmp_path_factory, numbers, separator):
+    frame = pd.DataFrame({"a": numbers, "b": np.arange(len(numbers)) / 7})
+    text = frame.to_csv(index=False, sep=separator)
+    data = table(tmp_path_factory.mktemp("exact"), text, dequantise=False)
+    np.testing.assert_array_equal(values(data), frame)

@@ -1,0 +1,89 @@
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch.distributions import Categorical, MixtureSameFamily, MultivariateNormal
+
+from lit_pso import pso
+
+SmallFlow = functools.partial(pso.Flow, transforms=2, hidden_features=[16], steps=60)
+DOWNS = {
+    pso.Box: pso.Box,
+    pso.Gaussian: pso.Gaussian,
+    pso.GaussianMixture: functools.partial(pso.GaussianMixture, max_components=4),
+    pso.Flow: SmallFlow,
+    pso.Blend: functools.partial(pso.Blend, mixture=pso.Box, flow=SmallFlow),
+}
+TRUTH = MixtureSameFamily(
+    Categorical(torch.tensor([0.3, 0.7])),
+    MultivariateNormal(
+        torch.tensor([[-1.5, 0.0], [1.0, 0.5]]),
+        torch.tensor([[[0.2, 0.15], [0.15, 0.3]], [[0.1, -0.1], [-0.1, 0.4]]]),
+    ),
+)
+
+
+def fitted(make, rows=2000):
+    """Run the phases in a bare loop."""
+    down, train = make(2), TRUTH.sample((rows,))
+    for phase in down.phases(train, TRUTH.sample((500,))):
+        optimizers = phase.optimizers()
+        for index in range(phase.steps):
+            if (loss := phase.step(train[:256], index)) is not None:
+                down.zero_grad()
+                loss.backward()
+                optimizers[0].step()
+        with torch.no_grad():
+            phase.settle()
+    return down.requires_grad_(False)
+
+
+def test_every_down_density_is_tested():
+    shipped = {c for c in pso.DownDensity.__subclasses__() if c.__module__.startswith("lit_pso")}
+    assert shipped == set(DOWNS)
+
+
+@pytest.mark.parametrize("kind", DOWNS, ids=lambda kind: kind.__name__)
+def test_it_is_normalised_samples_itself_and_reloads(kind):
+    down = fitted(DOWNS[kind])
+    axis = torch.linspace(-9, 9, 500)
+    grid = torch.cartesian_prod(axis, axis)
+    mass = down.log_prob(grid).exp() * (axis[1] - axis[0]) ** 2
+    assert float(mass.sum()) == pytest.approx(1, abs=0.02)
+
+    draws = down.sample(50_000)
+    torch.testing.assert_close(draws.mean(0), mass @ grid / mass.sum(), atol=0.04, rtol=0)
+    torch.testing.assert_close(draws.T.cov(), grid.T.cov(aweights=mass), atol=0.04, rtol=0.04)
+
+    fresh = DOWNS[kind](2)
+    fresh.load_state_dict(down.state_dict())
+    assert torch.equal(fresh.log_prob(draws), down.log_prob(draws))
+
+
+def test_the_mixture_recovers_a_mixture():
+    down, x = fitted(DOWNS[pso.GaussianMixture], rows=10_000), TRUTH.sample((5000,))
+    assert (down.log_prob(x) - TRUTH.log_prob(x)).square().mean() < 0.005
+
+
+def test_a_blend_gives_a_far_point_a_finite_tiny_density():
+    log_prob = fitted(DOWNS[pso.Blend]).log_prob(torch.tensor([[30.0, 0.0], [1e30, -1e30]]))
+    assert log_prob.isfinite().all()
+    assert (log_prob < -30).all()
+
+
+@pytest.mark.parametrize(("slope", "efficiency"), [(1.0, 0.37), (4.0, 1e-4)], ids=["pool", "mala"])
+def test_a_tilted_gaussian_samples_as_the_shifted_gaussian_that_it_is(slope, efficiency):
+    density = pso.TiltedDensity(pso.Gaussian(1), nn.Linear(1, 1)).eval()
+    nn.init.constant_(density.tilt.surface.weight, slope)
+    density.efficiency.fill_(efficiency)
+    draws = density.sample(3000)
+    assert float(draws.mean()) == pytest.approx(slope, abs=0.08)
+    assert float(draws.std()) == pytest.approx(1, abs=0.06)
+
+
+def test_the_tilt_cannot_grow_away_from_the_data():
+    tilt = pso.TiltedDensity(pso.Gaussian(1), nn.Linear(1, 1)).tilt.eval()
+    nn.init.constant_(tilt.surface.weight, 20.0)
+    tilt.confine(torch.tensor([[0.0], [1.0]]))
+    assert tilt(torch.tensor([[0.5], [1e6], [-1e6]])).tolist() == pytest.approx([10, 21, -2])

@@ -1,0 +1,57 @@
+"""What holds for the project as a whole: its imports, its configs and its docs."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+
+import lit_pso
+
+ROOT = Path(__file__).parents[1]
+CONFIGS = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("configs/**/*.yaml"))
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+IMPORT_CHECK = """
+import sys, torch, lit_pso
+lit_pso.pso, lit_pso.nets, lit_pso.ntk, lit_pso.gp, lit_pso.load
+assert "lightning" not in sys.modules
+[getattr(lit_pso, name) for name in lit_pso.__all__]
+assert "matplotlib.pyplot" not in sys.modules
+assert torch.distributions.Distribution._validate_args
+assert torch.get_default_dtype() == torch.float32
+"""
+
+
+def test_the_maths_imports_no_lightning_and_nothing_changes_torch():
+    subprocess.run([sys.executable, "-c", IMPORT_CHECK], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_a_shipped_config_runs_from_any_folder(cli, config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    a, b = np.random.default_rng(0).normal(size=(2, 200))
+    pd.DataFrame({"a": a, "b": b, "c": (a > b) * 1}).to_csv("table.csv", index=False)
+    data = yaml.safe_load((ROOT / config).read_text()).get("data", {})
+    flags = ["--data.path", "table.csv"] if Path(config).parent.name == "configs" else []
+    if flags and data["class_path"] != "datamodules.Table":
+        flags += ["--data.target", "c"]
+    if "rows" in data.get("init_args", {}):
+        flags += ["--data.rows", 200]
+    cli("fit", "--config", config, *flags, "--trainer.max_steps", 2)
+    (best,) = tmp_path.glob("runs/*/version_0/checkpoints/best.ckpt")
+    model = lit_pso.load(best)
+    assert np.isfinite(model.progress.metrics[model.monitor])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_that_a_page_names_exist(page):
+    text = page.read_text()
+    links = [page.parent / link for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
+    configs = [ROOT / name for name in re.findall(r"configs/[\w/]+\.yaml", text)]
+    scripts = [ROOT / f"benchmarks/{name}.py" for name in re.findall(r"benchmarks\.(\w+)", text)]
+    assert [path for path in links + configs + scripts if not path.exists()] == []
