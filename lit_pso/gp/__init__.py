@@ -12,7 +12,7 @@ Symbols, throughout the package:
 
 from lit_pso.gp.blocks import BlockVariationalDistribution
 from lit_pso.gp.closed_form import collapsed_bound, fit_closed_form
-from lit_pso.gp.kernels import default_kernel, initialize_kernel
+from lit_pso.gp.kernels import ProductKernel, SumKernel, initialize_kernel, scaled_kernel
 from lit_pso.gp.likelihoods import (
     BernoulliLikelihood,
     ClassLikelihood,
@@ -34,16 +34,18 @@ __all__ = [
     "KMeansPlacement",
     "NaturalGradient",
     "Placement",
+    "ProductKernel",
     "RobustMaxLikelihood",
     "SoftmaxLikelihood",
     "SolveVariationalStrategy",
     "SparseGP",
+    "SumKernel",
     "collapsed_bound",
-    "default_kernel",
     "exact_evidence",
     "fit_closed_form",
     "gaussian_elbo",
     "initialize_kernel",
     "sample_posterior",
     "sample_prior",
+    "scaled_kernel",
 ]

@@ -100,17 +100,7 @@ class BlockVariationalDistribution(_VariationalDistribution):
         batch_shape: Sequence[int] = (),
         covariance: Covariance | Sequence[Covariance] = "full",
     ) -> None:
-        if not sizes or min(sizes) < 1:
-            raise UserError(
-                f"The blocks of inducing points have sizes {list(sizes)}. Give at least one "
-                "block, with at least one point in each, such as [512, 512]."
-            )
-        kinds = [covariance] * len(sizes) if isinstance(covariance, str) else list(covariance)
-        if len(kinds) != len(sizes) or not set(kinds) <= set(get_args(Covariance)):
-            raise UserError(
-                f"covariance is {covariance!r}. Give one of {', '.join(get_args(Covariance))}, or "
-                f"a list with one of them for each of the {len(sizes)} blocks."
-            )
+        kinds = covariance_kinds(sizes, covariance)
         super().__init__(sum(sizes), torch.Size(batch_shape), mean_init_std=0.0)
         self.sizes = tuple(sizes)
         pairs = zip(sizes, kinds, strict=True)
@@ -130,6 +120,19 @@ class BlockVariationalDistribution(_VariationalDistribution):
         parts = (block.function_root(part).square().sum(-2) for block, part in pairs)
         variance = sum(parts, projection.residual)
         return variance.expand(torch.broadcast_shapes(variance.shape, (*self.batch_shape, 1)))
+
+    @without_autocast
+    def function_parts(self, projection: Projection) -> list[tuple[Tensor, Tensor]]:
+        """Return the mean and variance of the parallel part of f, then of the orthogonal part.
+
+        The parallel part is the first block's, with the prior's mean. The two are independent,
+        and add up to f.
+        """
+        first, features = self.blocks[0], projection.features[0]
+        mean = projection.prior_mean + first.function_mean(features)
+        variance = first.function_root(features).square().sum(-2).expand_as(mean)
+        rest = self.function_mean(projection) - mean, self.function_variance(projection) - variance
+        return [(mean, variance), rest]
 
     def kl_divergence(self) -> Tensor:
         """Return the sum of the blocks' divergences from the prior, for each output."""
@@ -151,3 +154,21 @@ class BlockVariationalDistribution(_VariationalDistribution):
     def initialize_variational_distribution(self, prior_dist: MultivariateNormal) -> None:
         for block in self.blocks:
             block.initialize_variational_distribution(prior_dist)
+
+
+def covariance_kinds(
+    sizes: Sequence[int], covariance: Covariance | Sequence[Covariance]
+) -> list[Covariance]:
+    """Return the form of each block's covariance, or refuse blocks that make no sense."""
+    if not sizes or min(sizes) < 1:
+        raise UserError(
+            f"The blocks of inducing points have sizes {list(sizes)}. Give at least one "
+            "block, with at least one point in each, such as [512, 512]."
+        )
+    kinds = [covariance] * len(sizes) if isinstance(covariance, str) else list(covariance)
+    if len(kinds) != len(sizes) or not set(kinds) <= set(get_args(Covariance)):
+        raise UserError(
+            f"covariance is {covariance!r}. Give one of {', '.join(get_args(Covariance))}, or "
+            f"a list with one of them for each of the {len(sizes)} blocks."
+        )
+    return kinds

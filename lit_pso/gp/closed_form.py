@@ -47,11 +47,11 @@ class Statistics(NamedTuple):
     @without_autocast
     def add(self, projection: Projection, y: Tensor) -> None:
         """Add N rows, in place. The targets y have shape (N,) or (N, C)."""
-        features = torch.cat(projection.features).double()
-        self.correlation.add_(centred(y, projection.prior_mean).double() @ features.T)
+        features = torch.cat(projection.features)
+        self.correlation.add_(centred(y, projection.prior_mean).to(features) @ features.T)
         for start in range(0, len(features), _STRIP):
             stop = start + _STRIP
-            self.gram[start:stop, :stop].addmm_(features[start:stop], features[:stop].T)
+            self.gram[start:stop, :stop].add_(features[start:stop] @ features[:stop].T)
 
     @torch.no_grad()
     @without_autocast

@@ -1,64 +1,136 @@
-"""The default kernel, and starting values for any kernel."""
+"""Kernels made from a class and the number of inputs, and starting values for any kernel."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from gpytorch.constraints import GreaterThan
-from gpytorch.kernels import Kernel, RQKernel, ScaleKernel
-from torch import Tensor
+from gpytorch.constraints import GreaterThan, Positive
+from gpytorch.kernels import ConstantKernel, Kernel, RQKernel, ScaleKernel
+from linear_operator import to_dense
+from torch import Tensor, nn
 
-__all__ = ["default_kernel", "initialize_kernel"]
+from lit_pso.errors import UserError
+
+__all__ = ["ProductKernel", "SumKernel", "initialize_kernel", "scaled_kernel"]
+
+_SMALLEST = 1e-6  # The floor under every positive hyperparameter.
 
 
-def log_scale(lower_bound: float) -> GreaterThan:
-    """Return a constraint under which an optimiser's steps multiply a value, whatever its size."""
-    return GreaterThan(lower_bound, transform=torch.exp, inv_transform=torch.log)
+def scaled_kernel(features: int, base: Callable[..., Kernel] = RQKernel) -> ScaleKernel:
+    """Return a kernel with a learnt scale and one lengthscale for each input.
 
-
-def default_kernel(features: int) -> ScaleKernel:
-    """Return a scaled rational quadratic kernel with one lengthscale for each input.
+    Positive hyperparameters are learnt as logarithms, so a step multiplies them, whatever their
+    size. The default is rational quadratic:
 
         k(x, x') = s (1 + |(x - x') / l|^2 / (2 alpha))^-alpha
 
     It mixes RBF kernels of many widths, and learns how many: a large alpha suits a smooth target
-    as well as an RBF kernel does, and a small one suits a rough target as well as a Matern kernel.
+    about as well as an RBF kernel does, and a small one suits a rough target as a Matern does.
+
+    Args:
+        features: The number of inputs.
+        base: A kernel's class, or a partial of it. With `ard_num_dims=1` its inputs share one
+            lengthscale.
 
     Example:
-        >>> default_kernel(3).base_kernel.lengthscale.shape
+        >>> scaled_kernel(3).base_kernel.lengthscale.shape
         torch.Size([1, 3])
     """
-    base = RQKernel(
-        ard_num_dims=features,
-        lengthscale_constraint=log_scale(1e-4),
-        alpha_constraint=log_scale(1e-3),
-    )
-    return ScaleKernel(base, outputscale_constraint=log_scale(1e-6))
+    kernel = ScaleKernel(_for_inputs(base, features))
+    for part in kernel.modules():
+        for name, raw in part.named_parameters(recurse=False):
+            constraint: Any = getattr(part, f"{name}_constraint", None)
+            if type(constraint) is Positive:
+                logarithmic = GreaterThan(_SMALLEST, torch.exp, torch.log)
+                raw.data = logarithmic.inverse_transform(constraint.transform(raw.data))
+                part.register_constraint(name, logarithmic)
+    return kernel
+
+
+def _for_inputs(base: Callable[..., Kernel], features: int) -> Kernel:
+    """Make a kernel with a lengthscale for each input that it uses, or with one for all."""
+    kind, given = getattr(base, "func", base), dict(getattr(base, "keywords", {}))
+    used = given.get("active_dims") or range(features)
+    if max(used) >= features:
+        raise UserError(
+            f"A kernel's active_dims are {list(used)}, but the inputs go from 0 to {features - 1}."
+        )
+    if given.pop("ard_num_dims", None) != 1 and kind is not ConstantKernel:
+        given["ard_num_dims"] = len(used)
+    return kind(**given)
+
+
+class _Combination(Kernel):
+    def __init__(self, parts: list[Kernel]) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(parts)
+
+    def _values(self, x1: Tensor, x2: Tensor, **params: Any) -> list[Tensor]:
+        return [to_dense(part(x1, x2, **params)) for part in self.parts]
+
+
+class SumKernel(_Combination):
+    """A sum of kernels, each with its own scale. Unlike GPyTorch's, YAML can describe it.
+
+    Args:
+        parts: The kernels' classes, or partials of them.
+        ard_num_dims: The number of inputs. `scaled_kernel` fills it in.
+
+    Example:
+        >>> from gpytorch.kernels import LinearKernel, RBFKernel
+        >>> SumKernel([RBFKernel, LinearKernel], ard_num_dims=2)(torch.randn(5, 2)).shape
+        torch.Size([5, 5])
+    """
+
+    def __init__(self, parts: list[Callable[[], Kernel]], ard_num_dims: int | None = None) -> None:
+        super().__init__([ScaleKernel(_for_inputs(part, ard_num_dims or 1)) for part in parts])
+
+    def forward(self, x1: Tensor, x2: Tensor, **params: Any) -> Tensor:
+        first, *rest = self._values(x1, x2, **params)
+        return sum(rest, first)
+
+
+class ProductKernel(_Combination):
+    """A product of kernels. Unlike GPyTorch's, YAML can describe it.
+
+    Args:
+        parts: The kernels' classes, or partials of them.
+        ard_num_dims: The number of inputs. `scaled_kernel` fills it in.
+    """
+
+    def __init__(self, parts: list[Callable[[], Kernel]], ard_num_dims: int | None = None) -> None:
+        super().__init__([_for_inputs(part, ard_num_dims or 1) for part in parts])
+
+    def forward(self, x1: Tensor, x2: Tensor, **params: Any) -> Tensor:
+        first, *rest = self._values(x1, x2, **params)
+        return math.prod(rest, start=first)
 
 
 @torch.no_grad()
 def initialize_kernel(kernel: Kernel, x: Tensor, y: Tensor) -> None:
-    """Set a kernel's lengthscales from the inputs' spread and its scales from the targets'.
+    """Set a kernel's lengthscales from the inputs' spread and its scale from the targets'.
 
-    Two typical rows end up two lengthscales apart, so they are neither alike nor unrelated. The
-    parts of a sum or a product are each set in the same way.
+    Two typical rows end up two lengthscales apart, so they are neither alike nor unrelated.
 
     Args:
-        kernel: Any GPyTorch kernel. Parameters other than those two kinds stay as they are.
+        kernel: Any GPyTorch kernel. Only the lengthscales of its parts change, and its own
+            `outputscale` if it has one.
         x: Inputs, with shape (N, D).
         y: Targets, with shape (N,) or (N, C).
 
     Example:
-        >>> kernel = default_kernel(2)
+        >>> kernel = scaled_kernel(2)
         >>> x = torch.tensor([[-1.0, -10.0], [1.0, 10.0]])
         >>> initialize_kernel(kernel, x, y=torch.tensor([3.0, 7.0]))
-        >>> kernel.base_kernel.lengthscale.detach(), kernel.outputscale.detach()
+        >>> kernel.base_kernel.lengthscale.detach().round(), kernel.outputscale.detach().round()
         (tensor([[ 1., 10.]]), tensor(4.))
     """
+    if isinstance(kernel, ScaleKernel):
+        kernel.outputscale = _unit_if_constant(y.var(0, correction=0).mean())
     spread = _unit_if_constant(x.std(0, correction=0))
     for part in kernel.modules():
-        if isinstance(part, ScaleKernel):
-            part.outputscale = _unit_if_constant(y.var(0, correction=0).mean())
-        elif isinstance(part, Kernel) and part.has_lengthscale:
+        if isinstance(part, Kernel) and part.has_lengthscale:
             own = spread if part.active_dims is None else spread[part.active_dims]
             if part.lengthscale.shape[-1] == len(own):
                 part.lengthscale = own * math.sqrt(len(own) / 2)
@@ -67,5 +139,4 @@ def initialize_kernel(kernel: Kernel, x: Tensor, y: Tensor) -> None:
 
 
 def _unit_if_constant(spread: Tensor) -> Tensor:
-    """Replace a spread too small for the constraints, which is that of a constant, by 1."""
-    return spread.where(spread > 1e-3, 1.0)
+    return spread.where(spread > 10 * _SMALLEST, 1.0)

@@ -1,13 +1,15 @@
 """Objectives for a Gaussian likelihood that a minibatch can estimate, in nats per row."""
 
 import math
+from typing import Any
 
 import torch
 from gpytorch.models import ApproximateGP
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from lit_pso.gp.closed_form import centred, residual_penalty
-from lit_pso.gp.linalg import cholesky, log_determinant, solve_lower, without_autocast
+from lit_pso.gp.linalg import add_diagonal, cholesky, log_determinant, without_autocast
 
 __all__ = ["exact_evidence", "gaussian_elbo"]
 
@@ -78,9 +80,32 @@ def exact_evidence(model: ApproximateGP, x: Tensor, y: Tensor, noise: Tensor | f
     covariance = prior.lazy_covariance_matrix.to_dense().double()
     # Outputs with the same noise are columns of one solve.
     errors = centred(y, prior.mean).double().reshape(len(noise), -1, len(x)).mT
-    factor = cholesky(covariance.expand(len(noise), -1, -1), noise)
-    twice = solve_lower(factor, errors).square().sum(-2) + log_determinant(factor)[:, None]
-    return -(twice / len(x) + math.log(2 * math.pi)).sum() / 2
+    noisy = add_diagonal(covariance.expand(len(noise), -1, -1), noise)
+    return _GaussianLogDensity.apply(noisy, errors) / len(x)
+
+
+class _GaussianLogDensity(torch.autograd.Function):
+    """The sum of log N(e | 0, K) over the columns e of a batch of matrices.
+
+    With a = K^-1 e, the gradient in K is (a a' - K^-1) / 2. That takes a sixth of the arithmetic
+    of differentiating through the Cholesky factorisation.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, covariance: Tensor, errors: Tensor) -> Tensor:
+        factor = cholesky(covariance)
+        weights = torch.cholesky_solve(errors, factor)
+        ctx.save_for_backward(factor, weights)
+        volume = errors.shape[-1] * log_determinant(factor).sum()
+        return -((errors * weights).sum() + volume + errors.numel() * math.log(2 * math.pi)) / 2
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        factor, weights = ctx.saved_tensors
+        inverse = torch.cholesky_inverse(factor)
+        twice = inverse.baddbmm(weights, weights.mT, beta=-weights.shape[-1])
+        return twice.mul_(gradient / 2), -gradient * weights
 
 
 def _column(noise: Tensor | float, like: Tensor) -> Tensor:

@@ -1,12 +1,14 @@
 """Where the inducing points start."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 import torch
 from gpytorch.kernels import Kernel
 from sklearn.cluster import KMeans
 from torch import Tensor
 
+from lit_pso.errors import require_positive
 from lit_pso.gp.linalg import cholesky, solve_lower, without_autocast
 
 __all__ = ["GreedyVariancePlacement", "KMeansPlacement", "Placement"]
@@ -17,6 +19,9 @@ class Placement(ABC):
 
     A round needs only the points so far and some rows, so a long placement can stop and resume.
     """
+
+    def __post_init__(self) -> None:
+        require_positive(**vars(self))
 
     def __call__(self, kernel: Kernel, x: Tensor, count: int) -> Tensor:
         """Return `count` points for the inputs x. They repeat if x has too few distinct rows."""
@@ -39,6 +44,7 @@ class Placement(ABC):
         """Return `count` more points, given rows x and the points chosen so far."""
 
 
+@dataclass(frozen=True)
 class KMeansPlacement(Placement):
     """Cluster centres, with each input stretched by how much the kernel responds to it.
 
@@ -54,8 +60,8 @@ class KMeansPlacement(Placement):
                 [5.1000]])
     """
 
-    def __init__(self, rows_per_point: int = 10, iterations: int = 10) -> None:
-        self.rows_per_point, self.iterations = rows_per_point, iterations
+    rows_per_point: int = 10
+    iterations: int = 10
 
     def rows(self, count: int) -> int:
         return self.rows_per_point * count
@@ -90,6 +96,7 @@ def _sensitivity(kernel: Kernel, x: Tensor) -> Tensor:
     return (speed / speed.max()).nan_to_num(1.0).clamp(min=1e-3)
 
 
+@dataclass(frozen=True)
 class GreedyVariancePlacement(Placement):
     """Repeatedly the row whose variance the points so far explain least (Burt et al., 2020).
 
@@ -107,8 +114,8 @@ class GreedyVariancePlacement(Placement):
         tensor(9.)
     """
 
-    def __init__(self, candidates: int = 2048, points_per_round: int = 256) -> None:
-        self.candidates, self.points_per_round = candidates, points_per_round
+    candidates: int = 2048
+    points_per_round: int = 256
 
     def rounds(self, count: int) -> list[int]:
         size = self.points_per_round

@@ -5,11 +5,6 @@ from gpytorch.kernels import MaternKernel, ScaleKernel
 from lit_pso.gp import SparseGP
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 @pytest.fixture
 def x():
     return torch.randn(60, 2, dtype=torch.float64)

@@ -108,12 +108,15 @@ def test_the_evidence_is_exact_above_gpytorchs_iterative_threshold(make_gp):
     assert_close(900 * exact_evidence(model, x, y, NOISE), noisy_prior(model, x).log_prob(y))
 
 
-def test_the_evidence_sums_over_outputs(make_gp, x, y):
-    (y, noises), single = several(y), make_gp([x[:1]])
-    for noise in (noises, noises[:1]):
-        pairs = zip(y.T, noise.expand(3), strict=True)
-        expected = sum(noisy_prior(single, x, s2).log_prob(column) for column, s2 in pairs)
-        assert_close(60 * exact_evidence(make_gp([x[:1]], outputs=3), x, y, noise), expected)
+@pytest.mark.parametrize("noises", [1, 3])
+def test_the_evidence_of_several_outputs_and_its_gradient(make_gp, x, y, noises):
+    model, (y, noise) = make_gp([x[:1]], outputs=3), several(y)
+    noise = noise[:noises].requires_grad_()
+    expected = noisy_prior(model, x, noise[:, None, None]).log_prob(y.T).sum() / len(x)
+    evidence = exact_evidence(model, x, y, noise)
+    wanted = [noise, *model.covar_module.parameters(), *model.mean_module.parameters()]
+    assert_close(evidence, expected)
+    assert_close(torch.autograd.grad(evidence, wanted), torch.autograd.grad(expected, wanted))
 
 
 def climb(model, x, y, noise, lr, steps):

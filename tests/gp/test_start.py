@@ -3,7 +3,7 @@ import torch
 from gpytorch import kernels
 from torch.testing import assert_close
 
-from lit_pso.gp import GreedyVariancePlacement, KMeansPlacement, default_kernel, initialize_kernel
+from lit_pso.gp import GreedyVariancePlacement, KMeansPlacement, initialize_kernel, scaled_kernel
 
 each_placement = pytest.mark.parametrize(
     "placement", [KMeansPlacement(), GreedyVariancePlacement(points_per_round=7)]
@@ -43,7 +43,7 @@ def test_too_few_distinct_rows_are_all_used_and_repeated(placement, x):
 @each_placement
 def test_a_constant_input_stays_constant(placement, x):
     x[:, 1] = 3.0
-    kernel = default_kernel(2).double()
+    kernel = scaled_kernel(2).double()
     initialize_kernel(kernel, x, x[:, 0])
     assert_close(placement(kernel, x, 8)[:, 1], x[:8, 1])
 
@@ -51,7 +51,7 @@ def test_a_constant_input_stays_constant(placement, x):
 @pytest.mark.parametrize(
     "kernel",
     [
-        lambda: default_kernel(2),
+        lambda: scaled_kernel(2),
         lambda: kernels.ScaleKernel(kernels.RBFKernel() + kernels.MaternKernel(active_dims=[1])),
     ],
 )

@@ -1,0 +1,108 @@
+"""Figures of a GP. Column names are drawn as text, never as maths."""
+
+from collections.abc import Sequence
+
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.distributions import Normal
+
+_WHOLE, _PARALLEL, _ORTHOGONAL = "#333333", "#1f78b4", "#d95f02"
+
+
+def draw_posterior(
+    panel: Axes, grid: Tensor, predicted: Normal, data: Tensor, points: Sequence[Tensor]
+) -> None:
+    """Draw a 1-D prediction over its data, with the inducing points along the foot.
+
+    Args:
+        panel: Where to draw.
+        grid: The (G,) inputs.
+        predicted: The prediction at each.
+        data: (N, 2) inputs and targets.
+        points: The inducing inputs of each block.
+    """
+    panel.scatter(data[:, 0], data[:, 1], s=7, color="0.55", linewidths=0)
+    _draw_band(panel, grid, predicted, _WHOLE)
+    _draw_points(panel, points[:1], _PARALLEL, "+", "inducing points")
+    _draw_points(panel, points[1:], _ORTHOGONAL, "^", "orthogonal inducing points")
+    panel.set_xlim(*grid[[0, -1]].tolist())
+
+
+def posterior_figure(
+    grid: Tensor,
+    predicted: Normal,
+    parts: tuple[Normal, Normal],
+    data: Tensor,
+    points: Sequence[Tensor],
+    names: tuple[str, str],
+) -> Figure:
+    """A 1-D prediction beside the parallel and orthogonal `parts` of f, with 95% bands.
+
+    `names` are the input's and the target's. The other arguments are those of `draw_posterior`.
+    """
+    figure = Figure(figsize=(11, 3.5), layout="constrained")
+    whole, parallel, orthogonal = panels = figure.subplots(1, 3, sharex=True)
+    draw_posterior(whole, grid, predicted, data, points)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    _draw_band(parallel, grid, parts[0], _PARALLEL)
+    _draw_points(parallel, points[:1], _PARALLEL, "+")
+    _draw_band(orthogonal, grid, parts[1], _ORTHOGONAL)
+    _draw_points(orthogonal, points[1:], _ORTHOGONAL, "^")
+    # All three have one scale, so that the parts can be added by eye.
+    low, high = whole.get_ylim()
+    parallel.set_ylim(low, high)
+    orthogonal.set_ylim((low - high) / 2, (high - low) / 2)
+    titles = "prediction, with noise", "parallel part of f", "orthogonal part of f"
+    for panel, title in zip(panels, titles, strict=True):
+        panel.set_title(title)
+        panel.set_xlabel(names[0], parse_math=False)
+    whole.set_ylabel(names[1], parse_math=False)
+    return figure
+
+
+def coverage_figure(scores: Tensor) -> Figure:
+    """How often central intervals hold the target, from (N,) errors in standard deviations."""
+    levels = torch.linspace(0, 1, 21, dtype=scores.dtype)
+    needed = torch.erf(scores.abs() / 2**0.5)
+    observed = (needed <= levels[:, None]).double().mean(1)
+    return _against_the_diagonal(
+        levels, observed, "level of the interval", "share of targets in it"
+    )
+
+
+def reliability_figure(sums: Tensor) -> Figure:
+    """Accuracy against confidence, from the `sums` of a `CalibrationError`."""
+    rows, confidence, right = sums[sums[:, 0] > 0].T.numpy()
+    figure = _against_the_diagonal(confidence / rows, right / rows, "confidence", "accuracy")
+    shares = {"height": rows / rows.sum(), "width": 0.6 / len(sums), "color": "0.85", "zorder": 0}
+    figure.axes[0].bar(confidence / rows, **shares, label="share of rows")
+    figure.axes[0].legend(loc="upper left", frameon=False)
+    return figure
+
+
+def _against_the_diagonal(claimed: ArrayLike, observed: ArrayLike, across: str, up: str) -> Figure:
+    figure = Figure(figsize=(4.2, 4), layout="constrained")
+    panel = figure.subplots()
+    panel.plot([0, 1], [0, 1], color="0.6", linestyle="--", label="calibrated")
+    panel.plot(claimed, observed, color=_PARALLEL, marker="o", markersize=4, label="model")
+    panel.set(xlabel=across, ylabel=up, title="calibration on validation rows")
+    panel.legend(loc="upper left", frameon=False)
+    return figure
+
+
+def _draw_band(panel: Axes, grid: Tensor, values: Normal, colour: str) -> None:
+    low, high = values.mean - 1.96 * values.stddev, values.mean + 1.96 * values.stddev
+    panel.fill_between(grid, low, high, color=colour, alpha=0.18, linewidth=0)
+    panel.plot(grid, values.mean, color=colour)
+
+
+def _draw_points(
+    panel: Axes, blocks: Sequence[Tensor], colour: str, marker: str, label: str | None = None
+) -> None:
+    if blocks:
+        x = torch.cat(list(blocks))
+        foot, height = panel.get_xaxis_transform(), torch.full_like(x, 0.035)
+        panel.plot(x, height, marker, color=colour, label=label, transform=foot, scaley=False)

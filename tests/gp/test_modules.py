@@ -1,0 +1,269 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.testing import assert_close
+
+import lit_pso
+from lit_pso import gp
+from lit_pso.data import TensorData
+from lit_pso.errors import UserError
+from lit_pso.modules import GPClassification, GPRegression
+from lit_pso.training import make_trainer, quiet_lightning
+
+SMALL = {"inducing": [24, 24], "hyper_steps": 25, "hyper_rows": 128}
+
+
+def curve(x):
+    return (2 * x[:, 0]).sin() + x[:, 1] ** 2 / 2
+
+
+def table(rows=600, noise=0.1):
+    x = 4 * torch.rand(rows, 2).double() - 2
+    return x, curve(x) + noise * torch.randn(rows)
+
+
+def sectors(x, classes):
+    return (x[:, 0].atan2(x[:, 1]) / (2 * torch.pi) % 1 * classes).long()
+
+
+def fit(model, x, y, folder=None, batch_size=128, **trainer):
+    data = TensorData(x, y, batch_size=batch_size)
+    with quiet_lightning():
+        make_trainer(folder, enable_progress_bar=False, **trainer).fit(model, datamodule=data)
+    return model.eval().requires_grad_(False)
+
+
+def rmse(model, truth=curve):
+    x = 3 * torch.rand(500, 2).double() - 1.5
+    return (model(x).mean[:, 0] - truth(x)).square().mean().sqrt()
+
+
+@pytest.fixture(scope="module")
+def two_targets():
+    """A clean target in the millions and a noisy one, each with its own noise."""
+    torch.manual_seed(0)
+    x, y = table(2000)
+    y = torch.stack([5e6 + 1e6 * y, -curve(x) + 0.5 * torch.randn(2000)], dim=1)
+    return fit(GPRegression(**SMALL), x, y)
+
+
+def test_targets_of_any_size_get_their_own_noise_and_honest_intervals(two_targets):
+    x, y = table(4000)
+    columns = two_targets.predict(x)
+    errors = 5e6 + 1e6 * y - columns["mean_y0"]
+    assert errors.square().mean().sqrt() < 1.15e5
+    assert 0.92 < (errors.abs() < 1.96 * columns["std_y0"]).double().mean() < 0.98
+    for name, noise in (("y0", 1e5), ("y1", 0.5)):
+        learnt = (columns[f"std_{name}"] ** 2 - columns[f"latent_std_{name}"] ** 2).sqrt()
+        assert_close(learnt, torch.full_like(learnt, noise), rtol=0.2, atol=0)
+
+
+def test_the_two_parts_add_up_and_the_orthogonal_one_vanishes_at_the_points(two_targets, x):
+    (parallel, orthogonal), whole = two_targets.decompose(x), two_targets.latent(x)
+    assert_close(parallel.mean + orthogonal.mean, whole.mean)
+    assert_close(parallel.variance + orthogonal.variance, whole.variance)
+    points = two_targets.scaling.inverse(two_targets.gp.variational_strategy.point_blocks[0])
+    at_points = two_targets.decompose(points)[1]
+    assert at_points.mean[:, 1].abs().max() < 0.05 * orthogonal.mean[:, 1].abs().max()
+
+
+def test_samples_come_in_the_units_of_the_data(two_targets, x):
+    latent, draws = two_targets.latent(x[:5]), two_targets.sample_posterior(x[:5], 20_000)
+    assert ((draws.mean(0) - latent.mean).abs() < 0.04 * latent.stddev).all()
+    assert_close(draws.std(0), latent.stddev, rtol=0.03, atol=0)
+    prior = two_targets.sample_prior(x[:5] / 2, 20_000)
+    scale = two_targets.gp.covar_module.outputscale.sqrt() * two_targets.target_scaling.std
+    assert_close(prior.std(0), scale.expand(5, 2), rtol=0.03, atol=0)
+
+
+def test_predictions_need_no_default_device_and_ignore_autocast(two_targets, x):
+    expected = two_targets.predict(x)
+    with torch.device("meta"), torch.autocast("cpu", torch.bfloat16):
+        assert_close(two_targets.predict(x), expected)
+    assert two_targets.predict(x[:0])["mean_y0"].shape == (0,)
+
+
+def test_fewer_rows_than_points_give_the_exact_gp(x):
+    model = GPRegression(hyper_steps=25, calibrate=False)
+    data = TensorData(*table(50))
+    make_trainer(enable_progress_bar=False).fit(model, datamodule=data)
+    (inputs, y), new = model.training_input(data.split("train")), model.scaled(x)
+    kernel, mean = model.gp.covar_module, model.gp.mean_module.constant
+    noisy = kernel(inputs).to_dense() + model.noise * torch.eye(40)
+    weights = torch.linalg.solve(noisy, model.target_scaling(y) - mean)
+    expected = model.target_scaling.inverse(mean + kernel(new, inputs).to_dense() @ weights)
+    assert model.gp.variational_strategy.q.sizes == (40,)
+    assert_close(model(x).mean, expected, atol=5e-3, rtol=0)
+
+
+def test_duplicate_rows_do_not_pass_for_a_lack_of_noise():
+    x, y = table(120, noise=0.3)
+    model = fit(GPRegression(hyper_steps=40), x.repeat(3, 1), y.repeat(3))
+    assert 0.2 < model.noise.sqrt() * model.target_scaling.std < 0.4
+    assert rmse(model) < 0.25
+
+
+def test_a_constant_input_and_a_constant_target_work():
+    x, y = table()
+    x = torch.cat([x, torch.full((600, 1), 7.0)], dim=1)
+    assert (fit(GPRegression(**SMALL), x, y)(x).mean[:, 0] - curve(x)).std() < 0.06
+    flat = fit(GPRegression(**SMALL), x, torch.full((600,), 3.0))(x)
+    assert_close(flat.mean, torch.full_like(flat.mean, 3.0))
+    assert flat.stddev.max() < 0.2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"natural_lr": None, "lr": 0.01},
+        {"covariance": ["full", "prior"], "tighter": False},
+        {"inducing": [3, 3, 4], "placement": gp.GreedyVariancePlacement(points_per_round=4)},
+        {"float64": False},
+    ],
+    ids=["natural", "adam", "odvgp", "three greedy blocks", "float32"],
+)
+def test_gradient_steps_improve_on_the_closed_form(options):
+    (x, y), settings = table(), SMALL | {"inducing": [5, 5]} | options
+    start, refined = (fit(GPRegression(**settings, steps=steps), x, y) for steps in (0, 40))
+    assert rmse(refined) < 0.9 * rmse(start)
+
+
+@pytest.mark.parametrize("stop", [10, 26, 28, 35], ids=["hyper", "placed", "pass", "gradient"])
+def test_a_fit_cut_short_is_usable_and_resumes_to_the_same_weights(tmp_path, stop):
+    (x, y), settings = table(), SMALL | {"steps": 8}
+    torch.manual_seed(1)
+    whole = fit(GPRegression(**settings), x, y)
+    torch.manual_seed(1)
+    fit(GPRegression(**settings), x, y, tmp_path, max_steps=stop)
+    last = tmp_path / "checkpoints/last.ckpt"
+    assert rmse(lit_pso.load(last.with_name("best.ckpt"))) < 0.15
+    resumed, data = GPRegression(**settings), TensorData(x, y, batch_size=128)
+    make_trainer(tmp_path, enable_progress_bar=False).fit(resumed, datamodule=data, ckpt_path=last)
+    assert_close(resumed(x).mean, whole(x).mean)
+
+
+@pytest.mark.parametrize(
+    ("classes", "likelihood"), [(2, None), (4, None), (4, gp.RobustMaxLikelihood)]
+)
+def test_classifiers_learn_and_reload_identically(tmp_path, classes, likelihood):
+    x, new = table()[0], table()[0]
+    model = GPClassification(**SMALL, likelihood=likelihood, steps=20)
+    predicted = fit(model, x, sectors(x, classes), tmp_path)(new)
+    assert (predicted.mode == sectors(new, classes)).double().mean() > 0.94
+    assert predicted.log_prob(sectors(new, classes)).mean() > -0.2
+    with torch.no_grad():
+        assert torch.equal(
+            lit_pso.load(tmp_path / "checkpoints/best.ckpt")(new).probs, predicted.probs
+        )
+
+
+def test_batches_as_large_as_the_number_of_classes_train():
+    x = table()[0]
+    model = fit(
+        GPClassification(**SMALL, steps=20, natural_lr=0.01), x, sectors(x, 4), batch_size=4
+    )
+    corners = x.new_tensor([[1, -1], [-1, -1], [-1, 1], [1, 1]])
+    assert model.predict(corners)["label"] == ["1", "2", "3", "0"]
+
+
+def test_mistakes_are_named(two_targets):
+    x, y = table()
+    with pytest.raises(UserError, match="floating-point y"):
+        fit(GPRegression(), x, sectors(x, 3))
+    with pytest.raises(UserError, match="integer y"):
+        fit(GPClassification(), x, y)
+    with pytest.raises(UserError, match="steps is -1"):
+        GPRegression(steps=-1)
+    with pytest.raises(UserError, match="columns x0, x1"):
+        two_targets(x[:, :1])
+
+
+FLAGS = ["--model.inducing", "[24,24]", "--model.hyper_steps", 25, "--model.hyper_rows", 128]
+
+
+def fit_arguments(tmp_path, task, target, rows=601):
+    x, y = table(rows)
+    frame = pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "y": y})
+    frame["side"] = np.array(["north", "east", "$west$"])[sectors(x, 3)]
+    frame.to_csv(tmp_path / "table.csv", index=False)
+    data = "--data.path", tmp_path / "table.csv", "--data.target", target
+    config = "--config", f"configs/gp_{task}.yaml", "--trainer.default_root_dir", tmp_path
+    return "fit", *config, *data, *FLAGS
+
+
+def outputs(cli, tmp_path):
+    """The last run's test metrics, its predictions beside the table, and its figures' tags."""
+    run = sorted(tmp_path.glob("gp_*/version_*"))[-1]
+    best, scores = ("--ckpt_path", run / "checkpoints/best.ckpt"), tmp_path / "scores.csv"
+    cli("test", *best, "--output", tmp_path / "metrics.json")
+    cli(
+        "predict",
+        *best,
+        "--input",
+        tmp_path / "table.csv",
+        "--output",
+        scores,
+        "--keep",
+        "[y,side]",
+    )
+    tags = EventAccumulator(str(run)).Reload().Tags()["images"]
+    return json.loads((tmp_path / "metrics.json").read_text()), pd.read_csv(scores), tags
+
+
+def test_regression_from_the_command_line(cli, tmp_path):
+    cli(*fit_arguments(tmp_path, "regression", "y"), "--data.columns", "[a]")
+    metrics, scores, tags = outputs(cli, tmp_path)
+    assert list(scores) == ["y", "side", "mean", "std", "latent_std"]
+    assert metrics["test/rmse"] == pytest.approx((scores["mean"] - scores["y"]).std(), rel=0.2)
+    assert set(metrics) == {"test/rmse", "test/log_likelihood", "test/coverage"}
+    assert set(tags) == {"gp/calibration", "gp/posterior"}
+
+
+def test_text_labels_from_the_command_line(cli, tmp_path):
+    cli(*fit_arguments(tmp_path, "classification", "side"), "--model.steps", 10)
+    metrics, scores, tags = outputs(cli, tmp_path)
+    assert list(scores) == ["y", "side", "label", "p_$west$", "p_east", "p_north"]
+    assert (scores["label"] == scores["side"]).mean() > 0.93
+    assert metrics["test/accuracy"] > 0.85
+    assert tags == ["gp/calibration"]
+
+
+def test_a_composite_kernel_from_yaml_is_rebuilt_by_its_checkpoint(cli, tmp_path):
+    (tmp_path / "kernel.yaml").write_text("""
+    model:
+      init_args:
+        kernel:
+          class_path: lit_pso.gp.SumKernel
+          init_args:
+            parts:
+              - {class_path: gpytorch.kernels.PeriodicKernel, init_args: {active_dims: [0]}}
+              - {class_path: gpytorch.kernels.MaternKernel, init_args: {nu: 1.5}}
+              - class_path: lit_pso.gp.ProductKernel
+                init_args: {parts: [gpytorch.kernels.RBFKernel, gpytorch.kernels.LinearKernel]}
+    """)
+    cli(*fit_arguments(tmp_path, "regression", "y"), "--config", tmp_path / "kernel.yaml")
+    assert outputs(cli, tmp_path)[0]["test/rmse"] < 0.25
+    model = lit_pso.load(next(tmp_path.rglob("best.ckpt")))
+    periodic, matern, _ = (part.base_kernel for part in model.gp.covar_module.base_kernel.parts)
+    assert (periodic.lengthscale.numel(), matern.lengthscale.numel(), matern.nu) == (1, 5, 1.5)
+
+
+def test_two_devices_sum_their_shares_of_the_closed_form(start_cli, tmp_path):
+    # 481 training rows in batches of 2 x 120 leave the second device nothing in the last step.
+    options = "--trainer.devices", 2, "--trainer.accelerator", "cpu", "--data.batch_size", 120
+    run = start_cli(*fit_arguments(tmp_path, "regression", "y"), *options, "--model.steps", 4)
+    output, _ = run.communicate(timeout=200)
+    assert run.returncode == 0, output
+    path = next(tmp_path.rglob("best.ckpt"))
+    model = lit_pso.load(path).requires_grad_(False)
+    train = lit_pso.spec.build(torch.load(path)["lit_pso"]["data"]).split("train")
+    shared = model(train.x)
+    x, y = model.training_input(train)
+    gp.fit_closed_form(model.gp, x, model.regression_targets(y), model.noise)
+    assert len(train) == 481
+    assert_close((shared.mean, shared.stddev), (model(train.x).mean, model(train.x).stddev))
