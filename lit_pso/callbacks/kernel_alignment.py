@@ -18,6 +18,7 @@ from lit_pso.callbacks.kernel_schedule import Schedule
 from lit_pso.errors import UserError, require_positive
 from lit_pso.files import replacing
 from lit_pso.ntk import KernelProbe
+from lit_pso.ntk.jacobian import affordable_rows
 from lit_pso.ntk.outputs import Output
 from lit_pso.ntk.snapshot import Snapshot, take_snapshot
 
@@ -26,7 +27,7 @@ __all__ = ["KernelAlignment"]
 log = logging.getLogger(__name__)
 
 _PROBE_POINTS = 256
-_MOST_INPUTS = 2048
+_FEWEST_INPUTS, _MOST_INPUTS = 32, 512
 
 
 class KernelAlignment(Callback):
@@ -44,8 +45,8 @@ class KernelAlignment(Callback):
         every_n_steps: Optimiser steps between snapshots. By default the gaps grow, and keep the
             snapshots' cost to a few percent of the run.
         k: How many eigenpairs to track.
-        points: How many points to use. By default 256 of a module's own, or up to 2,048 of
-            `inputs`, picked at random.
+        points: How many points to use. By default 256 of a module's own, or a random 512 of
+            `inputs`; fewer, down to 32, where their per-sample gradients would pass 128 MiB.
         output: For a network with several outputs, the index of one, or "trace" for all.
         anchors: Points x, as the network takes them, around which to draw g(x, .). By default
             four of the probes.
@@ -160,6 +161,10 @@ class KernelAlignment(Callback):
         dtype = next(probe.net.parameters(), probe.inputs).dtype
         x = probe.inputs.to(module.device, dtype if probe.inputs.is_floating_point() else None)
         target = None if probe.target is None else probe.target.to(module.device)
+        if self.inputs is not None and self.points is None and len(x) > _FEWEST_INPUTS:
+            count = max(_FEWEST_INPUTS, affordable_rows(probe.net, x, self.output))
+            rows = torch.arange(count, device=x.device) * len(x) // count
+            x, target = x[rows], None if target is None else target[rows]
         return replace(probe, inputs=x, target=target)
 
     def _log(self, trainer: Trainer, snapshot: Snapshot, probe: KernelProbe) -> None:

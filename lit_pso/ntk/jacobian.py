@@ -13,7 +13,7 @@ from lit_pso.ntk.layers import Factors, factor_layers, widened
 from lit_pso.ntk.outputs import Output, Outputs, undisturbed
 from lit_pso.ntk.per_sample import coupled_rows, independent_rows, mixes_samples
 
-__all__ = ["Jacobian", "jacobians"]
+__all__ = ["Jacobian", "affordable_rows", "jacobians"]
 
 _CHUNK_ROWS = 256
 _CHUNK_BYTES = 2**27
@@ -23,17 +23,16 @@ _KEPT_BYTES = 2**29
 class _FullRows:
     """Per-sample gradients in chunks. The first ones are kept, and the others computed again."""
 
-    def __init__(self, compute: Callable[[slice], Tensor]) -> None:
+    def __init__(self, compute: Callable[[slice], Tensor], row_bytes: int) -> None:
+        self.row_bytes = row_bytes
         self._compute = compute
         self._kept: dict[int, Tensor] = {}
-        self._room = _KEPT_BYTES
 
     def __getitem__(self, rows: slice) -> Tensor:
         if rows.start in self._kept:
             return self._kept[rows.start]
         chunk = self._compute(rows)
-        if chunk.nbytes <= self._room:
-            self._room -= chunk.nbytes
+        if (rows.start + len(chunk)) * self.row_bytes <= _KEPT_BYTES:
             self._kept[rows.start] = chunk
         return chunk
 
@@ -110,6 +109,12 @@ def jacobians(
         yield _build(Outputs(net, output), [x.detach() for x in batches], chunk_size)
 
 
+def affordable_rows(net: nn.Module, x: Tensor, output: Output = None) -> int:
+    """Return how many rows of x have per-sample gradients that fit in 128 MiB."""
+    with jacobians(net, x[:8], output=output) as (trial,):
+        return min(len(x), _CHUNK_BYTES // trial.rest.row_bytes) if trial.rest else len(x)
+
+
 def _build(net: Outputs, batches: list[Tensor], chunk_size: int | None) -> list[Jacobian]:
     """Factor the layers that allow it on every chunk, and leave the rest for when it is read."""
     coupled = mixes_samples(net, max(batches, key=len))
@@ -137,7 +142,7 @@ def _build(net: Outputs, batches: list[Tensor], chunk_size: int | None) -> list[
                 values,
                 [slice(start, start + size) for start in range(0, len(x), size)],
                 [Factors.cat([factors[layer] for _, factors in parts]) for layer in layers],
-                _FullRows(partial(full_rows, x)) if rest else None,
+                _FullRows(partial(full_rows, x), row_bytes) if rest else None,
             )
         )
     return result

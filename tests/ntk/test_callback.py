@@ -127,6 +127,21 @@ def test_saved_snapshots_hold_the_kernel_of_their_step(tmp_path):
         assert saved["anchors"].tolist() == [[0, 1]]
 
 
+@no_figures
+@pytest.mark.parametrize(
+    ("norm", "points", "used"),
+    [(nn.Identity, None, 512), (nn.LayerNorm, None, 40), (nn.LayerNorm, 100, 100)],
+)
+def test_by_default_it_takes_the_inputs_it_can_afford(norm, points, used, tmp_path, monkeypatch):
+    monkeypatch.setattr("lit_pso.ntk.jacobian._CHUNK_BYTES", 40 * 6 * 4)  # Six float32 a row.
+    x = torch.randn(600, 3)
+    callback = KernelAlignment(x, x[:, 0], points=points, save=tmp_path)
+    fit(Stranger(nn.Sequential(norm(3), mlp(3))), x, callback, steps=1)
+    with np.load(tmp_path / "step_0000000.npz") as saved:
+        assert len(np.unique(saved["inputs"], axis=0)) == used
+        np.testing.assert_array_equal(saved["target"], saved["inputs"][:, :1])
+
+
 def test_a_modules_own_probe_is_watched_from_when_it_has_one(tmp_path):
     callback = KernelAlignment(every_n_steps=5, k=2, save=tmp_path)
     fit(Late(mlp(1)), torch.randn(8, 1), callback, steps=5, logger=TensorBoardLogger(tmp_path))
