@@ -60,7 +60,10 @@ def measure(name: str) -> str:
         command = [sys.executable, "train.py", "fit", "--config", *RUNS[name]]
         start = time.perf_counter()
         subprocess.run(
-            [*command, "--trainer.default_root_dir", root], cwd=ROOT, check=True, capture_output=True
+            [*command, "--trainer.default_root_dir", root],
+            cwd=ROOT,
+            check=True,
+            capture_output=True,
         )
         seconds = time.perf_counter() - start
         (path,) = Path(root).glob("*/*/checkpoints/best.ckpt")

@@ -78,7 +78,7 @@ class _Table(InMemoryDataModule):
             raise UserError("Name the table to learn from with --data.path FILE.")
         if min(val_fraction, test_fraction) < 0 or val_fraction + test_fraction >= 1:
             raise UserError(
-                "--data.val_fraction and --data.test_fraction must be at least 0 and sum to under 1."
+                "--data.val_fraction and --data.test_fraction must be 0 or more, and sum below 1."
             )
         given = {"path": path, "val_path": val_path, "test_path": test_path}
         files = {name: Path(file).expanduser() for name, file in given.items() if file is not None}
@@ -118,8 +118,8 @@ class _Table(InMemoryDataModule):
             rows = self._shares[name]
         if not len(rows):
             raise UserError(
-                f"There are no {name} rows in {file or self.path}. Give more different rows, or fit "
-                f"with a larger --data.{name}_fraction, or pass --data.{name}_path."
+                f"There are no {name} rows in {file or self.path}. Give more different rows, or "
+                f"fit with a larger --data.{name}_fraction, or pass --data.{name}_path."
             )
         return rows
 
@@ -143,7 +143,7 @@ class _Table(InMemoryDataModule):
         if self._fingerprints.setdefault(str(self.path.absolute()), fingerprint) != fingerprint:
             raise UserError(
                 f"{self.path} has changed since the fit, so its split would mix up training and "
-                "held-out rows. Restore it, or name a file with --data.test_path or --data.val_path."
+                "held-out rows. Restore it, or pass --data.test_path or --data.val_path."
             )
         shares = split_rows(hashes, *self._fractions, self.seed)
         return {name: rows[indices] for name, indices in shares.items()}
@@ -166,9 +166,9 @@ class Table(_Table):
         train = self._shares["train"].x
         if (distinct := len(train[:100_000].unique(dim=0))) < 2 * schema.features:
             raise UserError(
-                f"{self.path} has too few rows: {distinct} different ones to train on, and a density "
-                f"in {schema.features} columns needs {2 * schema.features}. Give more, or choose "
-                "fewer columns with --data.columns."
+                f"{self.path} has too few rows: {distinct} different ones to train on, and a "
+                f"density in {schema.features} columns needs {2 * schema.features}. Give more, or "
+                "choose fewer columns with --data.columns."
             )
         if not self.dequantise:
             return schema

@@ -53,7 +53,7 @@ def read(path: str | Path) -> dict[str, Any]:
         raise UserError(f"{path} is not a checkpoint of a lit_pso model.")
     if (version := checkpoint[KEY]["format"]) > FORMAT:
         raise UserError(
-            f"{path} has checkpoint format {version}, and this lit_pso reads up to format {FORMAT}. "
+            f"{path} has checkpoint format {version}, and this release reads up to {FORMAT}. "
             "Upgrade lit_pso."
         )
     return checkpoint
@@ -64,8 +64,8 @@ def require_trusted(specs: Any, approved: Callable[[str], bool]) -> None:
     for path in spec.class_paths(specs):
         if not approved(path) and not _is_trusted(path):
             raise UserError(
-                f"The checkpoint names {path}, which is not part of lit_pso, and importing it would "
-                "run its code. If you trust it, pass --trust true (in Python, trust=True)."
+                f"The checkpoint names {path}, which is not part of lit_pso, and importing it "
+                "runs its code. If you trust it, pass --trust true (in Python, trust=True)."
             )
 
 

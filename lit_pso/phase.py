@@ -47,7 +47,7 @@ class Phase:
         score: What `keep_best` and `patience` maximise. None takes the module's monitor, and
             then the weights from before the phase compete too.
         patience: End after this many rounds in a row without a better score.
-        state: Tensors and plain data that the steps share. Checkpoints hold it until the phase ends.
+        state: Tensors and plain data that the steps share, held in checkpoints during the phase.
     """
 
     name: str

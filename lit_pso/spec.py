@@ -1,8 +1,8 @@
 """Constructor calls as plain data, so that a checkpoint can rebuild its model without pickles.
 
 A spec is the mapping that configs use: `{"class_path": "pkg.Class", "init_args": {...}}`. Where a
-parameter is annotated as a `Callable`, a spec stands for a factory, which the receiver calls once it
-knows the data's shape. Anywhere else it stands for an instance.
+parameter is annotated as a `Callable`, a spec stands for a factory, which the receiver calls once
+it knows the data's shape. Anywhere else it stands for an instance.
 """
 
 import dataclasses
@@ -39,7 +39,7 @@ class Recorded:
                 vars(self)["arguments"] = dict(named) | bound.kwargs
             init(self, *args, **kwargs)
 
-        cls.__init__ = record_then_init  # type: ignore[method-assign]
+        cls.__init__ = record_then_init  # type: ignore[assignment,method-assign]
 
 
 def describe(value: Any) -> Any:
@@ -63,7 +63,8 @@ def describe(value: Any) -> Any:
     if isinstance(value, Recorded):
         return _spec(type(value), getattr(value, "arguments", {}))
     if isinstance(value, functools.partial) and not value.args:
-        return _spec(value.func, _own_defaults(value.func) | value.keywords)
+        instances = getattr(value, "instance_specs", {})
+        return _spec(value.func, _own_defaults(value.func) | value.keywords | instances)
     if inspect.isclass(value) or inspect.isfunction(value):
         return _spec(value, _own_defaults(value))
     if dataclasses.is_dataclass(value):
@@ -93,8 +94,8 @@ def class_paths(data: Any) -> Iterator[str]:
 def _spec(target: Any, arguments: Mapping[str, Any]) -> Spec:
     if "<" in target.__qualname__:
         raise UserError(
-            f"A checkpoint stores {target.__qualname__} by its import path, so define it at the top "
-            "of a module. In place of a lambda, use functools.partial(TheClass, name=value)."
+            f"A checkpoint stores {target.__qualname__} by its import path, so define it at the "
+            "top of a module. In place of a lambda, use functools.partial(TheClass, name=value)."
         )
     return {"class_path": _public_path(target), "init_args": describe(arguments)}
 
@@ -120,12 +121,19 @@ def _factory(spec: Spec) -> functools.partial[Any]:
     target = pkgutil.resolve_name(spec["class_path"])
     given = spec.get("init_args", {}) | spec.get("dict_kwargs", {})
     arguments = {name: _revive(item, _takes_factory(target, name)) for name, item in given.items()}
-    return functools.partial(target, **arguments)
+    factory = functools.partial(target, **arguments)
+    # A live instance, such as a kernel's prior, could not be described again.
+    vars(factory)["instance_specs"] = {
+        k: v for k, v in given.items() if not _takes_factory(target, k)
+    }
+    return factory
 
 
 def _takes_factory(target: Any, name: str) -> bool:
     """Whether the parameter is a `Callable`; a base class's counts, as `**kwargs` may reach it."""
-    callables = [base.__init__ for base in target.__mro__] if inspect.isclass(target) else [target]
+    callables = (
+        [vars(b).get("__init__") for b in target.__mro__] if inspect.isclass(target) else [target]
+    )
     annotations = (getattr(function, "__annotations__", {}) for function in callables)
     return next(("Callable" in str(found[name]) for found in annotations if name in found), False)
 

@@ -20,7 +20,7 @@ class DensityFigures(Figures):
         names, density = module.schema.feature_names, module.density
         data = module.data.split("train").x[: 10 * _SAMPLES]
         # Down samples weighted by exp(d) stand for the model, at a fraction of sampling's cost.
-        scaled = density.down.sample(5 * _SAMPLES)
+        scaled = density.down.sample(int(5 * _SAMPLES / max(float(density.efficiency), 0.3)))
         down, at_down = module.scaling.inverse(scaled).cpu(), density.tilt(scaled).cpu()
         yield "density/marginals", marginals_figure(data, down, at_down.softmax(0), names)
 

@@ -146,7 +146,9 @@ class Command(LightningCLI):
         try:
             return make_trainer(*args, **options)
         except (ValueError, TypeError, MisconfigurationException) as error:
-            flags = ", ".join(f"--trainer.{k}" for k in self._given.get("trainer", {}) if k != "callbacks")
+            flags = ", ".join(
+                f"--trainer.{k}" for k in self._given.get("trainer", {}) if k != "callbacks"
+            )
             raise UserError(f"Lightning refuses one of {flags or '--trainer'}: {error}") from error
 
     def _plain(self, config: Any) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 _FIT_ROWS = 5000
-_WARP_GAIN = 0.02  # Nats a row that a warp must gain to be used.
+_WARP_GAIN = 0.02  # Nats a row that a warp must gain to be used; more where rows are few.
 _DEPENDENT = 0.02  # A column is dependent if the ones before it leave this much of its spread.
 
 
@@ -70,7 +70,7 @@ class DensityScaling(nn.Module):
         unmixed = self.before(x) @ self.unmixing
         for index, column in enumerate(unmixed[:: math.ceil(len(x) / _FIT_ROWS)].T):
             gain, self.centre[index], self.width[index] = _best_warp(column)
-            self.warped[index] = gain > _WARP_GAIN + 2 / len(column)
+            self.warped[index] = gain > _WARP_GAIN + 20 / len(column)
         self.after.fit(self._warp(unmixed))
 
     def forward(self, x: Tensor) -> Tensor:

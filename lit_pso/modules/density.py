@@ -104,8 +104,8 @@ class Density(PhasedModule):
             raise UserError(f"Expected points with the columns {names}, not {tuple(x.shape)}.")
         rows = x.reshape(-1, x.shape[-1])
         log_prob = self.density.log_prob(self.scaled(rows)) + self.scaling.log_det(rows)
-        log_prob = log_prob.masked_fill(rows.isnan().any(1), math.nan)
-        return log_prob.reshape(x.shape[:-1]).to(torch.promote_types(x.dtype, self.dtype))
+        log_prob = log_prob.masked_fill(rows.isnan().any(1), math.nan).reshape(x.shape[:-1])
+        return log_prob if x.dtype == torch.float64 else log_prob.to(self.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.log_prob(x)

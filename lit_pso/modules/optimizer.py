@@ -39,7 +39,7 @@ class PhaseOptimizer(Optimizer):
         self._resumed: list[dict[str, Any]] = []
 
     def use(self, optimizers: Sequence[Optimizer]) -> None:
-        """Switch to these optimisers. On resuming they get their moments back, not their settings."""
+        """Switch to these optimisers. Resuming restores their moments, not their settings."""
         for optimizer, state in zip(optimizers, self._resumed, strict=False):
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
         self._members, self._resumed = optimizers, []

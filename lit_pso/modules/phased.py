@@ -26,9 +26,9 @@ from lit_pso.seeding import reseed
 class PhasedModule(BaseModule):
     """A model that is fitted by a list of phases, and stops when the last one ends.
 
-    Each step's rows and random numbers follow from (seed, phase, step, rank), so devices differ from
-    each other and a resumed fit repeats nothing. The parameters in use change from phase to phase,
-    which DDP's reducer cannot follow, so gradients are averaged here.
+    Each step's rows and random numbers follow from (seed, phase, step, rank), so devices differ
+    from each other and a resumed fit repeats nothing. The parameters in use change from phase to
+    phase, which DDP's reducer cannot follow, so gradients are averaged here.
     """
 
     # The validation metric that ranks checkpoints, and which way is better.
@@ -48,7 +48,7 @@ class PhasedModule(BaseModule):
 
     @abstractmethod
     def phases(self) -> list[Phase]:
-        """The phases of a fit. It is called at each start, resumed ones too, so it changes nothing."""
+        """The phases of a fit. Resuming calls it again, so it must change nothing."""
 
     def training_input(self, batch: Batch) -> Any:
         """What the phases' steps are given for a batch."""

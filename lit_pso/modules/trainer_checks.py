@@ -19,7 +19,7 @@ def check_trainer(trainer: Trainer) -> None:
         ),
         "gradient_clip_val": (trainer.gradient_clip_val, "The phases that need clipping clip."),
         "gradient_clip_algorithm": (trainer.gradient_clip_algorithm, "The phases clip by norm."),
-        "overfit_batches": (trainer.overfit_batches, "Use a smaller file."),
+        "overfit_batches": (vars(trainer)["overfit_batches"], "Use a smaller file."),
         "val_check_interval": (not _is_whole(trainer.val_check_interval) and not trial, _ROUNDS),
         "check_val_every_n_epoch": (trainer.check_val_every_n_epoch != 1, _ROUNDS),
         "limit_val_batches": (trainer.limit_val_batches == 0, _ROUNDS),

@@ -30,8 +30,12 @@ def surface_figure(
     mesh = left.pcolormesh(*axes.numpy().T, shown, vmin=top - 8, cmap="magma")
     figure.colorbar(mesh, ax=left, label="log-density")
     size = 4 if len(up) > 500 else 12
-    right.scatter(*down.numpy().T, s=size, color=_DOWN, alpha=0.6, linewidths=0, label="down samples")
-    right.scatter(*up.numpy().T, s=size, color=_UP, alpha=0.6, linewidths=0, label="up samples (data)")
+    right.scatter(
+        *down.numpy().T, s=size, color=_DOWN, alpha=0.6, linewidths=0, label="down samples"
+    )
+    right.scatter(
+        *up.numpy().T, s=size, color=_UP, alpha=0.6, linewidths=0, label="up samples (data)"
+    )
     right.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False, markerscale=2)
     left.set(title="surface", xlim=axes[[0, -1], 0].tolist(), ylim=axes[[0, -1], 1].tolist())
     left.set_ylabel(names[1], parse_math=False)
@@ -49,7 +53,7 @@ def marginals_figure(data: Tensor, draws: Tensor, weights: Tensor, names: Sequen
     height = figure.get_figheight()
     margins = {"left": 0.04, "right": 0.96, "bottom": 0.55 / height, "top": 1 - 0.4 / height}
     grid = figure.add_gridspec(rows, across, hspace=0.5, wspace=0.15, **margins)
-    bins = min(80, round(1.5 * math.sqrt(len(data))))
+    bins = min(60, round(1.5 * math.sqrt(len(data))))
     for index in range(count):
         panel = figure.add_subplot(grid[index])
         column = data[:, index].numpy()
@@ -79,7 +83,7 @@ def forces_figure(at_up: Tensor, at_down: Tensor, push_up: Tensor, push_down: Te
     """
     figure = Figure(figsize=(6, 3.2), layout="constrained")
     panel = figure.subplots()
-    reach = np.quantile(np.concatenate([at_up.numpy(), at_down.numpy()]), [0.005, 0.995])
+    reach = np.quantile(at_up.numpy(), [0.001, 0.999])
     edges = np.linspace(reach[0] - 1e-3, reach[1] + 1e-3, min(40, len(at_up) // 20 + 8))
     sides = (at_up, push_up, _UP, "up (held-out rows)"), (at_down, push_down, _DOWN, "down")
     for heights, pushes, colour, label in sides:

@@ -54,10 +54,15 @@ class Tilt(nn.Module):
 
     @torch.no_grad()
     def temper(self, val: Tensor, down: Tensor) -> None:
-        """Set the factor that gives held-out points the highest likelihood, given down samples."""
+        """Set the factor that gives held-out points the highest likelihood, given down samples.
+
+        Their mean height counts one standard error lower, so a few lucky points raise no tilt.
+        """
         self.strength.fill_(1)
+        at_val, at_down = self(val), self(down)
+        height = at_val.mean() - at_val.std(correction=0) / math.sqrt(len(val))
         factors = torch.linspace(0, 1.25, 26, dtype=val.dtype, device=val.device)
-        log_likelihoods = factors * self(val).mean() - (factors[:, None] * self(down)).logsumexp(1)
+        log_likelihoods = factors * height - (factors[:, None] * at_down).logsumexp(1)
         self.strength.copy_(factors[log_likelihoods.argmax()])
 
     def _heights(self, x: Tensor) -> Tensor:

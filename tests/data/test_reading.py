@@ -101,6 +101,7 @@ def with_cell(cell):
         ("a\n" + "1,25\n" * 30, "one column with decimal commas"),
         ("\n".join([HEADER, *LINES[:5]]), "too few rows: 5"),
         ("\n".join([HEADER, *LINES[:2] * 20]), "too few rows"),
+        (CSV + "Total,1.5,2", "row 32 is a total"),
         (HEADER, "no rows"),
         ("\n\n", "is empty"),
         (CSV.replace("b c", "a"), "2 columns named 'a'"),
@@ -108,7 +109,7 @@ def with_cell(cell):
         (CSV.encode("utf-16"), "--data.encoding"),
         (FRAME.assign(e="x").to_csv(index=False), r"'e' holds text.*--data.exclude '\[e\]'"),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_a_bad_or_ambiguous_file_is_refused_with_its_cause(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
@@ -158,7 +159,7 @@ def test_new_input_is_matched_by_name_or_by_width(tmp_path):
 
 
 def test_text_inputs_are_one_hot_and_identifiers_are_refused(tmp_path):
-    frame = FRAME.assign(land=["NA", "ZA", "NA"] * 10, id=[f"p{i}" for i in range(30)])
+    frame = FRAME.assign(land=["NA", "ZA", "\uff2eA"] * 10, id=[f"p{i}" for i in range(30)])
     options = {"kind": RegressionTable, "target": "a", "text": frame.to_csv(index=False)}
     data = table(tmp_path, exclude=["id"], **options)
     assert data.schema.feature_names == ["b c", "d", "land=NA", "land=ZA"]

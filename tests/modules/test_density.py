@@ -147,7 +147,8 @@ def test_weight_metrics_match_their_definitions():
 def test_the_defaults_match_a_gaussian_mixture_on_old_faithful(real_data):
     data, model = Table(real_data / "tables/faithful.csv"), Density()
     fit(model, data)
-    train, test = data.split("train").x, data.split("test").x
-    peer = GaussianMixture(2, random_state=0).fit(train).score_samples(test)
+    train, val, test = (data.split(name).x for name in ("train", "val", "test"))
+    fits = [GaussianMixture(size, random_state=0).fit(train) for size in range(1, 7)]
+    peer = max(fits, key=lambda mixture: mixture.score(val)).score_samples(test)
     gain = model.eval().log_prob(test).detach().numpy() - peer
     assert gain.mean() > -2 * gain.std() / np.sqrt(len(gain))

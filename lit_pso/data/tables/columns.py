@@ -59,7 +59,7 @@ def choose_inputs(
 
 
 def _are_positions(names: Sequence[str]) -> bool:
-    return not names or "0" in names[:2] and all(name.isdigit() or name == "y" for name in names)
+    return not names or ("0" in names[:2] and all(name.isdigit() or name == "y" for name in names))
 
 
 def locate(sheet: Sheet, schema: Schema, columns: Sequence[Column]) -> list[int]:
@@ -81,6 +81,6 @@ def locate(sheet: Sheet, schema: Schema, columns: Sequence[Column]) -> list[int]
                 return [positions[order.index(name)] for name in names]
     widths = sorted({len(order) for order in layouts if set(names) <= set(order)})
     raise UserError(
-        f"{sheet.source} has {len(sheet.names)} columns that cannot be matched by name, so it needs "
-        f"{' or '.join(map(str, widths))}: those that the model uses, or all of the training file's."
+        f"{sheet.source} has {len(sheet.names)} columns that cannot be matched by name, so it "
+        f"needs {' or '.join(map(str, widths))}: the model's own, or all of the training file's."
     )

@@ -1,6 +1,7 @@
 """From cells to numbers. A cell that cannot be used is named, never guessed at."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -39,10 +40,13 @@ def find_categories(sheet: Sheet, position: int, remedy: str) -> list[str]:
     values = sorted(set(labels.unique()) - {""})
     if len(values) > min(MAX_CATEGORIES, max(2, len(labels) / 2)):
         raise UserError(
-            f"{sheet.source}: column {sheet.names[position]!r} has {len(values):,} different values "
-            f"in {len(labels):,} rows, such as {values[0]!r}, so it looks like an identifier or a "
-            f"measurement, not a category. {remedy}"
+            f"{sheet.source}: column {sheet.names[position]!r} has {len(values):,} different "
+            f"values in {len(labels):,} rows, such as {values[0]!r}, so it looks like an "
+            f"identifier or a measurement, not a category. {remedy}"
         )
+    spellings = Counter(value.casefold().rstrip(".") for value in values)
+    if alike := [value for value in values if spellings[value.casefold().rstrip(".")] > 1]:
+        log.warning(f"Column {sheet.names[position]!r}: {alike[:6]} count as different values.")
     if is_number(pd.Series(values, dtype=labels.dtype), ".").all():
         values.sort(key=float)
     return values
@@ -82,6 +86,8 @@ def _encode(
         row, place = np.argwhere(bad)[0]
         problem = _problem(sheet, row, *used[place])
         count = f"{unusable.sum():,} of {len(bad):,} rows"
+        if bad[:, place].all() and len(bad) > 9:
+            raise UserError(f"{problem}, and no row of that column is usable. Mend or exclude it.")
         if not drop:
             raise UserError(
                 f"{problem}. Mend it, or pass --data.missing drop to leave out such rows ({count})."
@@ -99,10 +105,10 @@ def _encode(
 
 
 def _labels(sheet: Sheet, position: int) -> pd.Series:
-    """A column as text, in which 1.0 and 1 are one label."""
+    """A column as text. Spellings that look the same are one label, as are 1.0 and 1."""
     text = sheet.cells.iloc[:, position].astype("string[pyarrow]").fillna("")
     if holds_text(sheet, position):
-        return text
+        return text.str.normalize("NFKC").str.replace(r"\s+", " ", regex=True)
     return text.mask(is_missing(text), "").str.replace(r"[.,]0+$", "", regex=True)
 
 

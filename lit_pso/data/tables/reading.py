@@ -160,6 +160,7 @@ def _lay_out(source: str, cells: pd.DataFrame, form: Format) -> Sheet:
     if has_header and not names[-1] and _counts_rows(cells.iloc[:, 0]):
         names = ["", *names[:-1]]  # R leaves the row names out of the header.
     _refuse_strays(source, cells, names, has_header)
+    _refuse_total(source, cells)
     decimal = form.decimal or layout.find_decimal(cells, source)
     return (
         _with_header(source, cells, names, decimal)
@@ -176,6 +177,12 @@ def _refuse_strays(source: str, cells: pd.DataFrame, names: list[str], has_heade
             f"{source}, row {strays[0]} has more fields than the "
             f"{'header' if has_header else 'other rows'}. Mend it, or check --data.separator."
         )
+
+
+def _refuse_total(source: str, cells: pd.DataFrame) -> None:
+    is_total = cells.iloc[-layout.SAMPLE_ROWS :, 0].str.fullmatch("(grand )?totals?:?", case=False)
+    if is_total.sum() == 1 and is_total.iloc[-1]:
+        raise UserError(f"{source}, row {cells.index[-1]} is a total, not a sample. Remove it.")
 
 
 def _counts_rows(column: pd.Series) -> bool:
@@ -223,6 +230,7 @@ def _parquet(path: Path, form: Format) -> Sheet:
 
 def _arrays(path: Path, form: Format) -> Sheet:
     """Columns go by position. An archive's `y` follows them, as y or as y0, y1, and so on."""
+    arrays: list[np.ndarray]
     if path.suffix.lower() == ".npy":
         arrays = [np.lib.format.open_memmap(path, mode="r")]
     else:
