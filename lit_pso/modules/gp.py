@@ -113,6 +113,19 @@ class GPModule(PhasedModule):
         self.log_noise.data.fill_((0.1 * self.gp.covar_module.outputscale.detach()).log())
         self._use_points(x[: min(_SKETCH_POINTS, self.inducing[0])])
 
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self.requires_grad_(stage == "fit")
+
+    def teardown(self, stage: str) -> None:
+        """Outside a fit the weights are frozen, so that predictions share one factorisation."""
+        super().teardown(stage)
+        self.requires_grad_(False)
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        super().restore(checkpoint)
+        self.requires_grad_(False)
+
     @property
     def noise(self) -> Tensor:
         """The noise variances of the regression, in standardised units."""

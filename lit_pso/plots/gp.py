@@ -104,5 +104,6 @@ def _draw_points(
 ) -> None:
     if blocks:
         x = torch.cat(list(blocks))
-        foot, height = panel.get_xaxis_transform(), torch.full_like(x, 0.035)
+        foot = panel.get_xaxis_transform()
+        height = torch.full_like(x, 0.03 if marker == "+" else 0.075)
         panel.plot(x, height, marker, color=colour, label=label, transform=foot, scaley=False)

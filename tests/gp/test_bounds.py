@@ -119,6 +119,23 @@ def test_the_evidence_of_several_outputs_and_its_gradient(make_gp, x, y, noises)
     assert_close(torch.autograd.grad(evidence, wanted), torch.autograd.grad(expected, wanted))
 
 
+@pytest.mark.parametrize(
+    "context", [lambda: torch.autocast("cpu", torch.bfloat16), lambda: torch.device("meta")]
+)
+def test_fitting_ignores_autocast_and_the_default_device(make_gp, x, y, context):
+    x, y = x.float(), y.float()
+
+    def fit(model):
+        fit_closed_form(model, x, y, 2 * NOISE)
+        bounds = climb(model, x, y, NOISE, lr=0.5, steps=2), collapsed_bound(model, x, y, NOISE)
+        return *bounds, exact_evidence(model, x, y, NOISE)
+
+    models = [make_gp(x[:12].split(6), jitter=1e-4) for _ in range(2)]
+    with context():
+        result = fit(models[0])
+    assert_close(result, fit(models[1]), rtol=0.02, atol=0)
+
+
 def climb(model, x, y, noise, lr, steps):
     optimizer = NaturalGradient(model.variational_strategy.q, len(x), lr)
 

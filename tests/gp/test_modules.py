@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -34,7 +35,7 @@ def fit(model, x, y, folder=None, batch_size=128, **trainer):
     data = TensorData(x, y, batch_size=batch_size)
     with quiet_lightning():
         make_trainer(folder, enable_progress_bar=False, **trainer).fit(model, datamodule=data)
-    return model.eval().requires_grad_(False)
+    return model
 
 
 def rmse(model, truth=curve):
@@ -85,6 +86,11 @@ def test_predictions_need_no_default_device_and_ignore_autocast(two_targets, x):
     with torch.device("meta"), torch.autocast("cpu", torch.bfloat16):
         assert_close(two_targets.predict(x), expected)
     assert two_targets.predict(x[:0])["mean_y0"].shape == (0,)
+
+
+def test_a_fitted_model_factorises_once_and_is_differentiable_in_its_inputs(two_targets, x):
+    with mock.patch.object(torch.linalg, "cholesky_ex", side_effect=AssertionError):
+        assert torch.autograd.gradcheck(lambda x: two_targets(x).mean[:, 1], x[:3].requires_grad_())
 
 
 def test_fewer_rows_than_points_give_the_exact_gp(x):
@@ -253,6 +259,15 @@ def test_a_composite_kernel_from_yaml_is_rebuilt_by_its_checkpoint(cli, tmp_path
     assert (periodic.lengthscale.numel(), matern.lengthscale.numel(), matern.nu) == (1, 5, 1.5)
 
 
+def test_a_prior_on_a_hyperparameter_counts(cli, tmp_path):
+    prior = {"class_path": "gpytorch.priors.NormalPrior", "init_args": {"loc": 5, "scale": 0.01}}
+    settings = {"lengthscale_prior": prior, "ard_num_dims": 1}
+    kernel = json.dumps({"class_path": "gpytorch.kernels.RBFKernel", "init_args": settings})
+    cli(*fit_arguments(tmp_path, "regression", "y"), "--model.kernel", kernel)
+    kernel = lit_pso.load(next(tmp_path.rglob("best.ckpt"))).gp.covar_module.base_kernel
+    assert kernel.lengthscale.item() == pytest.approx(5, abs=0.4)
+
+
 def test_two_devices_sum_their_shares_of_the_closed_form(start_cli, tmp_path):
     # 481 training rows in batches of 2 x 120 leave the second device nothing in the last step.
     options = "--trainer.devices", 2, "--trainer.accelerator", "cpu", "--data.batch_size", 120
@@ -260,7 +275,7 @@ def test_two_devices_sum_their_shares_of_the_closed_form(start_cli, tmp_path):
     output, _ = run.communicate(timeout=200)
     assert run.returncode == 0, output
     path = next(tmp_path.rglob("best.ckpt"))
-    model = lit_pso.load(path).requires_grad_(False)
+    model = lit_pso.load(path)
     train = lit_pso.spec.build(torch.load(path)["lit_pso"]["data"]).split("train")
     shared = model(train.x)
     x, y = model.training_input(train)

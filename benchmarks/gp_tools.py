@@ -1,0 +1,113 @@
+"""What the GP benchmarks share: the data sets, timed fits of a shipped config, and stock SVGP."""
+
+import os
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gpytorch
+import numpy as np
+import torch
+import yaml
+from lightning.pytorch import Callback, Trainer
+from torch import Tensor
+
+from lit_pso import spec
+from lit_pso.training import make_trainer, quiet_lightning
+
+ROOT = Path(__file__).parents[1]
+
+
+def data_path(name: str) -> Path:
+    """Return a file among the public data sets."""
+    return Path(os.environ["LIT_PSO_DATA"]) / name
+
+
+def write_split(name: str, folder: Path) -> dict[str, Any]:
+    """Write split 0 of kin40k or protein, standardised by its training rows, as data settings."""
+    rows = np.loadtxt(data_path(f"regression/{name}/data.csv.gz"), delimiter=",")
+    test = np.loadtxt(data_path(f"regression/{name}/test_mask.csv.gz"), delimiter=",")[:, 0] > 0
+    rows = (rows - rows[~test].mean(0)) / rows[~test].std(0)
+    np.save(folder / "train.npy", rows[~test])
+    np.save(folder / "test.npy", rows[test])
+    return {"path": folder / "train.npy", "test_path": folder / "test.npy", "target": -1}
+
+
+class StepClock(Callback):
+    """Records the seconds of each training step, by phase."""
+
+    def __init__(self) -> None:
+        self.steps: dict[str, list[float]] = defaultdict(list)
+
+    def on_train_batch_start(self, *args: Any) -> None:
+        self._start = time.perf_counter()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
+        self.steps[pl_module.phase.name].append(time.perf_counter() - self._start)
+
+
+@dataclass
+class Fit:
+    """A fit, timed from opening the table to the last checkpoint, figures included."""
+
+    model: Any
+    data: Any
+    seconds: float
+    steps: dict[str, list[float]]
+
+    def test(self) -> dict[str, float]:
+        """Return the metrics on the test rows."""
+        with quiet_lightning():
+            trainer = make_trainer(enable_progress_bar=False)
+            metrics = trainer.test(self.model, datamodule=self.data, verbose=False)[0]
+        return {name.removeprefix("test/"): value for name, value in metrics.items()}
+
+
+def fit(task: str, folder: Path, data: dict, model: dict | None = None, **trainer: Any) -> Fit:
+    """Fit `configs/gp_<task>.yaml`, with the given settings over the config's."""
+    config = yaml.safe_load((ROOT / f"configs/gp_{task}.yaml").read_text())
+    config["data"]["init_args"] |= data
+    config["model"]["init_args"] = model or {}
+    torch.manual_seed(0)
+    start, clock = time.perf_counter(), StepClock()
+    module, datamodule = spec.build(config["model"]), spec.build(config["data"])
+    callbacks = [clock, *map(spec.build, config["trainer"]["callbacks"])]
+    with quiet_lightning():
+        options = config["trainer"] | trainer | {"callbacks": callbacks}
+        make_trainer(folder, enable_progress_bar=False, **options).fit(
+            module, datamodule=datamodule
+        )
+    return Fit(module, datamodule, time.perf_counter() - start, clock.steps)
+
+
+class StockSVGP(gpytorch.models.ApproximateGP):
+    """The SVGP of GPyTorch's tutorial, with the kernel that our configs use."""
+
+    def __init__(self, points: Tensor) -> None:
+        q = gpytorch.variational.CholeskyVariationalDistribution(len(points))
+        super().__init__(gpytorch.variational.VariationalStrategy(self, points, q))
+        self.mean_module = gpytorch.means.ConstantMean()
+        base = gpytorch.kernels.RQKernel(ard_num_dims=points.shape[1])
+        self.covar_module = gpytorch.kernels.ScaleKernel(base)
+
+    def forward(self, x: Tensor) -> gpytorch.distributions.MultivariateNormal:
+        return gpytorch.distributions.MultivariateNormal(self.mean_module(x), self.covar_module(x))
+
+
+class AdamOnElbo:
+    """The training step of GPyTorch's tutorial, for any `ApproximateGP`."""
+
+    def __init__(self, model: gpytorch.models.ApproximateGP, rows: int, lr: float = 0.01) -> None:
+        self.model, self.likelihood = model, gpytorch.likelihoods.GaussianLikelihood()
+        self.elbo = gpytorch.mlls.VariationalELBO(self.likelihood, model, num_data=rows)
+        self.optimizer = torch.optim.Adam(self.elbo.parameters(), lr)
+
+    def __call__(self, x: Tensor, y: Tensor) -> float:
+        """Take one step, and return its seconds."""
+        start = time.perf_counter()
+        self.optimizer.zero_grad()
+        (-self.elbo(self.model(x), y)).backward()
+        self.optimizer.step()
+        return time.perf_counter() - start
