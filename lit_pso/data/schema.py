@@ -27,6 +27,7 @@ class Schema:
         inputs: The columns of `x`. One with categories fills a place for each of them.
         targets: The columns of `y`.
         file_columns: All columns of the training file, in order, to read input with no header.
+        image_shape: The (channels, height, width) of `x` where it holds images, and no columns.
 
     Example:
         >>> Schema([Column("age"), Column("eye", ["blue", "brown"])]).feature_names
@@ -36,6 +37,7 @@ class Schema:
     inputs: list[Column]
     targets: list[Column] = field(default_factory=list)
     file_columns: list[str] = field(default_factory=list)
+    image_shape: list[int] = field(default_factory=list)
 
     @property
     def feature_names(self) -> list[str]:
@@ -59,5 +61,5 @@ class Schema:
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Schema":
         """The inverse of `dataclasses.asdict`."""
-        inputs, targets = ([Column(**c) for c in data[role]] for role in ("inputs", "targets"))
-        return cls(inputs, targets, data["file_columns"])
+        columns = {role: [Column(**c) for c in data[role]] for role in ("inputs", "targets")}
+        return cls(**data | columns)

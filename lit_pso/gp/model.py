@@ -1,6 +1,7 @@
 """A ready-made GP on the SOLVE-GP strategy."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from gpytorch.distributions import MultivariateNormal
@@ -33,6 +34,8 @@ class SparseGP(ApproximateGP):
         torch.Size([5, 3])
     """
 
+    strategy: ClassVar[type[SolveVariationalStrategy]] = SolveVariationalStrategy
+
     def __init__(
         self,
         kernel: Kernel,
@@ -45,7 +48,7 @@ class SparseGP(ApproximateGP):
         q = BlockVariationalDistribution([len(block) for block in points], batch_shape, covariance)
         stacked = torch.cat(list(points))
         super().__init__(
-            SolveVariationalStrategy(self, stacked, q, jitter_val=jitter, multitask=bool(outputs))
+            self.strategy(self, stacked, q, jitter_val=jitter, multitask=bool(outputs))
         )
         self.mean_module = ConstantMean(batch_shape=batch_shape)
         self.covar_module = kernel
