@@ -1,0 +1,157 @@
+"""The sums over patches in Kuf and in the prior variance, without the tensors that they sum.
+
+An RBF kernel's exponent is one matrix product once the squared norms are appended to both sides.
+Each function here forms a chunk of that product, takes 2 to its power in place, and adds it up.
+The backward passes compute the chunks again, so memory holds one chunk whatever the batch.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+_LN2 = math.log(2)
+_STRIPS = 8  # The variance's symmetric sum skips all but (1 + 1 / strips) / 2 of its terms.
+
+
+def chunk_size(like: Tensor) -> int:
+    """Elements in a chunk: what stays in a CPU's cache, or enough to fill a GPU."""
+    return 2**20 if like.is_cpu else 2**27
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """Return left @ right.T, for two matrices.
+
+    On AMD processors oneDNN is twice as fast as the BLAS behind `@`. This is the operator that
+    `torch.compile` itself calls; it needs no compiler, and has no gradient.
+    """
+    differentiated = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
+    suits = left.is_cpu and left.dtype == torch.float32 and left.numel() and not differentiated
+    if suits and torch.backends.mkldnn.is_available():
+        result: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+        return result
+    return left @ right.T
+
+
+def _powers(exponents: Tensor) -> Tensor:
+    """2 to these powers, in place. The floor keeps out denormal numbers, which are very slow."""
+    return exponents.clamp_min_(-64).exp2_()
+
+
+def _slices(length: int, step: int) -> list[slice]:
+    return [slice(start, start + max(1, step)) for start in range(0, length, max(1, step))]
+
+
+def _cross_chunks(left: Tensor, right: Tensor) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
+    """Some images and patches, their rows of `left`, and the (b, p, M) powers for them."""
+    images, patches, _ = left.shape
+    rows = chunk_size(left) // len(right)
+    for b in _slices(images, rows):
+        for p in _slices(patches, rows // images):
+            part = left[b, p]
+            flat = part.flatten(0, 1)
+            yield b, p, flat, _powers(product(flat, right)).unflatten(0, part.shape[:2])
+
+
+class CrossSums(torch.autograd.Function):
+    """out[b, m] = sum over p of weights[p, m] 2^(left[b, p] . right[m]).
+
+    With G[b, p, m] = ln 2 grad[b, m] weights[p, m] 2^(...), the gradients of `left` and `right`
+    are G right and G' left.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(left, right, weights)
+        out = left.new_zeros(len(left), len(right))
+        for b, p, _, powers in _cross_chunks(left, right):
+            out[b] += powers.mul_(weights[p]).sum(1)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        left, right, weights = ctx.saved_tensors
+        d_left, d_right, d_weights = _zeros_where_needed(ctx)
+        grad, slopes = grad.contiguous(), _LN2 * weights
+        for b, p, flat, powers in _cross_chunks(left, right):
+            powers.mul_(grad[b, None])
+            if d_weights is not None:
+                d_weights[p] += powers.sum(0)
+            g = powers.mul_(slopes[p]).flatten(0, 1)
+            if d_right is not None:
+                d_right += product(flat.T, g.T).T
+            if d_left is not None:
+                d_left[b, p] = product(g, right.T).unflatten(0, powers.shape[:2])
+        return d_left, d_right, d_weights
+
+
+def _self_chunks(
+    left: Tensor, right: Tensor, scale: Tensor, weights: Tensor
+) -> Iterator[tuple[slice, slice, slice, Tensor, Tensor]]:
+    """Some images, a strip of rows, its columns up to the diagonal, their weights and exponents."""
+    images, patches, _ = left.shape
+    for rows in _slices(patches, math.ceil(patches / _STRIPS)):
+        columns = slice(0, rows.stop)
+        strip = weights[rows, columns].contiguous()
+        for b in _slices(images, chunk_size(left) // strip.numel()):
+            yield b, rows, columns, strip, (scale * left[b, rows]) @ right[b, columns].mT
+
+
+class _SelfSums(torch.autograd.Function):
+    """`self_sums`, over the strips alone: `weights` already counts the terms that they skip."""
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor, scale: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(left, right, scale, weights)
+        out = left.new_zeros(len(left))
+        for b, _, _, strip, exponents in _self_chunks(left, right, scale, weights):
+            out[b] += _powers(exponents).flatten(1) @ strip.flatten()
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        left, right, scale, weights = ctx.saved_tensors
+        d_left, d_right, d_scale, d_weights = _zeros_where_needed(ctx)
+        for b, rows, columns, strip, exponents in _self_chunks(left, right, scale, weights):
+            powers = _powers(exponents.clone())
+            if d_weights is not None:
+                d_weights[rows, columns] += (grad[b] @ powers.flatten(1)).view_as(strip)
+            if d_scale is not None:
+                slopes = exponents.mul_(powers).flatten(1) @ strip.flatten()
+                d_scale += _LN2 / scale * (grad[b] @ slopes)
+            if d_left is not None and d_right is not None:
+                g, factor = powers.mul_(strip), _LN2 * scale * grad[b, None, None]
+                d_left[b, rows] += factor * (g @ right[b, columns])
+                d_right[b, columns] += factor * (g.mT @ left[b, rows])
+        return d_left, d_right, d_scale, d_weights
+
+
+def self_sums(left: Tensor, right: Tensor, scale: Tensor, weights: Tensor) -> Tensor:
+    """out[b] = sum over p and q of weights[p, q] 2^(scale left[b, p] . right[b, q]).
+
+    Each term must be symmetric in p and q. `left` and `right` both need a gradient, or neither.
+    """
+    strip = torch.arange(len(weights), device=weights.device) // math.ceil(len(weights) / _STRIPS)
+    counted = weights * (1 + (strip[:, None] - strip).sign())
+    out: Tensor = _SelfSums.apply(left, right, scale, counted)
+    return out
+
+
+def pooled_sums(left: Tensor, right: Tensor, pooling: Tensor) -> Tensor:
+    """out[b, s, m] = sum over p of pooling[s, p] 2^(left[b, p] . right[m]).
+
+    Where the weights factorise like this, S positions of a patch cost little more than one.
+    """
+    images = max(1, 2 * chunk_size(left) // (left.shape[1] * len(right)))
+    chunks = (_powers(product(part.flatten(0, 1), right)) for part in left.split(images))
+    return torch.cat([pooling @ powers.view(-1, left.shape[1], len(right)) for powers in chunks])
+
+
+def _zeros_where_needed(ctx: Any) -> list[Tensor | None]:
+    pairs = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=True)
+    return [tensor.new_zeros(tensor.shape) if needed else None for tensor, needed in pairs]

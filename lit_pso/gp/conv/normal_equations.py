@@ -1,0 +1,86 @@
+"""The closed-form q for so many points that their Gram matrix can be held only once."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from lit_pso.gp.blocks import BlockVariationalDistribution
+from lit_pso.gp.conv.fused import product
+from lit_pso.gp.linalg import add_diagonal, cholesky, times_inverse_root, without_autocast
+
+
+class NormalEquations(NamedTuple):
+    """The sums of `lit_pso.gp.closed_form.Statistics`, for S equal blocks, in the model's dtype.
+
+    F F' is kept as its blocks on and below the diagonal, and never factorised. The best mean is
+    found by conjugate gradients, preconditioned by the best block covariances.
+
+    Attributes:
+        gram: The blocks (s, t <= s) of F F', row by row, with shape (S (S + 1) / 2, M, M).
+        correlation: F y, with shape (S, C, M).
+    """
+
+    gram: Tensor
+    correlation: Tensor
+
+    @classmethod
+    def zeros(cls, q: BlockVariationalDistribution) -> Self:
+        """The sums over no rows."""
+        blocks, mean = len(q.sizes), q.blocks[0].mean.detach()
+        gram = mean.new_zeros(blocks * (blocks + 1) // 2, q.sizes[0], q.sizes[0])
+        return cls(gram, mean.new_zeros(blocks, *mean.shape))
+
+    @without_autocast
+    def add(self, features: Tensor, y: Tensor) -> None:
+        """Add N rows in place, given (S, N, M) features and (N, C) targets."""
+        self.correlation.add_(y.T.to(features) @ features)
+        columns = features.mT.contiguous()
+        for block, s, t in self._blocks():
+            block.add_(product(columns[s], columns[t]))
+
+    @without_autocast
+    def roots(self, noise: float) -> Tensor:
+        """Each block's R, where R R' is the inverse of its own block of I + F F' / s2."""
+        eye = torch.eye(self.gram.shape[1], dtype=torch.float64, device=self.gram.device)
+        own = (add_diagonal(b.double() / noise, 1.0) for b, s, t in self._blocks() if s == t)
+        return torch.stack([times_inverse_root(eye, part).to(self.gram) for part in own])
+
+    @without_autocast
+    def mean(self, noise: float, start: Tensor, tolerance: float = 0.01) -> Tensor:
+        """Solve (F F' + s2 I) m = F y from a first guess, to a relative residual of `tolerance`."""
+        own = (block for block, s, t in self._blocks() if s == t)
+        inverses = [torch.cholesky_inverse(cholesky(block, noise)) for block in own]
+
+        def precondition(v: Tensor) -> Tensor:
+            return torch.stack([product(*pair) for pair in zip(v, inverses, strict=True)])
+
+        def dot(u: Tensor, v: Tensor) -> Tensor:
+            return (u * v).sum((0, 2), keepdim=True) + torch.finfo(u.dtype).tiny
+
+        # Measured against what the mean has explained, which blocks that overlap do not inflate.
+        mean, residual = start.clone(), self.correlation - self._times(start, noise)
+        direction = precondition(residual)
+        size = dot(residual, direction)
+        for _ in range(500):
+            if size.sum() <= tolerance**2 * dot(mean, self.correlation).sum():
+                break
+            pushed = self._times(direction, noise)
+            step = size / dot(direction, pushed)
+            mean, residual = mean + step * direction, residual - step * pushed
+            better = precondition(residual)
+            size, before = dot(residual, better), size
+            direction = better + size / before * direction
+        return mean
+
+    def _times(self, v: Tensor, noise: float) -> Tensor:
+        result = noise * v
+        for block, s, t in self._blocks():
+            result[s].addmm_(v[t], block.T)
+            if s != t:
+                result[t].addmm_(v[s], block)
+        return result
+
+    def _blocks(self) -> list[tuple[Tensor, int, int]]:
+        places = [(s, t) for s in range(len(self.correlation)) for t in range(s + 1)]
+        return [(block, s, t) for block, (s, t) in zip(self.gram, places, strict=True)]
