@@ -40,17 +40,20 @@ def mixture_log_probs(train: np.ndarray, val: np.ndarray, test: np.ndarray) -> n
     """Test log-densities under the size and the ridge that score best on the validation rows."""
     mean, std = train.mean(0), train.std(0)
     train, val, test = ((x - mean) / std for x in (train, val, test))
-    best_score, best = -np.inf, None
-    for ridge in (1e-6, 1e-4, 1e-3, 1e-2):
-        scores: list[float] = []
-        for size in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128):
-            if size > len(train) / 10 or (len(scores) > 3 and max(scores[-3:]) < max(scores)):
-                break
-            fit = GaussianMixture(size, reg_covar=ridge, max_iter=500, random_state=0).fit(train)
-            scores.append(fit.score(val))
-            if scores[-1] > best_score:
-                best_score, best = scores[-1], fit
-    assert best is not None
+
+    def fit(size: int, ridge: float = 1e-6) -> GaussianMixture:
+        return GaussianMixture(size, reg_covar=ridge, random_state=0).fit(train)
+
+    fits: list[GaussianMixture] = []
+    for size in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128):
+        fits.append(fit(size))
+        best = max(fits, key=lambda mixture: mixture.score(val))
+        if best not in fits[-3:]:
+            break
+    # A ridge lets more components fit, so it is tried on the sizes from the best one up.
+    sizes = [mixture.n_components for mixture in fits[fits.index(best) :]][:2]
+    fits = [best, *(fit(size, ridge) for size in sizes for ridge in (1e-4, 1e-3, 1e-2))]
+    best = max(fits, key=lambda mixture: mixture.score(val))
     return np.asarray(best.score_samples(test) - np.log(std).sum())
 
 

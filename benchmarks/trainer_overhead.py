@@ -18,7 +18,7 @@ from lit_pso.modules import AdamW, Density
 from lit_pso.nets import BlockDiagonalSurface
 from lit_pso.training import make_trainer, quiet_lightning
 
-ROWS, FEATURES, BATCH, STEPS = 20_000, 10, 256, 1000
+ROWS, FEATURES, BATCH, STEPS = 20_000, 10, 256, 600
 
 
 class Stopwatch(Callback):
@@ -34,17 +34,25 @@ class Stopwatch(Callback):
         self.seconds += time.perf_counter()
 
 
-def trainer_step(x: torch.Tensor) -> float:
-    """Seconds for a step under the Trainer."""
-    watch = Stopwatch()
+def trainer_and_bare_step(x: torch.Tensor) -> tuple[float, float]:
+    """Seconds for a step under the Trainer, and for the module's same step in a bare loop."""
+    watch, model, data = Stopwatch(), Density(down=pso.Gaussian, steps=STEPS), TensorData(x)
     with tempfile.TemporaryDirectory() as folder, quiet_lightning():
-        model = Density(down=pso.Gaussian, steps=STEPS)
-        trainer = make_trainer(Path(folder), callbacks=[watch], max_steps=1 + STEPS)
-        trainer.fit(model, TensorData(x))
-    return watch.seconds / STEPS
+        make_trainer(Path(folder), callbacks=[watch], max_steps=1 + STEPS).fit(model, data)
+    phase, train = model.to(x.device).phases()[1], data.split("train").to(x.device)
+    (optimizer,) = phase.optimizers()
+    start = time.perf_counter()
+    for index in range(STEPS):
+        loss = phase.step(model.training_input(train[torch.randint(len(train), (BATCH,))]), index)
+        assert loss is not None
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    torch.get_device_module(x.device).synchronize()
+    return watch.seconds / STEPS, (time.perf_counter() - start) / STEPS
 
 
-def bare_step(x: torch.Tensor) -> float:
+def minimal_step(x: torch.Tensor) -> float:
     """Seconds for a step in plain torch, which also skips scaling, smoothing and averaging."""
     surface, instance = BlockDiagonalSurface(FEATURES).to(x.device), pso.LDE()
     optimizer = AdamW(surface.parameters())
@@ -55,12 +63,13 @@ def bare_step(x: torch.Tensor) -> float:
         optimizer.zero_grad()
         pso.force_loss(instance, *heights.split(BATCH)).backward()
         optimizer.step()
-    heights.sum().item()  # Waits for a GPU.
+    torch.get_device_module(x.device).synchronize()
     return (time.perf_counter() - start) / STEPS
 
 
 if __name__ == "__main__":
     rows = torch.randn(ROWS, FEATURES, device="cuda" if torch.cuda.is_available() else "cpu")
-    pairs = [(trainer_step(rows), bare_step(rows)) for _ in range(3)]
-    ours, bare = (statistics.median(times) for times in zip(*pairs, strict=True))
-    print(f"Trainer {1e3 * ours:.2f} ms, bare loop {1e3 * bare:.2f} ms, ratio {ours / bare:.2f}")
+    rounds = [(*trainer_and_bare_step(rows), minimal_step(rows)) for _ in range(3)]
+    ours, bare, minimal = (1e3 * statistics.median(times) for times in zip(*rounds, strict=True))
+    print(f"Trainer {ours:.2f} ms; bare loop {bare:.2f} ms, ratio {ours / bare:.2f}")
+    print(f"minimal PSO loop {minimal:.2f} ms, ratio {ours / minimal:.2f}")

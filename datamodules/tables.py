@@ -81,9 +81,7 @@ class _Table(InMemoryDataModule):
                 "--data.val_fraction and --data.test_fraction must be 0 or more, and sum below 1."
             )
         given = {"path": path, "val_path": val_path, "test_path": test_path}
-        files = {name: Path(file).expanduser() for name, file in given.items() if file is not None}
-        # A checkpoint must find the files again from any folder.
-        self.arguments |= {name: file.absolute() for name, file in files.items()}
+        files = {name: self.locate(name, file) for name, file in given.items() if file is not None}
         self.path = files["path"]
         self.columns, self.exclude = columns, exclude or []
         self._own_files = {name: files.get(f"{name}_path") for name in ("train", "val", "test")}

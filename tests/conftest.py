@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
@@ -66,3 +67,15 @@ def start_cli():
         return subprocess.Popen(command, env=env, text=True, **pipes)
 
     return start
+
+
+@pytest.fixture(scope="session")
+def cifar_root(tmp_path_factory):
+    """A folder in CIFAR-10's binary layout, with 20 random images to a file."""
+    root, rng = tmp_path_factory.mktemp("cifar"), np.random.default_rng(0)
+    (root / "cifar-10-batches-bin").mkdir()
+    for name in [*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"]:
+        records = rng.integers(0, 256, (20, 3073), np.uint8)
+        records[:, 0] = np.arange(20) % 10
+        records.tofile(root / f"cifar-10-batches-bin/{name}.bin")
+    return root

@@ -31,21 +31,39 @@ def test_the_maths_imports_no_lightning_and_nothing_changes_torch():
     subprocess.run([sys.executable, "-c", IMPORT_CHECK], cwd=ROOT, check=True)
 
 
-@pytest.mark.parametrize("config", CONFIGS)
-def test_a_shipped_config_runs_from_any_folder(cli, config, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    a, b = np.random.default_rng(0).normal(size=(2, 200))
-    pd.DataFrame({"a": a, "b": b, "c": (a > b) * 1}).to_csv("table.csv", index=False)
+def data_flags(config, cifar_root):
+    """Small data for a config, in the current folder."""
+    rng = np.random.default_rng(0)
+    if "cifar10" in config:
+        # The closed-form recipe's blocks take a minute to factorise, whatever the data.
+        smaller = ["--model.patches", 32] if Path(config).name == "conv_gp.yaml" else []
+        return ["--data.root", cifar_root, "--data.batch_size", 2, "--data.rows", 20, *smaller]
     data = yaml.safe_load((ROOT / config).read_text()).get("data", {})
-    flags = ["--data.path", "table.csv"] if Path(config).parent.name == "configs" else []
-    if flags and data["class_path"] != "datamodules.Table":
-        flags += ["--data.target", "c"]
-    if "rows" in data.get("init_args", {}):
-        flags += ["--data.rows", 200]
-    cli("fit", "--config", config, *flags, "--trainer.max_steps", 2)
+    if "examples" in config:
+        return ["--data.rows", 200] if "rows" in data.get("init_args", {}) else []
+    if data["class_path"] == "datamodules.Images":
+        np.savez("images.npz", X=rng.random((30, 8, 8)), y=np.arange(30) % 2)
+        return ["--data.path", "images.npz"]
+    a, b = rng.normal(size=(2, 200))
+    pd.DataFrame({"a": a, "b": b, "c": (a > b) * 1}).to_csv("table.csv", index=False)
+    target = [] if data["class_path"] == "datamodules.Table" else ["--data.target", "c"]
+    return ["--data.path", "table.csv", *target]
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_a_shipped_config_runs_from_any_folder(cli, config, cifar_root, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    steps = 5 if "3layer" in config else 3  # Placing each layer's points takes a step.
+    cli("fit", "--config", config, *data_flags(config, cifar_root), "--trainer.max_steps", steps)
     (best,) = tmp_path.glob("runs/*/version_0/checkpoints/best.ckpt")
     model = lit_pso.load(best)
     assert np.isfinite(model.progress.metrics[model.monitor])
+
+
+@pytest.mark.parametrize("name", ["docs/density.md", "docs/conv_gp.md"])
+def test_the_python_on_a_page_runs(name):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)
+    exec(code, {})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

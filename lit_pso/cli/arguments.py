@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from lit_pso.errors import UserError
 
 _PACKAGE = Path(__file__).parents[1]
@@ -22,13 +24,31 @@ def find_config(name: str) -> Path:
     raise UserError(f"No config file {name}. The shipped ones for your own data are {names}.")
 
 
+def _with_bases(config: Path, overlays: tuple[Path, ...] = ()) -> list[Path]:
+    """A config after the one that its `base` key names, which it overlays."""
+    try:
+        content = yaml.safe_load(config.read_text("utf-8-sig"))
+    except (yaml.YAMLError, UnicodeError) as error:
+        raise UserError(f"{config} is not valid YAML: {error}") from error
+    if not isinstance(content, dict) or not content.get("base"):
+        return [config]
+    beside = config.parent / str(content["base"])
+    base = (beside if beside.is_file() else find_config(str(content["base"]))).resolve()
+    if base in overlays:
+        raise UserError(f"The bases of {config} lead back to it.")
+    return [*_with_bases(base, (*overlays, base)), config]
+
+
 def early_arguments(args: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """The flags that decide how to parse the others, and all arguments with configs resolved."""
-    resolved = []
-    for previous, arg in zip(["", *args], args, strict=False):
-        if arg.startswith("--config="):
-            arg = f"--config={find_config(arg.removeprefix('--config='))}"
-        resolved.append(str(find_config(arg)) if previous in ("--config", "-c") else arg)
+    resolved, remaining = [], iter(args)
+    for arg in remaining:
+        flag, joined, value = arg.partition("=")
+        if flag in ("--config", "-c"):
+            paths = _with_bases(find_config(value if joined else next(remaining, "")))
+            resolved += [f"--config={path}" for path in paths]
+        else:
+            resolved.append(arg)
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config", "-c", action="append", default=[], type=Path)
     parser.add_argument("--ckpt_path", type=Path)

@@ -40,7 +40,7 @@ class Command(LightningCLI):
     datamodule: InMemoryDataModule
 
     def __init__(self, program: str, args: list[str]) -> None:
-        self.program = f"python {sys.argv[0]}" if program.endswith(".py") else program
+        self.program = f"python {sys.argv[0]}" if program == "train.py" else "lit-pso"
         self._early, self._args = early_arguments(args)
         self.ckpt_path: Path | None = self._early.ckpt_path
         self._stored: dict[str, Any] = {}
@@ -67,6 +67,9 @@ class Command(LightningCLI):
         raise NotImplementedError
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument(
+            "--base", type=str | None, help="In a config: the one that it overlays."
+        )
         parser.add_argument("--ckpt_path", type=Path | None, help="The checkpoint to start from.")
         parser.add_argument(
             "--trust",

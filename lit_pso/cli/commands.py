@@ -60,7 +60,11 @@ class Fit(Command):
         trainer = self.make_trainer(folder, self._resumable_config())
         if trainer.is_global_zero:
             with replacing(folder / "config.yaml") as scratch:
-                config = {k: v for k, v in self.settings.items() if k not in ("ckpt_path", "trust")}
+                config = {
+                    k: v
+                    for k, v in self.settings.items()
+                    if k not in ("ckpt_path", "trust", "base")
+                }
                 scratch.write_text(yaml.safe_dump(config, sort_keys=False), "utf-8")
         watch = f"tensorboard --logdir {_quote(folder.parent)} --samples_per_plugin images=100"
         _say(f"Watch the run with: {watch}", flush=True)

@@ -67,6 +67,12 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
         """The usable rows of a file to predict for, and the `keep` columns of all its rows."""
         return read_input(path, Format(), self.schema, keep, drop=False)
 
+    def locate(self, argument: str, path: Path | str) -> Path:
+        """The path that an argument gives. Checkpoints hold it whole, to work from any folder."""
+        path = Path(path).expanduser()
+        self.arguments[argument] = path.absolute()
+        return path
+
     def spec(self) -> Spec | None:
         """What a checkpoint holds to make this datamodule again."""
         spec: Spec = describe(self)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lit_pso.data.scaling import Standardiser, linear_residuals
+from lit_pso.data.scaling import Standardiser, linear_residuals, typical_rows
 
 _TIED = 0.8  # A column is rounded if it has fewer distinct values than this share of its rows.
 _NEGLIGIBLE = 1e-3  # A share of a column's spread that is too fine for a model to see.
@@ -18,7 +18,7 @@ def resolutions(x: Tensor) -> list[tuple[float, str]]:
         >>> resolutions(torch.tensor([[0.0], [0.5], [1.0], [0.5]]).repeat(5, 1))
         [(0.5, 'rounded')]
     """
-    x = x[:: len(x) // _FIT_ROWS + 1].double()
+    x = typical_rows(x[:: len(x) // _FIT_ROWS + 1].double())
     found = [_resolution(column) for column in x.T]
     scaling = Standardiser(x.shape[1])
     scaling.fit(x)

@@ -1,7 +1,5 @@
 """Maps from a file's units to numbers near one, kept in float64 whatever the model's precision."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 
@@ -65,10 +63,13 @@ class DensityScaling(nn.Module):
 
     def fit(self, x: Tensor) -> None:
         """Choose the map for (N, features) rows in which no column is constant."""
-        self.before.fit(x)
-        self.unmixing.copy_(_unmixing(self.before(x)))
+        typical = typical_rows(x)
+        self.before.fit(typical)
+        self.unmixing.copy_(_unmixing(self.before(typical)))
         unmixed = self.before(x) @ self.unmixing
-        for index, column in enumerate(unmixed[:: math.ceil(len(x) / _FIT_ROWS)].T):
+        ranks = torch.linspace(0, len(x) - 1, min(len(x), _FIT_ROWS), dtype=torch.float64)
+        for index, values in enumerate(unmixed.T):
+            column = values.sort().values[ranks.round().long()]  # The extremes are among them.
             gain, self.centre[index], self.width[index] = _best_warp(column)
             self.warped[index] = gain > _WARP_GAIN + 20 / len(column)
         self.after.fit(self._warp(unmixed))
@@ -91,6 +92,14 @@ class DensityScaling(nn.Module):
 
     def _warp(self, x: Tensor) -> Tensor:
         return torch.where(self.warped, ((x - self.centre) / self.width).asinh(), x)
+
+
+def typical_rows(x: Tensor) -> Tensor:
+    """The rows without a wild value, such as 999999 for a gap, which would swamp all moments."""
+    distance = (x - x.median(0).values).abs()
+    reach = distance.kthvalue(max(1, int(0.9 * len(x))), dim=0).values
+    typical = ((distance <= 100 * reach) | (reach == 0)).all(1)
+    return x[typical] if typical.sum() > len(x) / 2 else x
 
 
 def linear_residuals(z: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """LightningModules. Each wires maths, metrics and optimisers together."""
 
+from lit_pso.modules.conv_gp import ConvGP
+from lit_pso.modules.deep_conv_gp import DeepConvGP
 from lit_pso.modules.density import Density
 from lit_pso.modules.gp_classification import GPClassification
 from lit_pso.modules.gp_regression import GPRegression
@@ -10,6 +12,8 @@ from lit_pso.phase import Phase
 
 __all__ = [
     "AdamW",
+    "ConvGP",
+    "DeepConvGP",
     "Density",
     "GPClassification",
     "GPRegression",

@@ -25,6 +25,7 @@ from lit_pso.phase import Phase
 from lit_pso.pso import LDE
 from lit_pso.seeding import seeded
 
+_MAX_COLUMNS = 500
 _ROUNDS = 10
 _AVERAGED = 0.05  # The share of the steps over which the weights are averaged.
 _BLOCK = 2**15  # Down samples are drawn this many at a time, which is far cheaper than by batch.
@@ -81,7 +82,10 @@ class Density(PhasedModule):
         self._blocks: dict[str, tuple[int, Tensor]] = {}
 
     def build(self, schema: Schema) -> None:
-        d = schema.features
+        if not 0 < (d := schema.features) <= _MAX_COLUMNS:
+            raise UserError(
+                f"A density takes 1 to {_MAX_COLUMNS} columns, not {d}. Choose with --data.columns."
+            )
         self.scaling = DensityScaling(d)
         self.density = pso.TiltedDensity(self._make_down(d), self._make_surface(d))
         # The forces push this copy. The density's own surface is its running average.

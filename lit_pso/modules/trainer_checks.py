@@ -32,7 +32,8 @@ def check_trainer(trainer: Trainer) -> None:
         "precision": (trainer.precision in ("16-true", "bf16-true"), "Use bf16-mixed."),
         "accelerator": (trainer.strategy.root_device.type == "mps", "MPS lacks float64: use cpu."),
         "strategy": (
-            not isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy),
+            not isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy)
+            or getattr(trainer.strategy, "_start_method", "popen") != "popen",
             "Use ddp.",
         ),
     }

@@ -33,7 +33,7 @@ class _Components(NamedTuple):
         shift = -(self.mean[:, None] @ self.whitening).squeeze(1).T.flatten()
         log_scale = self.whitening.diagonal(dim1=1, dim2=2).log().sum(1)
         offset = self.log_weight + log_scale - d * math.log(2 * math.pi) / 2
-        for rows in x.split(max(64, (_CHUNK if x.is_cpu else 128 * _CHUNK) // (count * d))):
+        for rows in x.split(max(16, (_CHUNK if x.is_cpu else 128 * _CHUNK) // (max(count, d) * d))):
             white = torch.addmm(shift, rows, matrix).unflatten(1, (d, count))
             yield rows, offset - white.square().sum(1) / 2
 

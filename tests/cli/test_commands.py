@@ -77,6 +77,9 @@ def test_dropped_rows_get_empty_predictions_in_their_place(cli, best, tmp_path):
     files = ["--input", tmp_path / "new.csv", "--output", tmp_path / "out.csv"]
     cli("predict", "--ckpt_path", best, *files, "--data.missing", "drop")
     assert pd.read_csv(tmp_path / "out.csv")["log_density"].isna().tolist() == [False, True, False]
+    (tmp_path / "new.csv").write_text("$x_$,y\n1,NA\n")
+    cli("predict", "--ckpt_path", best, *files, "--data.missing", "drop")
+    assert pd.read_csv(tmp_path / "out.csv")["log_density"].isna().tolist() == [True]
 
 
 def test_a_run_stopped_in_every_phase_ends_as_an_unbroken_one(cli, fit_args, best, tmp_path):

@@ -22,6 +22,7 @@ import lit_pso
         (["--trainer.accumulate_grad_batches", 2], "--trainer.accumulate_grad_batches"),
         (["--trainer.gradient_clip_val", 1], "--trainer.gradient_clip_val"),
         (["--trainer.limit_val_batches", 0], "--trainer.limit_val_batches"),
+        (["--trainer.strategy", "ddp_spawn"], "--trainer.strategy"),
         (["--trainer.min_steps", 5], "--trainer.min_steps"),
         (["--trainer.max_time", "soon"], "--trainer.max_time"),
         (["--trainer.barebones", "true"], "--trainer.barebones"),

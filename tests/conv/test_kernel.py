@@ -74,7 +74,9 @@ def test_whitened_patches_have_unit_mean_square_and_ignore_brightness():
 
 
 @pytest.mark.usefixtures("_chunks")
-@pytest.mark.parametrize("options", [{}, {"stride": 2, "positions": False}, {"tuned": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"stride": 2, "positions": False}, {"tuned": True}], ids=str
+)
 def test_the_fused_path_equals_the_plain_one_in_value_and_gradients(options):
     kernel, x = make_kernel(**options), images(3).requires_grad_()
     points = (kernel.draw_points(images(4), 5) + 0.01).requires_grad_()
@@ -111,7 +113,9 @@ def test_float32_agrees_and_stays_on_its_device():
         leaves = [x.to(dtype).requires_grad_(), points.to(dtype).requires_grad_()]
         kernel.to(dtype)
         with torch.device("meta"):
-            total = kernel.cross_covariance(*leaves[::-1]).sum() + kernel(leaves[0], diag=True).sum()
+            total = (
+                kernel.cross_covariance(*leaves[::-1]).sum() + kernel(leaves[0], diag=True).sum()
+            )
             results.append([total, *torch.autograd.grad(total, leaves)])
     torch.testing.assert_close(*results, check_dtype=False, atol=1e-4, rtol=1e-4)
 
@@ -180,7 +184,9 @@ def test_a_hidden_layer_has_the_moments_and_the_kl_of_its_kronecker_gaussian():
     projection, kl = strategy.project(x), 0
     mean = torch.tensor([x[0, 4], x[0, 13], 0])
     covariance = projection.residual * torch.eye(3)
-    for block, mixing, a in zip(strategy.q.blocks, layer.channel_roots, projection.features, strict=True):
+    for block, mixing, a in zip(
+        strategy.q.blocks, layer.channel_roots, projection.features, strict=True
+    ):
         root = torch.kron(mixing.tril(), block.root.tril())
         q = MultivariateNormal(block.mean.flatten(), root @ root.T)
         kl += kl_divergence(q, MultivariateNormal(0 * q.mean, torch.eye(len(root)).double()))

@@ -103,6 +103,16 @@ def test_rows_that_break_a_pattern_score_as_unlikely(tmp_path):
         assert model.log_prob(broken.to_numpy()).max() < usual.min()
 
 
+def test_a_wild_row_does_not_spoil_the_others(tmp_path):
+    x = np.random.default_rng(0).normal(size=(12_000, 2))
+    x[:5] = 1e12
+    np.save(tmp_path / "t.npy", x)
+    model = Density(SMALL, QUICK_DOWN, steps=1)
+    fit(model, Table(tmp_path / "t.npy"))
+    entropy = np.log(2 * np.pi * np.e)
+    assert model.eval().log_prob(x[5:]).mean().item() == pytest.approx(-entropy, abs=0.1)
+
+
 @pytest.mark.filterwarnings("ignore:.*(max_epochs|smaller than the logging interval)")
 def test_a_plain_trainer_fits_it_too(tmp_path):
     model = Density(SMALL, pso.Box, steps=40)

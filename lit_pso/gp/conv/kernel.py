@@ -140,7 +140,9 @@ class ConvolutionalKernel(Kernel):
 
     def _parts(self, x: Tensor) -> tuple[Tensor, ...]:
         """A few images at a time, so that their patches too are about the size of a chunk."""
-        return x.split(max(1, 2 * fused.chunk_size(x) // (self.patches.count * self.patches.features)))
+        return x.split(
+            max(1, 2 * fused.chunk_size(x) // (self.patches.count * self.patches.features))
+        )
 
     def _weights_towards(self, positions: Tensor) -> Tensor:
         """The (P, M) factors on the RBF values in Kxz."""

@@ -23,8 +23,8 @@ class PatchVariationalStrategy(SolveVariationalStrategy):
         kernel = getattr(self.model, "covar_module", None)
         if not isinstance(kernel, ConvolutionalKernel):
             raise UserError(
-                "Inducing patches need the model's covar_module to be a ConvolutionalKernel. It has "
-                "its own output scale, so leave out any ScaleKernel."
+                "Inducing patches need the model's covar_module to be a ConvolutionalKernel. It "
+                "has its own output scale, so leave out any ScaleKernel."
             )
         return kernel
 

@@ -1,0 +1,13 @@
+# A two-layer convolutional GP, sized for a CPU.
+#   python train.py fit --config configs/cifar10/deep_conv_gp.yaml --data.root data
+name: deep_conv_gp
+model:
+  class_path: lit_pso.modules.DeepConvGP
+data:
+  class_path: datamodules.CIFAR10
+  init_args:
+    val_fraction: 0.04
+trainer:
+  devices: auto
+  callbacks:
+    - class_path: lit_pso.callbacks.ConvGPFigures

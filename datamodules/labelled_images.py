@@ -1,0 +1,125 @@
+"""Datamodules for images with a class each."""
+
+import functools
+import zlib
+from abc import abstractmethod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from lit_pso.data import Batch, Column, InMemoryDataModule, Schema
+from lit_pso.data.datamodule import Split
+from lit_pso.data.images import Pictures, read_images
+from lit_pso.data.splitting import split_rows
+from lit_pso.errors import UserError, require_positive
+
+
+class LabelledImages(InMemoryDataModule):
+    """Images split by a seed, with identical ones on one side. `x` is (N, C, H, W) bytes.
+
+    Args:
+        val_fraction: The share of the images kept for validation.
+        test_fraction: The share kept for testing.
+        rows: Train on this many images at most.
+        batch_size: Training images in a batch on each device.
+        eval_batch_size: Images in a batch on each device outside training.
+        seed: Fixes the split.
+    """
+
+    frozen = InMemoryDataModule.frozen | {"val_fraction", "test_fraction", "rows"}
+
+    def __init__(
+        self,
+        val_fraction: float = 0.1,
+        test_fraction: float = 0.1,
+        rows: int | None = None,
+        batch_size: int = 64,
+        eval_batch_size: int = 250,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(batch_size, eval_batch_size, seed)
+        require_positive(val_fraction=val_fraction, rows=rows)
+        self.fractions, self.rows = (val_fraction, test_fraction), rows
+
+    @abstractmethod
+    def read(self) -> Pictures:
+        """The labelled images to split."""
+
+    def read_test(self) -> Pictures | None:
+        """A test set of its own, if there is one."""
+        return None
+
+    def make_schema(self) -> Schema:
+        classes = sorted(set(self._pictures.labels or ()), key=_natural)
+        if not 2 <= len(classes) <= len(self._pictures.pixels) / 2:
+            raise UserError(
+                f"The images have {len(classes)} classes. Give two or more, with several images in "
+                "each: a folder for each class, or an array y beside X."
+            )
+        shape = list(self._pictures.pixels.shape[1:])
+        return Schema([], [Column("label", classes)], image_shape=shape)
+
+    def make_split(self, name: Split) -> Batch:
+        if name == "test" and (pictures := self.read_test()):
+            return self._encode(pictures)
+        chosen = self._shares[name][: self.rows if name == "train" else None]
+        if not len(chosen):
+            raise UserError(f"There are no {name} images. Give more, or change the fractions.")
+        return self._encode(self._pictures)[chosen]
+
+    def read_input(self, path: Path, keep: list[str | int]) -> tuple[Batch, pd.DataFrame]:
+        if set(keep) - {"file"}:
+            raise UserError("Images have no columns for --keep. A folder's file names are written.")
+        pixels, _, files = read_images(path, self.schema.image_shape)
+        copied = pd.DataFrame({"file": files} if files else None, index=range(len(pixels)))
+        return Batch(pixels, row=torch.arange(len(pixels))), copied
+
+    @functools.cached_property
+    def _pictures(self) -> Pictures:
+        return self.read()
+
+    @functools.cached_property
+    def _shares(self) -> dict[str, torch.Tensor]:
+        hashes = np.array([zlib.crc32(image) for image in self._pictures.pixels.numpy()])
+        return split_rows(hashes, *self.fractions, self.seed)
+
+    def _encode(self, pictures: Pictures) -> Batch:
+        index = {name: i for i, name in enumerate(self.schema.targets[0].categories or ())}
+        if pictures.labels is None:
+            raise UserError("These images have no labels: give a folder for each class, or a y.")
+        if unknown := set(pictures.labels) - set(index):
+            raise UserError(f"The class {min(unknown)!r} is not among the training images'.")
+        return Batch(pictures.pixels, torch.tensor([index[label] for label in pictures.labels]))
+
+
+class Images(LabelledImages):
+    """Your own images, all of one size.
+
+    Args:
+        path: An npz file with images `X` and labels `y`, or a folder with a folder for each class.
+        test_path: The same for the test images, in place of a share of `path`.
+    """
+
+    def __init__(
+        self, path: Path | None = None, *, test_path: Path | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        if path is None:
+            raise UserError("Name the images with --data.path, an npz file or a folder.")
+        self.path, self.test_path = self.locate("path", path), None
+        if test_path is not None:
+            self.test_path = self.locate("test_path", test_path)
+            self.fractions = self.fractions[0], 0.0
+
+    def read(self) -> Pictures:
+        return read_images(self.path, self._schema.image_shape if self._schema else ())
+
+    def read_test(self) -> Pictures | None:
+        return read_images(self.test_path, self.schema.image_shape) if self.test_path else None
+
+
+def _natural(label: str) -> tuple[int, str]:
+    return int(label) if label.isdecimal() else -1, label

@@ -1,0 +1,56 @@
+"""The figures of a GP on images."""
+
+from collections.abc import Iterator
+
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from lit_pso.callbacks.dashboard import Figures
+from lit_pso.gp.conv import Patches
+from lit_pso.metrics import CalibrationError
+from lit_pso.modules.image_gp import ImageGP
+from lit_pso.plots import images
+from lit_pso.plots.gp import reliability_figure
+
+_IMAGES = 1000
+_PATCHES = 100
+_UNCERTAIN = 16
+
+
+class ConvGPFigures(Figures):
+    """Inducing patches, patch weights, confusion, calibration and the least certain images."""
+
+    def figures(self, module: ImageGP) -> Iterator[tuple[str, Figure]]:
+        kernel = module.gp.covar_module
+        if hidden := getattr(module, "hidden", None):
+            sets = _first_blocks(hidden[0].gp.variational_strategy.point_blocks, hidden[0].patches)
+        else:
+            sets = _first_blocks(module.gp.variational_strategy.point_blocks, kernel.patches)
+        yield "gp/inducing_patches", images.patches_figure(sets)
+        weights = kernel.weights.detach().reshape(kernel.patches.grid).cpu()
+        yield "gp/patch_weights", images.weights_figure(weights)
+
+        held_out = module.data.split("val")[:_IMAGES]
+        assert held_out.y is not None
+        probs = torch.cat([module(x).probs for x in held_out.x.split(250)]).cpu()
+        error = CalibrationError()
+        error.update(probs, held_out.y)
+        yield "gp/calibration", reliability_figure(error.sums)
+        yield "gp/confusion", images.confusion_figure(held_out.y, probs.argmax(1), module.classes)
+        confidence, predicted = probs.max(1)
+        least, names = confidence.argsort()[:_UNCERTAIN], module.classes
+        captions = [
+            f"{names[predicted[i]][:12]} {confidence[i]:.0%}\nis {names[held_out.y[i]][:12]}"
+            for i in least
+        ]
+        yield "gp/least_certain", images.captioned_figure(held_out.x[least], captions)
+
+
+def _first_blocks(blocks: list[Tensor], cut: Patches) -> list[Tensor]:
+    """Patches of Z and of O as (n, C, size, size) images; different ones, as a grid repeats Z."""
+    shown = [
+        block.roll(-index * _PATCHES, 0)[:_PATCHES, : cut.features]
+        for index, block in enumerate(blocks[:2])
+    ]
+    return [part.detach().reshape(len(part), -1, cut.size, cut.size).cpu() for part in shown]

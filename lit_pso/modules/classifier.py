@@ -1,0 +1,74 @@
+"""What the classifiers share: calibration, metrics and the prediction file's columns."""
+
+from abc import abstractmethod
+from typing import ClassVar
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.distributions import Categorical
+from torchmetrics import Metric
+
+from lit_pso.data import Batch, Schema
+from lit_pso.errors import UserError
+from lit_pso.gp.calibration import temperature
+from lit_pso.metrics import CalibrationError, LogLikelihood, RowMean
+from lit_pso.modules.phased import PhasedModule
+
+
+class Classifier(PhasedModule):
+    """Class probabilities, with a temperature from validation rows. A subclass gives `log_probs`.
+
+    Attributes:
+        classes: The names of the classes, in the order of their probabilities.
+        temperature: What the calibration divides the log-probabilities by.
+    """
+
+    charts: ClassVar = {
+        "Fit": {"log-likelihood": ["val/log_likelihood"], "accuracy": ["val/accuracy"]},
+        "Calibration": {"calibration error": ["val/calibration_error"]},
+        "Training": {"objective": ["train/(evidence|elbo)"]},
+    }
+    temperature: Tensor
+
+    @abstractmethod
+    def log_probs(self, x: Tensor | ArrayLike) -> Tensor:
+        """The (N, classes) log-probabilities before calibration."""
+
+    def build(self, schema: Schema) -> None:
+        if not schema.targets or not schema.targets[0].categories:
+            raise UserError(
+                "Classification needs labels to predict. Use datamodules.ClassificationTable, or "
+                "give TensorData an integer y."
+            )
+        self.classes = schema.targets[0].categories
+        self.register_buffer("temperature", torch.ones((), dtype=torch.float64))
+
+    def forward(self, x: Tensor | ArrayLike) -> Categorical:
+        """The predictive distribution of each row's class index."""
+        return Categorical(logits=self.log_probs(x) / self.temperature, validate_args=False)
+
+    def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
+        probs = self(x).probs
+        labels = [self.classes[index] for index in probs.argmax(1).tolist()]
+        columns = {f"p_{name}": p for name, p in zip(self.classes, probs.T, strict=True)}
+        return {"label": labels, **columns}
+
+    def recalibrate(self, held_out: Batch) -> None:
+        """Fit the temperature."""
+        assert held_out.y is not None
+        log_probs = torch.cat([self.log_probs(x) for x in held_out.x.split(256)])
+        self.temperature.copy_(temperature(log_probs, held_out.y))
+
+    def make_metrics(self) -> dict[str, Metric]:
+        return {
+            "log_likelihood": LogLikelihood(),
+            "accuracy": RowMean(),
+            "calibration_error": CalibrationError(),
+        }
+
+    def evaluate(self, batch: Batch, metrics: dict[str, Metric]) -> None:
+        predicted = self(batch.x)
+        metrics["log_likelihood"].update(predicted.log_prob(batch.y))
+        metrics["accuracy"].update(predicted.mode == batch.y)
+        metrics["calibration_error"].update(predicted.probs, batch.y)

@@ -1,0 +1,44 @@
+"""What the GPs on images share."""
+
+from collections.abc import Sequence
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from lit_pso.data import Schema
+from lit_pso.errors import UserError
+from lit_pso.gp.conv import ConvolutionalGP
+from lit_pso.modules.classifier import Classifier
+
+
+class ImageGP(Classifier):
+    """A classifier whose last layer is a convolutional GP.
+
+    Attributes:
+        gp: That layer, a GPyTorch model.
+    """
+
+    gp: ConvolutionalGP
+
+    def build(self, schema: Schema) -> None:
+        if not schema.image_shape:
+            raise UserError(
+                "A convolutional GP needs images. Use datamodules.Images or datamodules.CIFAR10."
+            )
+        super().build(schema)
+
+    def flattened(self, images: Tensor | ArrayLike) -> Tensor:
+        """(N, C, H, W) images, as bytes or as floats in [0, 1], in the form that kernels take."""
+        images = torch.as_tensor(images, device=self.device)
+        shape: Sequence[int] = self.schema.image_shape
+        if list(images.shape[1:]) != shape:
+            raise UserError(f"Expected images of shape (N, *{shape}), not {tuple(images.shape)}.")
+        pixels = images.flatten(1).to(self.dtype)
+        return pixels if images.is_floating_point() else pixels / 255
+
+    def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The (N, classes) mean and variance of the last layer's functions, at its inputs."""
+        strategy = self.gp.variational_strategy
+        projection = strategy.project(x)
+        return strategy.q.function_mean(projection).T, strategy.q.function_variance(projection).T
