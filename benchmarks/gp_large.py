@@ -2,7 +2,8 @@
 
 python -m benchmarks.gp_large [--inducing 512 512] [--rows 325000 650000 1300000] [--seconds S]
 
-Each fit has a process of its own. `--seconds` cuts it short, as `--trainer.max_time` does.
+Each fit has a process of its own. `--seconds` cuts it short, as `--trainer.max_time` does, and
+keeps few rows for the closing validation.
 """
 
 import argparse
@@ -26,7 +27,8 @@ def write_table(path: Path, rows: int) -> None:
 
 def measure(path: Path, inducing: list[int], seconds: int | None) -> None:
     """Fit the table, and print the figures of this process."""
-    data, limit = {"path": path, "target": -1}, seconds and {"seconds": seconds}
+    data = {"path": path, "target": -1, "val_fraction": 0.005 if seconds else 0.1}
+    limit = seconds and {"seconds": seconds}
     run = fit("regression", path.parent, data, {"inducing": inducing}, max_time=limit)
     steps, peak = run.steps["closed form"], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     seen = min(len(steps) * run.data.batch_size, len(run.data.split("train")))
