@@ -80,7 +80,8 @@ def make_trainer(
         callbacks.append(PhaseProgressBar())
     options |= {"callbacks": callbacks, "plugins": plugins}
     options.setdefault("max_epochs", -1)
-    return Trainer(enable_checkpointing=bool(folder and checkpointing), **options)
+    with quiet_lightning():
+        return Trainer(enable_checkpointing=bool(folder and checkpointing), **options)
 
 
 @contextmanager

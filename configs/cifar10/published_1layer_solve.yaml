@@ -20,6 +20,7 @@ model:
     steps: 270000  # 384 passes over 45,000 images
     validate_every: 5000
     lr: 0.003
+    natural_lr: null
     decay_every: 50000
     test_samples: 5
     calibrate: false

@@ -74,3 +74,18 @@ def _move(mean: Tensor, d_mean: Tensor, root: Tensor, d_root: Tensor, lr: float,
     # A shared covariance knows the outputs' mean curvature. One output's can be C times that.
     step = rows * min(lr, 1 / sharers)
     mean.sub_((d_mean.unsqueeze(-2) @ root @ root.mT).squeeze(-2), alpha=step)
+
+
+def natural_and_adam(
+    parameters: list[torch.nn.Parameter],
+    q: BlockVariationalDistribution,
+    rows: int,
+    lr: float,
+    natural_lr: float | None,
+) -> list[torch.optim.Optimizer]:
+    """Return natural gradients for q, unless `natural_lr` is None, and Adam for all the rest."""
+    natural = [] if natural_lr is None else [NaturalGradient(q, rows, natural_lr)]
+    taken = {
+        p for optimizer in natural for group in optimizer.param_groups for p in group["params"]
+    }
+    return [torch.optim.Adam([p for p in parameters if p not in taken], lr), *natural]

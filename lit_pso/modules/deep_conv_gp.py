@@ -8,7 +8,7 @@ import torch
 from gpytorch.kernels import MaternKernel
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
-from torch.optim import Adam, Optimizer
+from torch.optim import Optimizer
 
 from lit_pso import gp
 from lit_pso.data import Batch, Schema
@@ -17,6 +17,7 @@ from lit_pso.gp import SoftmaxLikelihood
 from lit_pso.gp.blocks import Covariance
 from lit_pso.gp.conv import ConvolutionalGP, ConvolutionalKernel, HiddenLayer, Patches
 from lit_pso.gp.conv.patches import improve_centres
+from lit_pso.gp.natural import natural_and_adam
 from lit_pso.modules.image_gp import ImageGP
 from lit_pso.phase import Phase, warmup_cosine
 from lit_pso.seeding import generator
@@ -50,13 +51,16 @@ class DeepConvGP(ImageGP):
         steps: Gradient steps.
         validate_every: Steps between validations.
         lr: Adam's learning rate.
+        natural_lr: The size of natural-gradient steps on the last layer's q. None is Adam.
         decay_every: Quarter the rate after every so many steps. None takes a cosine decay.
         test_samples: Draws of the hidden layers that a prediction averages. They are fixed, and the
             same for every image.
         calibrate: Fit a temperature on validation images.
     """
 
-    adjustable = frozenset({"steps", "validate_every", "lr", "decay_every", "test_samples"})
+    adjustable = frozenset(
+        {"steps", "validate_every", "lr", "natural_lr", "decay_every", "test_samples"}
+    )
     mean_image: Tensor
 
     def __init__(
@@ -75,6 +79,7 @@ class DeepConvGP(ImageGP):
         steps: int = 3000,
         validate_every: int = 1000,
         lr: float = 0.01,
+        natural_lr: float | None = 0.03,
         decay_every: int | None = None,
         test_samples: int = 1,
         calibrate: bool = True,
@@ -87,12 +92,12 @@ class DeepConvGP(ImageGP):
                 "each layer, and channels one for each hidden layer."
             )
         require_positive(steps=steps, validate_every=validate_every, test_samples=test_samples)
-        require_positive(lr=lr, decay_every=decay_every)
+        require_positive(lr=lr, natural_lr=natural_lr, decay_every=decay_every)
         self._layers, self._make_likelihood = list(zip(*layers, strict=True)), likelihood
         self.position_lengthscale, self.hidden_mean = position_lengthscale, hidden_mean
         self.whiten, self.covariance = whiten, covariance
         self.steps, self.validate_every = steps, validate_every
-        self.lr, self.decay_every = lr, decay_every
+        self.lr, self.natural_lr, self.decay_every = lr, natural_lr, decay_every
         self.test_samples, self.calibrate = test_samples, calibrate
 
     def build(self, schema: Schema) -> None:
@@ -158,7 +163,9 @@ class DeepConvGP(ImageGP):
             return -elbo
 
         def optimizers() -> list[Optimizer]:
-            return [Adam([p for p in self.parameters() if p.requires_grad], self.lr, fused=True)]
+            learnt = [parameter for parameter in self.parameters() if parameter.requires_grad]
+            q = self.gp.variational_strategy.q
+            return natural_and_adam(learnt, q, len(train), self.lr, self.natural_lr)
 
         def schedule(done: float) -> float:
             if self.decay_every is None:

@@ -16,6 +16,7 @@ from lit_pso.errors import UserError, require_positive
 from lit_pso.gp import KMeansPlacement
 from lit_pso.gp.blocks import Covariance, covariance_kinds
 from lit_pso.gp.closed_form import Statistics
+from lit_pso.gp.natural import natural_and_adam
 from lit_pso.modules.phased import PhasedModule
 from lit_pso.phase import Phase
 
@@ -234,11 +235,8 @@ class GPModule(PhasedModule):
             return -elbo - self._log_prior() / rows
 
         def optimizers() -> list[Optimizer]:
-            if self.natural_lr is None:
-                return [Adam(self.parameters(), self.lr)]
-            natural = gp.NaturalGradient(self.gp.variational_strategy.q, rows, self.natural_lr)
-            taken = {parameter for group in natural.param_groups for parameter in group["params"]}
-            return [Adam([p for p in self.parameters() if p not in taken], self.lr), natural]
+            q = self.gp.variational_strategy.q
+            return natural_and_adam(list(self.parameters()), q, rows, self.lr, self.natural_lr)
 
         phase = Phase("gradient steps", self.steps, step, optimizers, _hold_then_fall)
         phase.round_steps, phase.settle = -(-self.steps // _ROUNDS), self._calibrate
