@@ -20,20 +20,19 @@ RECIPES = {name: f"--config configs/cifar10/{name}.yaml" for name in ("conv_gp",
 _QUICK = "--data.rows 10000 --trainer.callbacks [] --trainer.enable_progress_bar false"
 _SMALL = f"{RECIPES['conv_gp']} {_QUICK} --model.patches 256 --model.stride 2"
 _PLAIN = f"{_SMALL} --model.spherical false --model.lengthscale 1"
+_TWO_BY_TWO = f"{_SMALL} --model.grid 2 --model.position_lengthscale 0.35"
 _LEARNT = (
     f"{RECIPES['deep_conv_gp']} {_QUICK} --model.patch_sizes [5] --model.strides [2] "
     "--model.channels [] --model.inducing [[256]] --model.lengthscales [0.6] "
-    "--model.outputscales [1000] --model.position_lengthscale null --model.steps 600"
+    "--model.outputscales [200] --model.position_lengthscale null --model.steps 600"
 )
 ABLATION = {
     "raw patches": f"{_PLAIN} --model.grid 1 --model.whiten false",
     "whitened": f"{_PLAIN} --model.grid 1",
     "spherical": f"{_SMALL} --model.grid 1",
-    "2 x 2 positions": f"{_SMALL} --model.grid 2 --model.position_lengthscale 0.35",
-    "2 x 2 positions, no orthogonal points": (
-        f"{_SMALL} --model.grid 2 --model.position_lengthscale 0.35 --model.patches 64"
-    ),
-    "4 x 4 positions": _SMALL,
+    "positions": f"{_TWO_BY_TWO} --model.patches 64",
+    "4 blocks": _TWO_BY_TWO,
+    "16 blocks": _SMALL,
     "spherical, learnt": _LEARNT,
 }
 

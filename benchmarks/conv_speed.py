@@ -70,15 +70,17 @@ def products() -> None:
             part[:, :98] @ part[:, :stop].mT
 
 
-def seconds(job: Callable[[], None]) -> float:
-    """The median of three runs, after one to warm up."""
-    times = []
-    for _ in range(4):
+def seconds(*contenders: Callable[[], None]) -> list[float]:
+    """Each job's median time. They take turns for five rounds, after one to warm up."""
+
+    def timed(job: Callable[[], None]) -> float:
         start = time.perf_counter()
         job()
         torch.get_device_module(DEVICE).synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+        return time.perf_counter() - start
+
+    rounds = [[timed(job) for job in contenders] for _ in range(6)]
+    return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
 
 
 def megabytes(job: Callable[[], None]) -> float:
@@ -97,7 +99,7 @@ if __name__ == "__main__":
         jobs(kind(Patches((3, 32, 32))), images) for kind in (ConvolutionalKernel, StockKernel)
     )
     for name, mine, theirs in zip(("terms", "whole step"), ours, stock, strict=True):
-        fast, slow = seconds(mine), seconds(theirs)
+        fast, slow = seconds(mine, theirs)
         print(f"{name}: {fast:.3f} s against {slow:.3f} s, {slow / fast:.1f} times faster")
     print(f"memory of the terms: {megabytes(ours[0]):.0f} MB against {megabytes(stock[0]):.0f} MB")
-    print(f"their matrix products alone: {seconds(products):.3f} s")
+    print(f"their matrix products alone: {seconds(products)[0]:.3f} s")

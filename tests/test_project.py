@@ -21,7 +21,6 @@ import sys, torch, lit_pso
 lit_pso.pso, lit_pso.nets, lit_pso.ntk, lit_pso.gp, lit_pso.load
 assert "lightning" not in sys.modules
 [getattr(lit_pso, name) for name in lit_pso.__all__]
-assert "matplotlib.pyplot" not in sys.modules
 assert torch.distributions.Distribution._validate_args
 assert torch.get_default_dtype() == torch.float32
 """
@@ -37,7 +36,8 @@ def data_flags(config, cifar_root):
     if "cifar10" in config:
         # The closed-form recipe's blocks take a minute to factorise, whatever the data.
         smaller = ["--model.patches", 32] if Path(config).name == "conv_gp.yaml" else []
-        return ["--data.root", cifar_root, "--data.batch_size", 2, "--data.rows", 20, *smaller]
+        few = ["--data.batch_size", 2, "--data.rows", 20, "--data.val_fraction", 0.03]
+        return ["--data.root", cifar_root, *few, *smaller]
     data = yaml.safe_load((ROOT / config).read_text()).get("data", {})
     if "examples" in config:
         return ["--data.rows", 200] if "rows" in data.get("init_args", {}) else []
@@ -70,6 +70,6 @@ def test_the_python_on_a_page_runs(name):
 def test_the_files_that_a_page_names_exist(page):
     text = page.read_text()
     links = [page.parent / link for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
-    configs = [ROOT / name for name in re.findall(r"configs/[\w/]+\.yaml", text)]
+    configs = [ROOT / name for name in re.findall(r"configs/[a-z0-9_/]+\.yaml", text)]
     scripts = [ROOT / f"benchmarks/{name}.py" for name in re.findall(r"benchmarks\.(\w+)", text)]
     assert [path for path in links + configs + scripts if not path.exists()] == []

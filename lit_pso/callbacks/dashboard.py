@@ -22,7 +22,7 @@ def writers(trainer: Trainer) -> list[Any]:
 
 
 def log_figures(trainer: Trainer, figures: Iterable[tuple[str, Figure]]) -> None:
-    """Log tagged figures as images. The writer's own `add_figure` would import pyplot."""
+    """Log tagged figures as images. The writer's own `add_figure` goes through pyplot."""
     for tag, figure in figures:
         canvas = FigureCanvasAgg(figure)
         canvas.draw()

@@ -62,4 +62,5 @@ class Schema:
     def from_dict(cls, data: dict[str, Any]) -> "Schema":
         """The inverse of `dataclasses.asdict`."""
         columns = {role: [Column(**c) for c in data[role]] for role in ("inputs", "targets")}
-        return cls(**data | columns)
+        arguments: dict[str, Any] = data | columns
+        return cls(**arguments)

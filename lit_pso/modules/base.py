@@ -127,7 +127,11 @@ class BaseModule(Recorded, LightningModule, ABC):
         self._log_metrics("test")
 
     def predict_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor | list[str]]:
-        return self.predict(batch.x)
+        if len(batch):
+            return self.predict(batch.x)
+        # No usable rows, or fewer than devices. Not every layer takes an empty batch.
+        columns = self.predict(batch.x.new_zeros(1, *batch.x.shape[1:]))
+        return {name: column[:0] for name, column in columns.items()}
 
     def _build(self, schema: Schema) -> None:
         self.schema = schema

@@ -55,7 +55,7 @@ class ConvGP(ImageGP):
 
     def __init__(
         self,
-        patches: int = 2048,
+        patches: int = 2560,
         grid: int = 4,
         patch_size: int = 5,
         stride: int = 1,

@@ -14,7 +14,7 @@ _MAX_NAMED = 20
 
 def patches_figure(sets: Sequence[Tensor]) -> Figure:
     """Mosaics of (n, C, size, size) inducing patches and orthogonal ones, each at full contrast."""
-    figure = Figure(figsize=(4 * len(sets), 4.2), layout="constrained")
+    figure = Figure(figsize=(4 * len(sets), 4.5), layout="constrained")
     titles = "inducing patches", "orthogonal inducing patches"
     for panel, patches, title in zip(
         figure.subplots(1, len(sets), squeeze=False)[0], sets, titles, strict=False

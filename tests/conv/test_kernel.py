@@ -100,7 +100,7 @@ def test_gradcheck():
         return (0.5 * torch.randn(shape, dtype=torch.float64)).requires_grad_()
 
     def symmetric(patches, scale, weights):
-        return fused.self_sums(patches, patches.clone(), scale, weights + weights.T)
+        return fused.self_sums(patches, scale, weights + weights.T)
 
     assert gradcheck(fused.CrossSums.apply, (leaf(2, 5, 3), leaf(11, 3), leaf(5, 11)))
     assert gradcheck(symmetric, (leaf(2, 10, 3), leaf(), leaf(10, 10)))

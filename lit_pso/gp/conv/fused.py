@@ -89,56 +89,61 @@ class CrossSums(torch.autograd.Function):
         return d_left, d_right, d_weights
 
 
+def _mirrored(rows: Tensor) -> Tensor:
+    """The rows with their last two entries swapped."""
+    return torch.cat([rows[..., :-2], rows[..., -2:].flip(-1)], -1)
+
+
 def _self_chunks(
-    left: Tensor, right: Tensor, scale: Tensor, weights: Tensor
+    left: Tensor, scale: Tensor, weights: Tensor
 ) -> Iterator[tuple[slice, slice, slice, Tensor, Tensor]]:
     """Some images, a strip of rows, its columns up to the diagonal, their weights and exponents."""
     images, patches, _ = left.shape
     for rows in _slices(patches, math.ceil(patches / _STRIPS)):
         columns = slice(0, rows.stop)
-        strip = weights[rows, columns].contiguous()
+        strip, scaled = weights[rows, columns].contiguous(), _mirrored(left[:, rows]).mul_(scale)
         for b in _slices(images, chunk_size(left) // strip.numel()):
-            yield b, rows, columns, strip, (scale * left[b, rows]) @ right[b, columns].mT
+            yield b, rows, columns, strip, scaled[b] @ left[b, columns].mT
 
 
 class _SelfSums(torch.autograd.Function):
     """`self_sums`, over the strips alone: `weights` already counts the terms that they skip."""
 
     @staticmethod
-    def forward(ctx: Any, left: Tensor, right: Tensor, scale: Tensor, weights: Tensor) -> Tensor:
-        ctx.save_for_backward(left, right, scale, weights)
+    def forward(ctx: Any, left: Tensor, scale: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(left, scale, weights)
         out = left.new_zeros(len(left))
-        for b, _, _, strip, exponents in _self_chunks(left, right, scale, weights):
+        for b, _, _, strip, exponents in _self_chunks(left, scale, weights):
             out[b] += _powers(exponents).flatten(1) @ strip.flatten()
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        left, right, scale, weights = ctx.saved_tensors
-        d_left, d_right, d_scale, d_weights = _zeros_where_needed(ctx)
-        for b, rows, columns, strip, exponents in _self_chunks(left, right, scale, weights):
+        left, scale, weights = ctx.saved_tensors
+        d_left, d_scale, d_weights = _zeros_where_needed(ctx)
+        for b, rows, columns, strip, exponents in _self_chunks(left, scale, weights):
             powers = _powers(exponents.clone())
             if d_weights is not None:
                 d_weights[rows, columns] += (grad[b] @ powers.flatten(1)).view_as(strip)
             if d_scale is not None:
                 slopes = exponents.mul_(powers).flatten(1) @ strip.flatten()
                 d_scale += _LN2 / scale * (grad[b] @ slopes)
-            if d_left is not None and d_right is not None:
+            if d_left is not None:
                 g, factor = powers.mul_(strip), _LN2 * scale * grad[b, None, None]
-                d_left[b, rows] += factor * (g @ right[b, columns])
-                d_right[b, columns] += factor * (g.mT @ left[b, rows])
-        return d_left, d_right, d_scale, d_weights
+                d_left[b, rows] += factor * _mirrored(g @ left[b, columns])
+                d_left[b, columns] += g.mT @ (factor * _mirrored(left[b, rows]))
+        return d_left, d_scale, d_weights
 
 
-def self_sums(left: Tensor, right: Tensor, scale: Tensor, weights: Tensor) -> Tensor:
-    """out[b] = sum over p and q of weights[p, q] 2^(scale left[b, p] . right[b, q]).
+def self_sums(left: Tensor, scale: Tensor, weights: Tensor) -> Tensor:
+    """out[b] = sum over p and q of weights[p, q] 2^(scale (u_p . u_q + h_p + h_q)).
 
-    Each term must be symmetric in p and q. `left` and `right` both need a gradient, or neither.
+    Each row of `left` is [u, h, 1], and `weights` is symmetric.
     """
     strip = torch.arange(len(weights), device=weights.device) // math.ceil(len(weights) / _STRIPS)
-    counted = weights * (1 + (strip[:, None] - strip).sign())
-    out: Tensor = _SelfSums.apply(left, right, scale, counted)
+    strip = strip.to(weights.dtype)
+    out: Tensor = _SelfSums.apply(left, scale, weights * (strip[:, None] - strip).sign_().add_(1))
     return out
 
 

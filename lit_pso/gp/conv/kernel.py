@@ -93,7 +93,7 @@ class ConvolutionalKernel(Kernel):
         patches = self.patches(x)
         if not self.spherical:
             return patches, patches.new_zeros(*patches.shape[:2], 1)
-        norms = (patches.square().sum(-1, keepdim=True) + _FLAT).sqrt()
+        norms = (_squared_norms(patches) + _FLAT).sqrt()
         return patches / norms, norms.log()
 
     def draw_points(self, x: Tensor, count: int) -> Tensor:
@@ -156,21 +156,25 @@ class ConvolutionalKernel(Kernel):
     def _left(self, x: Tensor) -> Tensor:
         """Patches u with factors a, as [u, -|u|^2 / 2, 1, log a]. No parameter enters."""
         patches, log_amplitudes = self.embed(x)
-        halves = -patches.square().sum(-1, keepdim=True) / 2
+        halves = -_squared_norms(patches) / 2
         return torch.cat([patches, halves, torch.ones_like(halves), log_amplitudes], -1)
 
     def _right(self, patches: Tensor) -> Tensor:
         """The rows whose products with `_left` are log2 of a exp(-|u - z|^2 / (2 l^2))."""
-        halves = -patches.square().sum(-1, keepdim=True) / 2
+        halves = -_squared_norms(patches) / 2
         ones = torch.ones_like(halves)
         scaled = self._precision * torch.cat([patches, ones, halves], -1)
         return _LOG2_E * torch.cat([scaled, ones], -1)
 
     def _variance(self, x: Tensor, weights: Tensor) -> Tensor:
         patches, log_amplitudes = self.embed(x)
-        own = -patches.square().sum(-1, keepdim=True) / 2
+        own = -_squared_norms(patches) / 2
         if self.spherical:
             own = own + log_amplitudes / self._precision
-        ones = torch.ones_like(own)
-        left, right = torch.cat([patches, own, ones], -1), torch.cat([patches, ones, own], -1)
-        return fused.self_sums(left, right, _LOG2_E * self._precision, weights)
+        left = torch.cat([patches, own, torch.ones_like(own)], -1)
+        return fused.self_sums(left, _LOG2_E * self._precision, weights)
+
+
+def _squared_norms(rows: Tensor) -> Tensor:
+    """Unlike a square and a sum, this makes no tensor as large as the rows."""
+    return torch.linalg.vector_norm(rows, dim=-1, keepdim=True).square()

@@ -47,7 +47,7 @@ class NormalEquations(NamedTuple):
         return torch.stack([times_inverse_root(eye, part).to(self.gram) for part in own])
 
     @without_autocast
-    def mean(self, noise: float, start: Tensor, tolerance: float = 0.01) -> Tensor:
+    def mean(self, noise: float, start: Tensor, tolerance: float = 0.005) -> Tensor:
         """Solve (F F' + s2 I) m = F y from a first guess, to a relative residual of `tolerance`."""
         own = (block for block, s, t in self._blocks() if s == t)
         inverses = [torch.cholesky_inverse(cholesky(block, noise)) for block in own]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize, unfold
+from torch.nn.functional import normalize
 
 from lit_pso.errors import UserError, require_positive
 
@@ -73,7 +73,8 @@ class Patches(nn.Module):
 
     def _cut(self, images: Tensor) -> Tensor:
         images = images.reshape(-1, *self.image_shape)
-        patches = unfold(images, self.size, stride=self.stride).mT.contiguous()
+        windows = images.unfold(2, self.size, self.stride).unfold(3, self.size, self.stride)
+        patches = windows.permute(0, 2, 3, 1, 4, 5).reshape(len(images), self.count, self.features)
         if not self.normalise:
             return patches
         centred = patches - patches.mean(-1, keepdim=True)
