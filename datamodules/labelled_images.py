@@ -1,6 +1,7 @@
 """Datamodules for images with a class each."""
 
 import functools
+import logging
 import zlib
 from abc import abstractmethod
 from pathlib import Path
@@ -15,6 +16,8 @@ from lit_pso.data.datamodule import Split
 from lit_pso.data.images import Pictures, read_images
 from lit_pso.data.splitting import split_rows
 from lit_pso.errors import UserError, require_positive
+
+log = logging.getLogger("lit_pso.images")
 
 
 class LabelledImages(InMemoryDataModule):
@@ -59,6 +62,7 @@ class LabelledImages(InMemoryDataModule):
                 f"The images have {len(classes)} classes. Give two or more, with several images in "
                 "each: a folder for each class, or an array y beside X."
             )
+        log.info(f"Found {len(classes)} classes: {', '.join(classes[:20])}.")
         shape = list(self._pictures.pixels.shape[1:])
         return Schema([], [Column("label", classes)], image_shape=shape)
 
@@ -84,6 +88,7 @@ class LabelledImages(InMemoryDataModule):
     @functools.cached_property
     def _shares(self) -> dict[str, torch.Tensor]:
         hashes = np.array([zlib.crc32(image) for image in self._pictures.pixels.numpy()])
+        self.require_same_rows(hashes)
         return split_rows(hashes, *self.fractions, self.seed)
 
     def _encode(self, pictures: Pictures) -> Batch:
@@ -115,10 +120,20 @@ class Images(LabelledImages):
             self.fractions = self.fractions[0], 0.0
 
     def read(self) -> Pictures:
-        return read_images(self.path, self._schema.image_shape if self._schema else ())
+        return self._labelled(self.path, self._schema.image_shape if self._schema else [])
 
     def read_test(self) -> Pictures | None:
-        return read_images(self.test_path, self.schema.image_shape) if self.test_path else None
+        return self._labelled(self.test_path, self.schema.image_shape) if self.test_path else None
+
+    @staticmethod
+    def _labelled(path: Path, shape: list[int]) -> Pictures:
+        pictures = read_images(path, shape)
+        if odd := next((name for name in pictures.files or () if name.count("/") != 1), None):
+            raise UserError(
+                f"{path / odd} is not directly inside a class's folder. Lay the images out as "
+                "CLASS/IMAGE, and give separate test images with --data.test_path."
+            )
+        return pictures
 
 
 def _natural(label: str) -> tuple[int, str]:

@@ -88,7 +88,6 @@ class _Table(InMemoryDataModule):
         self._fractions = 0 if val_path else val_fraction, 0 if test_path else test_fraction
         self._drop = missing == "drop"
         self._format = Format(separator, decimal, header, encoding)
-        self._fingerprints: dict[str, int] = {}
         self._shares: dict[str, Batch] = {}
 
     @abstractmethod
@@ -124,12 +123,6 @@ class _Table(InMemoryDataModule):
     def read_input(self, path: Path, keep: list[str | int]) -> tuple[Batch, pd.DataFrame]:
         return read_input(path, self._format, self.schema, keep, self._drop)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"fingerprints": self._fingerprints}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._fingerprints = state_dict["fingerprints"] | self._fingerprints
-
     def _divide(self, sheet: Sheet, schema: Schema) -> dict[str, Batch]:
         rows = encode_like(sheet, schema, self._drop)
         if len(rows) < MIN_ROWS:
@@ -137,12 +130,7 @@ class _Table(InMemoryDataModule):
                 f"{self.path} has too few rows: {len(rows)} usable, and a fit needs {MIN_ROWS}."
             )
         hashes = row_hashes(rows)
-        fingerprint = int(hashes.sum() >> 1)
-        if self._fingerprints.setdefault(str(self.path.absolute()), fingerprint) != fingerprint:
-            raise UserError(
-                f"{self.path} has changed since the fit, so its split would mix up training and "
-                "held-out rows. Restore it, or pass --data.test_path or --data.val_path."
-            )
+        self.require_same_rows(hashes)
         shares = split_rows(hashes, *self._fractions, self.seed)
         return {name: rows[indices] for name, indices in shares.items()}
 

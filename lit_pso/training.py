@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.utilities import rank_zero_only
@@ -80,8 +80,9 @@ def make_trainer(
         callbacks.append(PhaseProgressBar())
     options |= {"callbacks": callbacks, "plugins": plugins}
     options.setdefault("max_epochs", -1)
+    saves = checkpointing and any(isinstance(callback, Checkpoint) for callback in callbacks)
     with quiet_lightning():
-        return Trainer(enable_checkpointing=bool(folder and checkpointing), **options)
+        return Trainer(enable_checkpointing=saves, **options)
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """What a command does to its arguments around parsing them."""
 
 import argparse
+import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ import yaml
 from lit_pso.errors import UserError
 
 _PACKAGE = Path(__file__).parents[1]
+_COLUMN_FLAGS = ("--data.columns", "--data.exclude", "--data.target", "--keep")
 
 
 def find_config(name: str) -> Path:
@@ -39,21 +42,52 @@ def _with_bases(config: Path, overlays: tuple[Path, ...] = ()) -> list[Path]:
     return [*_with_bases(base, (*overlays, base)), config]
 
 
+def _columns(flag: str, text: str) -> str:
+    """Column names as JSON. YAML would read a column called NO as false, and want brackets."""
+    if text == "null":
+        return text
+    try:
+        names = yaml.load(text, yaml.BaseLoader) if text.startswith("[") else [text]
+    except yaml.YAMLError as error:
+        raise UserError(f"{flag} takes a list such as '[a,\"b, c\"]', not {text}.") from error
+    columns = [int(name) if re.fullmatch(r"-?\d+", str(name)) else name for name in names]
+    return json.dumps(columns[0] if flag == "--data.target" and len(columns) == 1 else columns)
+
+
+def _with_nulls(flags: list[str]) -> list[str]:
+    """Turn `--model.part.inner null` into a config, the only form in which the parser takes it."""
+    words = [word for flag in flags for word in re.split("=(?=null$)", flag)]
+    result: list[str] = []
+    for word in words:
+        keys = result[-1].replace(".init_args", "").split(".") if result else []
+        if word == "null" and len(keys) > 2 and keys[0] == "--model":
+            config: Any = None
+            for key in reversed(keys[1:]):
+                config = {"init_args": {key: config}}
+            result[-1], word = "--config", json.dumps({"model": config})
+        result.append(word)
+    return result
+
+
 def early_arguments(args: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    """The flags that decide how to parse the others, and all arguments with configs resolved."""
-    resolved, remaining = [], iter(args)
+    """The flags that decide how to parse the others, and all arguments with the configs first."""
+    configs: list[str] = []
+    flags: list[str] = []
+    remaining = iter(args)
     for arg in remaining:
         flag, joined, value = arg.partition("=")
         if flag in ("--config", "-c"):
             paths = _with_bases(find_config(value if joined else next(remaining, "")))
-            resolved += [f"--config={path}" for path in paths]
+            configs += [f"--config={path}" for path in paths]
+        elif flag in _COLUMN_FLAGS:
+            flags.append(f"{flag}={_columns(flag, value if joined else next(remaining, ''))}")
         else:
-            resolved.append(arg)
+            flags.append(arg)
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config", "-c", action="append", default=[], type=Path)
     parser.add_argument("--ckpt_path", type=Path)
     parser.add_argument("--trust", default="false", type=str.lower)
-    return parser.parse_known_args(resolved)[0], resolved
+    return parser.parse_known_args(configs + flags)[0], configs + _with_nulls(flags)
 
 
 def changes(stored: Any, given: Any, flag: str) -> Iterator[str]:

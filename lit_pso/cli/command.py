@@ -23,7 +23,9 @@ class _Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Report the cause alone, without pages of usage."""
         lines = [line for line in message.splitlines() if line.strip()]
-        raise UserError("\n".join(lines[:8]) + f"\n`{self.prog} --help` lists the flags.") from ex
+        raise UserError(
+            "\n".join(lines[:2] + lines[2:][-5:]) + f"\n`{self.prog} --help` lists the flags."
+        ) from ex
 
 
 class Command(LightningCLI):
@@ -70,6 +72,7 @@ class Command(LightningCLI):
         parser.add_argument(
             "--base", type=str | None, help="In a config: the one that it overlays."
         )
+        parser.add_argument("--name", type=str, default="run", help="Names the folder of the runs.")
         parser.add_argument("--ckpt_path", type=Path | None, help="The checkpoint to start from.")
         parser.add_argument(
             "--trust",

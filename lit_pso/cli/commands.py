@@ -39,7 +39,6 @@ class Fit(Command):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)
-        parser.add_argument("--name", type=str, default="run", help="Names the folder of the runs.")
         parser.set_defaults({"trainer.default_root_dir": "runs"})
 
     def stored_config(self) -> dict[str, Any]:
@@ -193,6 +192,8 @@ def _output(command: Command, *inputs: Path) -> Path:
     output: Path | None = command.config.output
     if output is None:
         raise UserError("Name the file to write with --output FILE.")
+    if output.is_dir():
+        raise UserError(f"--output {output} is a folder. Name a file.")
     data = (command.settings.get("data") or {}).get("init_args", {}).values()
     read = [command.ckpt_path, *inputs, *(value for value in data if isinstance(value, str))]
     if any(Path(file).resolve() == output.resolve() for file in read if file):

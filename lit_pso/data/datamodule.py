@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
+import numpy as np
 import pandas as pd
 import torch
 from lightning.pytorch import LightningDataModule
@@ -15,7 +16,7 @@ from lit_pso.data.batches import EvaluationBatches, Round, Scheduled, placement,
 from lit_pso.data.schema import Schema
 from lit_pso.data.tables.encoding import read_input
 from lit_pso.data.tables.reading import Format
-from lit_pso.errors import require_positive
+from lit_pso.errors import UserError, require_positive
 from lit_pso.seeding import generator
 from lit_pso.spec import Recorded, Spec, describe
 
@@ -49,6 +50,7 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
         require_positive(batch_size=batch_size, eval_batch_size=eval_batch_size)
         self.batch_size, self.eval_batch_size, self.seed = batch_size, eval_batch_size, seed
         self._schema: Schema | None = None
+        self._fingerprint: int | None = None
         self._splits: dict[Split, Batch] = {}
 
     @abstractmethod
@@ -72,6 +74,22 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
         path = Path(path).expanduser()
         self.arguments[argument] = path.absolute()
         return path
+
+    def require_same_rows(self, hashes: np.ndarray) -> None:
+        """Refuse to split other rows than the fit did: training rows would turn up as held out."""
+        self.load_state_dict({"fingerprint": int(hashes.sum() >> 1)})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"fingerprint": self._fingerprint}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        known = {self._fingerprint, state_dict["fingerprint"]} - {None}
+        if len(known) > 1:
+            raise UserError(
+                "The data has changed since the fit, so its split would mix up training and "
+                "held-out rows. Restore it, or score other data with --data.test_path."
+            )
+        self._fingerprint = next(iter(known), None)
 
     def spec(self) -> Spec | None:
         """What a checkpoint holds to make this datamodule again."""

@@ -1,5 +1,6 @@
 """Reading a user's images: an npz file, or a folder of image files."""
 
+import os
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -66,7 +67,7 @@ def _archive(path: Path) -> Pictures:
     _check_size(path, *x.shape[2:])
     if not (x.min() >= 0 and x.max() <= 255):
         raise UserError(f"{path}: pixels must run from 0 to 1, or 0 to 255, with no NaN.")
-    if x.dtype != np.uint8:
+    if x.dtype != np.uint8 or x.max() <= 1:
         x = np.rint(x * (255.0 if x.max() <= 1 else 1.0)).astype(np.uint8)
     if y is not None and y.size != len(x):
         raise UserError(f"{path}: y has shape {y.shape}, but needs a label for each of {len(x)}.")
@@ -76,7 +77,8 @@ def _archive(path: Path) -> Pictures:
 
 def _files(path: Path, shape: Sequence[int]) -> Pictures:
     root = path if path.is_dir() else path.parent
-    found = sorted(path.rglob("*")) if path.is_dir() else [path]
+    walk = os.walk(path, followlinks=True)
+    found = sorted(Path(folder, name) for folder, _, files in walk for name in files) or [path]
     names = [file.relative_to(root) for file in found if file.suffix.lower() in _ENDINGS]
     names = [name for name in names if not any(part.startswith(".") for part in name.parts)]
     if not names:
@@ -102,6 +104,8 @@ def _pixels(file: Path) -> np.ndarray:
             _check_size(file, *image.size)
             if image.mode.startswith(("I", "F")):
                 raise UserError(f"{file} has more than 8 bits a channel. Save it with 8.")
-            return np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
+            upright = ImageOps.exif_transpose(image).convert("RGBA")
+            on_white = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright)
+            return np.asarray(on_white.convert("RGB"))
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise UserError(f"Cannot read the image {file}: {error}") from error

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from lit_pso.data.batch import Batch
+from lit_pso.data.batch import Batch, as_tensor
 from lit_pso.data.datamodule import InMemoryDataModule, Split
 from lit_pso.data.schema import Column, Schema
 from lit_pso.data.splitting import row_hashes, split_rows
@@ -62,7 +61,7 @@ class TensorData(InMemoryDataModule):
 
 
 def _finite(name: str, values: Any) -> Tensor:
-    tensor = torch.asarray(values, device="cpu", copy=True, requires_grad=False)
+    tensor = as_tensor(values).detach().to("cpu", copy=True)
     if not (finite := tensor.isfinite()).all():
         raise UserError(f"{name} has NaN or infinity at index {(~finite).nonzero()[0].tolist()}.")
     return tensor

@@ -10,7 +10,8 @@ from linear_operator.operators import CholLinearOperator, TriangularLinearOperat
 from torch import Tensor, nn
 
 from lit_pso.errors import UserError
-from lit_pso.gp.linalg import log_determinant, without_autocast
+from lit_pso.gp.linalg import log_determinant
+from lit_pso.precision import without_autocast
 
 __all__ = ["BlockVariationalDistribution", "Covariance", "Projection"]
 

@@ -9,13 +9,8 @@ from gpytorch.models import ApproximateGP
 from torch import Tensor
 
 from lit_pso.gp.blocks import Block, BlockVariationalDistribution, Projection
-from lit_pso.gp.linalg import (
-    add_diagonal,
-    cholesky,
-    log_determinant,
-    times_inverse_root,
-    without_autocast,
-)
+from lit_pso.gp.linalg import add_diagonal, cholesky, log_determinant, times_inverse_root
+from lit_pso.precision import without_autocast
 
 __all__ = ["Statistics", "collapsed_bound", "fit_closed_form"]
 

@@ -1,9 +1,5 @@
 """The dense linear algebra under the GPs: always direct, and never in half precision."""
 
-import functools
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
-
 import torch
 from torch import Tensor
 
@@ -11,22 +7,8 @@ from lit_pso.errors import UserError
 
 __all__: list[str] = []
 
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
-
 # The extra jitters to try in turn, as fractions of the mean diagonal entry.
 _RESCUES = (1e-8, 1e-6, 1e-4, 1e-2)
-
-
-def without_autocast(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Switch autocast off inside a function, as triangular solves fail in half precision."""
-
-    @functools.wraps(function)
-    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            return function(*args, **kwargs)
-
-    return wrapper
 
 
 def add_diagonal(matrix: Tensor, value: Tensor | float) -> Tensor:

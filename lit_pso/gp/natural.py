@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from lit_pso.gp.blocks import BlockVariationalDistribution
-from lit_pso.gp.linalg import add_diagonal, times_inverse_root, without_autocast
+from lit_pso.gp.linalg import add_diagonal, times_inverse_root
+from lit_pso.precision import without_autocast
 
 __all__ = ["NaturalGradient"]
 

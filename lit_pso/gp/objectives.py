@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from lit_pso.gp.closed_form import centred, residual_penalty
-from lit_pso.gp.linalg import add_diagonal, cholesky, log_determinant, without_autocast
+from lit_pso.gp.linalg import add_diagonal, cholesky, log_determinant
+from lit_pso.precision import without_autocast
 
 __all__ = ["exact_evidence", "gaussian_elbo"]
 

@@ -9,7 +9,8 @@ from sklearn.cluster import KMeans
 from torch import Tensor
 
 from lit_pso.errors import require_positive
-from lit_pso.gp.linalg import cholesky, solve_lower, without_autocast
+from lit_pso.gp.linalg import cholesky, solve_lower
+from lit_pso.precision import without_autocast
 
 __all__ = ["GreedyVariancePlacement", "KMeansPlacement", "Placement"]
 

@@ -7,7 +7,8 @@ from gpytorch.kernels import Kernel
 from gpytorch.models import ApproximateGP
 from torch import Tensor
 
-from lit_pso.gp.linalg import cholesky, without_autocast
+from lit_pso.gp.linalg import cholesky
+from lit_pso.precision import without_autocast
 from lit_pso.spectral import nystrom, top_eigenpairs
 
 __all__ = ["sample_posterior", "sample_prior"]

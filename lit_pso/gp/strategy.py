@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from lit_pso.errors import UserError
 from lit_pso.gp.blocks import BlockVariationalDistribution, Projection
-from lit_pso.gp.linalg import cholesky, solve_lower, without_autocast
+from lit_pso.gp.linalg import cholesky, solve_lower
+from lit_pso.precision import without_autocast
 
 __all__ = ["SolveVariationalStrategy"]
 

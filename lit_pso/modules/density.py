@@ -14,6 +14,7 @@ from torchmetrics import Metric
 
 from lit_pso import pso
 from lit_pso.data import Batch, Schema
+from lit_pso.data.batch import as_tensor
 from lit_pso.data.scaling import DensityScaling
 from lit_pso.errors import UserError, require_positive
 from lit_pso.metrics import LSQR, EffectiveSampleSize, LogLikelihood, LogNormaliser, RowMean
@@ -102,7 +103,7 @@ class Density(PhasedModule):
 
         They come in float64 for float64 points, and otherwise in the model's precision.
         """
-        x = x.to(self.device) if isinstance(x, Tensor) else torch.tensor(x, device=self.device)
+        x = as_tensor(x).to(self.device)
         if x.shape[-1:] != (self.schema.features,):
             names = ", ".join(self.schema.feature_names)
             raise UserError(f"Expected points with the columns {names}, not {tuple(x.shape)}.")
@@ -133,7 +134,7 @@ class Density(PhasedModule):
         train, val = self.scaled(self.data.split("train").x), self.scaled(self.data.split("val").x)
         together = min(len(train), self.data.batch_size * self.trainer.world_size)
         steps = min(self.steps, math.ceil(self.epochs * len(train) / together))
-        tilt, optimizer = self.density.tilt, self._make_optimizer(self.pushed.parameters())
+        tilt, optimizer = self.density.tilt, self._optimizer_of_surface()
         jitter = self.smoothing * len(train) ** (-2 / (self.schema.features + 4))
         averages, weights = (_floats(net) for net in (tilt.surface, self.pushed))
         average = get_ema_multi_avg_fn(max(0, 1 - 1 / (_AVERAGED * steps)))
@@ -204,6 +205,15 @@ class Density(PhasedModule):
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
         self._blocks = {}
+
+    def _optimizer_of_surface(self) -> torch.optim.Optimizer:
+        try:
+            optimizer = self._make_optimizer(self.pushed.parameters())
+        except ValueError as error:
+            raise UserError(f"--model.optimizer: {error}") from error
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise UserError("--model.optimizer: LBFGS needs a loss's value, and PSO has none.")
+        return optimizer
 
     def _push(self, up: Tensor, index: int, jitter: float) -> Tensor:
         size = self.data.batch_size * self.down_per_up

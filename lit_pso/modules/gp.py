@@ -12,6 +12,7 @@ from torch.optim import Adam, Optimizer
 
 from lit_pso import gp
 from lit_pso.data import Batch, Schema, Standardiser
+from lit_pso.data.batch import as_tensor
 from lit_pso.errors import UserError, require_positive
 from lit_pso.gp import KMeansPlacement
 from lit_pso.gp.blocks import Covariance, covariance_kinds
@@ -134,7 +135,7 @@ class GPModule(PhasedModule):
 
     def scaled(self, x: Tensor | ArrayLike) -> Tensor:
         """(N, features) inputs in the coordinates that `gp` works in."""
-        x = x.to(self.device) if isinstance(x, Tensor) else torch.tensor(x, device=self.device)
+        x = as_tensor(x).to(self.device)
         if x.shape[1:] != (self.schema.features,):
             names = ", ".join(self.schema.feature_names)
             raise UserError(f"Expected rows with the columns {names}, not {tuple(x.shape)}.")

@@ -185,6 +185,13 @@ class PhasedModule(BaseModule):
         progress = self.progress
         phase.state.update(progress.phase_state)
         progress.phase_state = phase.state
+        rows = (phase.batch_size or self.data.batch_size) * self.trainer.world_size
+        if phase.ordered and progress.step and rows != progress.rows_per_step:
+            raise UserError(
+                f"The {phase.name} phase stopped partway, at {progress.rows_per_step} "
+                "rows a step. To go on, --data.batch_size times --trainer.devices must equal that."
+            )
+        progress.rows_per_step = rows
         if progress.step == 0:
             if phase.score is None and self.score is not None:
                 progress.record(phase, self.score, self)

@@ -16,6 +16,7 @@ class Progress:
         seed: The root of the fit's random streams.
         phase: The index of the current phase.
         step: Steps done in it.
+        rows_per_step: The rows in each of those steps, on all devices together.
         finished: Whether the last phase has ended.
         metrics: What the last validation gave for the weights as they stand.
         best_score: The highest score of the phase's rounds so far.
@@ -28,6 +29,7 @@ class Progress:
     seed: int = 0
     phase: int = 0
     step: int = 0
+    rows_per_step: int = 0
     finished: bool = False
     metrics: dict[str, float] = field(default_factory=dict)
     best_score: float | None = None

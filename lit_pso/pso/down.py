@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_pso.phase import Phase
+from lit_pso.precision import without_autocast
 
 
 class DownDensity(nn.Module, ABC):
@@ -93,11 +94,13 @@ class Gaussian(DownDensity):
         self.register_buffer("mean", torch.zeros(features))
         self.register_buffer("root", spread * torch.eye(features))
 
+    @without_autocast
     def log_prob(self, x: Tensor) -> Tensor:
         white = torch.linalg.solve_triangular(self.root.T, x - self.mean, upper=True, left=False)
         log_scale = self.root.diagonal().log().sum() + self.features * math.log(2 * math.pi) / 2
         return -white.square().sum(-1) / 2 - log_scale
 
+    @without_autocast
     def sample(self, count: int) -> Tensor:
         return self.mean + self.mean.new_empty(count, self.features).normal_() @ self.root.T
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lit_pso.errors import require_positive
 from lit_pso.phase import Phase
+from lit_pso.precision import without_autocast
 from lit_pso.pso.down import DownDensity
 from lit_pso.pso.zuko_import import zuko
 
@@ -60,11 +61,13 @@ class Flow(DownDensity):
             activation=torch.nn.SiLU,
         ).transform
 
+    @without_autocast
     def log_prob(self, x: Tensor) -> Tensor:
         mapped = [self.transform().call_and_ladj(rows) for rows in x.split(_CHUNK)]
         z, log_det = map(torch.cat, zip(*mapped, strict=True))
         return log_det - (z.square() + math.log(2 * math.pi)).sum(-1) / 2
 
+    @without_autocast
     @torch.no_grad()
     def sample(self, count: int) -> Tensor:
         z = next(self.parameters()).new_empty(count, self.features).normal_()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lit_pso.errors import require_positive
 from lit_pso.phase import Phase
+from lit_pso.precision import without_autocast
 from lit_pso.pso.down import DownDensity
 from lit_pso.pso.stacking import stacking_weights
 
@@ -37,6 +38,7 @@ class _Components(NamedTuple):
             white = torch.addmm(shift, rows, matrix).unflatten(1, (d, count))
             yield rows, offset - white.square().sum(1) / 2
 
+    @without_autocast
     def log_prob(self, x: Tensor) -> Tensor:
         return torch.cat([joint.logsumexp(1) for _, joint in self.log_joint(x)])
 
@@ -49,6 +51,7 @@ def _seed_components(x: Tensor, count: int) -> _Components:
     return _Components(x.new_full((count,), -math.log(count)), mean, whitening.repeat(count, 1, 1))
 
 
+@without_autocast
 def _improve(components: _Components, x: Tensor) -> _Components:
     """One EM iteration. Covariances are shrunk towards their average, most where rows are few."""
     count, d = components.mean.shape
@@ -101,6 +104,7 @@ class GaussianMixture(DownDensity):
     def log_prob(self, x: Tensor) -> Tensor:
         return _Components(self.log_weight, self.mean, self.whitening).log_prob(x)
 
+    @without_autocast
     def sample(self, count: int) -> Tensor:
         chosen = torch.multinomial(self.log_weight.exp(), count, replacement=True)
         noise = self.mean.new_empty(count, 1, self.features).normal_()

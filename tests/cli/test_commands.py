@@ -51,7 +51,10 @@ def test_a_checkpoint_alone_is_enough(cli, cli_error, fit_args, table, tmp_path,
     frame = pd.read_csv(table, dtype={"id": str})
     frame[:500].to_csv("mine.csv", index=False)
     assert "has changed since the fit" in cli_error("test", "--ckpt_path", "model.ckpt")
-    (tmp_path / "mine.csv").unlink()
+    shutil.move("mine.csv", "other.csv")
+    assert "has changed" in cli_error(
+        "test", "--ckpt_path", "model.ckpt", "--data.path", "other.csv"
+    )
 
     frame.iloc[:, ::-1].assign(extra="x").to_csv("new.csv", index=False, sep=";", decimal=",")
     files = ["--input", "new.csv", "--output", "scores.csv", "--keep", "[id]"]
@@ -112,3 +115,20 @@ def test_a_replaced_part_does_not_inherit_the_default_parts_settings(cli, fit_ar
     cli(*fit_args(tmp_path, "--model.optimizer", "SGD", "--trainer.max_steps", 1))
     model = lit_pso.load(tmp_path / "density/version_0/checkpoints/best.ckpt")
     assert model.arguments["optimizer"](model.parameters()).defaults["weight_decay"] == 0
+
+
+def test_flags_win_wherever_they_stand_and_read_as_meant(cli, fit_args, tmp_path):
+    command, *usual = fit_args(tmp_path, "--trainer.max_steps", 1, "--model.down.flow", "null")
+    cli(command, "--name", "mine", "--data.columns", "y", *usual)
+    run = tmp_path / "mine/version_0"
+    model = lit_pso.load(run / "checkpoints/best.ckpt")
+    assert (model.schema.feature_names, len(model.density.down.parts)) == (["y"], 2)
+    cli("test", "--config", run / "config.yaml", "--ckpt_path", run / "checkpoints/best.ckpt")
+
+
+def test_mixed_precision_leaves_the_down_density_alone(best):
+    down = lit_pso.load(best).density.down
+    x = down.sample(100)
+    with torch.autocast("cpu"):
+        mixed = down.log_prob(x)
+    assert torch.equal(mixed, down.log_prob(x))

@@ -14,6 +14,8 @@ import lit_pso
         (["--data.exclude", "[idd]"], "Did you mean 'id'?"),
         (["--data.val_fraction", 0], "--data.val_fraction"),
         (["--data.batch_size", 0], "batch_size is 0"),
+        (["--data.exclude", "[NO]"], "no column 'NO'"),
+        (["--model.optimizer", "LBFGS"], "LBFGS"),
         (["--data.pth", "x"], "pth"),
         (["--model.steps", "many"], "steps"),
         (["--model.surface.depth", 0], "depth is 0"),

@@ -125,6 +125,8 @@ def test_an_archive_and_a_folder_give_the_same_images(tmp_path, channels):
         assert other.schema == first.schema
         torch.testing.assert_close(vars(other.split("val")), vars(first.split("val")))
 
+    with pytest.raises(UserError, match="not directly inside a class's folder"):
+        Images(tmp_path).split("train")
     Image.new("L", (5, 5)).save(tmp_path / "folder/2/odd.png")
     with pytest.raises(UserError, match=r"odd.png is 5 x 5"):
         Images(tmp_path / "folder").split("train")

@@ -39,7 +39,7 @@ def checkpoint(root, name="best"):
 
 
 @pytest.mark.parametrize("recipe", [RECIPE, DEEP], ids=["closed form", "deep"])
-def test_it_fits_grey_images_predicts_and_resumes(cli, stripes, tmp_path, recipe):
+def test_it_fits_grey_images_predicts_and_resumes(cli, cli_error, stripes, tmp_path, recipe):
     cli(*fit_args(recipe, stripes, tmp_path))
     best, metrics, table = checkpoint(tmp_path), tmp_path / "m.json", tmp_path / "p.csv"
     tags = EventAccumulator(str(best.parents[1])).Reload().Tags()["images"]
@@ -58,6 +58,9 @@ def test_it_fits_grey_images_predicts_and_resumes(cli, stripes, tmp_path, recipe
 
     broken = tmp_path / "broken"
     cli(*fit_args(recipe, stripes, broken, "--trainer.max_steps", 12, "--trainer.callbacks", "[]"))
+    if recipe is RECIPE:
+        other = "--ckpt_path", checkpoint(broken, "last"), "--data.batch_size", 7
+        assert "--data.batch_size" in cli_error("fit", *other)
     cli("fit", "--ckpt_path", checkpoint(broken, "last"))
     resumed = lit_pso.load(checkpoint(broken)).state_dict()
     torch.testing.assert_close(resumed, model.state_dict(), atol=0, rtol=0)

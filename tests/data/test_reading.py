@@ -28,6 +28,8 @@ SAVED_AS = {
     "blank lines": "\n" + CSV.replace("\n", "\n\n") + ",,\n",
     "title": "Measurements of 2024\n\n" + CSV,
     "padded title": "Measurements,,\n,,\n" + CSV,
+    "title with a comma": "Wines, spring\n" + CSV,
+    "header as numpy writes it": "# " + CSV,
     "separator hint": "sep=;\n" + CSV.replace(",", ";"),
     "comments": "# a, b, c\n" + CSV,
     "trailing separator": CSV.replace("\n", ",\n"),
@@ -102,6 +104,7 @@ def with_cell(cell):
         ("\n".join([HEADER, *LINES[:5]]), "too few rows: 5"),
         ("\n".join([HEADER, *LINES[:2] * 20]), "too few rows"),
         (CSV + "Total,1.5,2", "row 32 is a total"),
+        (FRAME.to_csv(index_label="id").replace("\n3,", ",x\n3,"), "row 4 has more fields"),
         (HEADER, "no rows"),
         ("\n\n", "is empty"),
         (CSV.replace("b c", "a"), "2 columns named 'a'"),
@@ -109,7 +112,7 @@ def with_cell(cell):
         (CSV.encode("utf-16"), "--data.encoding"),
         (FRAME.assign(e="x").to_csv(index=False), r"'e' holds text.*--data.exclude '\[e\]'"),
     ],
-    ids=range(19),
+    ids=range(20),
 )
 def test_a_bad_or_ambiguous_file_is_refused_with_its_cause(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
@@ -134,6 +137,18 @@ def test_dropped_rows_are_counted_and_keep_their_place(tmp_path, caplog):
 
 def test_a_bad_cell_in_an_unused_column_does_not_matter(tmp_path):
     assert table(tmp_path, with_cell("oops"), exclude=["B C"]).schema.feature_names == ["a", "d"]
+
+
+@pytest.mark.parametrize("above", ["RI Na", "# RI Na", "Glass from the spring batch\nRI Na"])
+def test_a_header_is_found_between_spaces(tmp_path, above):
+    text = above + "\n" + FRAME.iloc[:, :2].to_csv(sep=" ", index=False, header=False)
+    assert table(tmp_path, text).schema.feature_names == ["RI", "Na"]
+
+
+def test_our_own_output_is_read_back_when_columns_have_no_names(tmp_path):
+    data = table(tmp_path, SAVED_AS["no header"], exclude=[0])
+    write_csv(FRAME.iloc[:, 1:].set_axis(data.schema.feature_names, axis=1), tmp_path / "out.csv")
+    np.testing.assert_array_equal(data.read_input(tmp_path / "out.csv", [])[0].x, FRAME.iloc[:, 1:])
 
 
 def test_columns_go_by_name_or_by_position(tmp_path):

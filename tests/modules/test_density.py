@@ -64,7 +64,7 @@ def test_the_surface_finds_the_true_density_and_its_samples(trained):
 def test_log_prob_is_differentiable_and_takes_arrays(trained):
     model, x = copy.deepcopy(trained[0]).double().eval(), banana(4).requires_grad_()
     assert torch.autograd.gradcheck(lambda z: model.log_prob(z * SCALES), x / SCALES, atol=1e-4)
-    assert torch.equal(model.log_prob(x.detach().numpy()), model.log_prob(x))
+    assert torch.equal(model.log_prob(x.tolist()), model.log_prob(x))
     assert model.log_prob([np.nan, 0.0]).isnan()
     with pytest.raises(UserError, match="columns x0, x1"):
         model.log_prob(torch.zeros(3, 5))

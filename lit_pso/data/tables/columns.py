@@ -1,5 +1,6 @@
 """Finding columns: by what the user calls them, and again in a file that came after the fit."""
 
+import dataclasses
 import difflib
 import logging
 import unicodedata
@@ -60,6 +61,16 @@ def choose_inputs(
 
 def _are_positions(names: Sequence[str]) -> bool:
     return not names or ("0" in names[:2] and all(name.isdigit() or name == "y" for name in names))
+
+
+def with_own_header(sheet: Sheet, schema: Schema) -> Sheet:
+    """See the header of our own output, whose names are numbers if the training file had none."""
+    names = [column.name for column in schema.inputs]
+    if sheet.has_header or len(sheet.cells) < 2 or list(sheet.cells.iloc[0]) != names:
+        return sheet
+    if all(cell.isdigit() for cell in sheet.cells.iloc[1]):
+        return sheet
+    return dataclasses.replace(sheet, cells=sheet.cells.iloc[1:], names=names, has_header=True)
 
 
 def locate(sheet: Sheet, schema: Schema, columns: Sequence[Column]) -> list[int]:

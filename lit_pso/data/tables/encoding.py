@@ -11,7 +11,7 @@ import torch
 
 from lit_pso.data.batch import Batch
 from lit_pso.data.schema import Column, Schema
-from lit_pso.data.tables.columns import find_column, locate
+from lit_pso.data.tables.columns import find_column, locate, with_own_header
 from lit_pso.data.tables.layout import SAMPLE_ROWS, is_missing, is_number
 from lit_pso.data.tables.reading import Format, Sheet, read_sheet
 from lit_pso.errors import UserError
@@ -54,7 +54,7 @@ def find_categories(sheet: Sheet, position: int, remedy: str) -> list[str]:
 
 def encode_like(sheet: Sheet, schema: Schema, drop: bool) -> Batch:
     """A sheet's usable rows, as the schema's inputs and targets."""
-    columns = [*schema.inputs, *schema.targets]
+    sheet, columns = with_own_header(sheet, schema), [*schema.inputs, *schema.targets]
     placed = list(zip(locate(sheet, schema, columns), columns, strict=True))
     rows = _encode(sheet, placed[: len(schema.inputs)], placed[len(schema.inputs) :], drop)
     return Batch(rows.x, rows.y)
@@ -64,7 +64,9 @@ def read_input(
     path: Path, form: Format, schema: Schema, keep: Sequence[str | int], drop: bool
 ) -> tuple[Batch, pd.DataFrame]:
     """The usable rows of a file to predict for, and the `keep` columns of all its rows."""
-    sheet = read_sheet(path, form)
+    sheet = with_own_header(read_sheet(path, form), schema)
+    if blank := sheet.cells.index[-1] - sheet.cells.index[0] + 1 - len(sheet.cells):
+        log.warning(f"{path}: {blank:,} blank rows get no row in the output. See --keep.")
     kept = [find_column(sheet, name, "--keep") for name in keep]
     copied = sheet.cells.iloc[:, kept].set_axis([sheet.names[i] for i in kept], axis=1)
     placed = list(zip(locate(sheet, schema, schema.inputs), schema.inputs, strict=True))

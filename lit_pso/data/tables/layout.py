@@ -62,6 +62,20 @@ def find_decimal(cells: pd.DataFrame, source: str) -> str:
     return ","
 
 
+def uncomment_header(cells: pd.DataFrame) -> pd.DataFrame:
+    """Take the # off a comment that names every column just above numbers, as numpy writes one."""
+    comments = int(cells.iloc[:SAMPLE_ROWS, 0].str.startswith("#").cummin().sum())
+    if not 0 < comments < len(cells):
+        return cells
+    last, below = ([cell for cell in cells.iloc[row] if cell] for row in (comments - 1, comments))
+    names = [name for name in [last[0].lstrip("# "), *last[1:]] if name]
+    if len(names) != len(below) or not is_number(cells.iloc[comments]).any():
+        return cells
+    cells = cells.iloc[comments - 1 :].copy()
+    cells.iloc[0] = names + [""] * (cells.shape[1] - len(names))
+    return cells
+
+
 def find_start(cells: pd.DataFrame, header: bool | None, source: str) -> tuple[int, bool]:
     """The position of the table's first row, below any title, and whether that row is a header.
 
@@ -74,12 +88,17 @@ def find_start(cells: pd.DataFrame, header: bool | None, source: str) -> tuple[i
     numeric = numbers.iloc[below].sum() > words.iloc[below].sum()
     width = Counter(filled.iloc[below].sum(axis=1)).most_common(1)[0][0]
 
+    def is_header(row: int) -> bool:
+        return bool(words.iloc[row][numeric].any() and not numbers.iloc[row][numeric].any())
+
     def is_title(row: int) -> bool:
         count = filled.iloc[row].sum()
         if count == width - 1 and cells.shape[1] > 1 and not filled.iat[row, 0]:
             return False  # The header of a table that was saved with its index.
-        if width == 1 and row + 1 < len(sample) and numeric.any():
-            return bool(words.iat[row, 0] and words.iat[row + 1, 0])
+        above_header = row + 1 < len(sample) and is_header(row + 1) and words.iat[row, 0]
+        # Two rows of words that both span the table could also be names and their units.
+        if above_header and filled.iloc[row + 1].sum() == width and (width == 1 or count != width):
+            return True
         short = count < max(min(2, width), width - 1)
         return bool(words.iat[row, 0] and short) or sample.iat[row, 0].startswith("# ")
 
@@ -87,7 +106,7 @@ def find_start(cells: pd.DataFrame, header: bool | None, source: str) -> tuple[i
     if header is not None:
         return start, header
     first, named = sample.iloc[start], numeric & filled.iloc[start]
-    if not numeric.any() or (named.any() and words.iloc[start][named].all()):
+    if not numeric.any() or is_header(start):
         return start, True
     labels = list(first[filled.iloc[start]])
     counting = len(labels) > 1 and labels == [str(i) for i in range(len(labels))]

@@ -150,6 +150,7 @@ def _lay_out(source: str, cells: pd.DataFrame, form: Format) -> Sheet:
         raise UserError(f"{source} is empty.")
     used = np.flatnonzero((cells != "").any())
     cells = cells.iloc[:, used[0] :]
+    cells = layout.uncomment_header(cells)
     start, has_header = layout.find_start(cells, form.header, source)
     if start:
         log.info(f"{source}: the table starts at row {cells.index[start]}; above it is a title.")
@@ -157,7 +158,8 @@ def _lay_out(source: str, cells: pd.DataFrame, form: Format) -> Sheet:
     cells = cells.iloc[start:, used[0] : used[-1] + 1]
     names = list(cells.iloc[0]) if has_header else [str(i) for i in range(cells.shape[1])]
     cells = cells.iloc[1:] if has_header else cells
-    if has_header and not names[-1] and _counts_rows(cells.iloc[:, 0]):
+    one_short = has_header and not names[-1] and (cells.iloc[:, -1] != "").all()
+    if one_short and _counts_rows(cells.iloc[:, 0]):
         names = ["", *names[:-1]]  # R leaves the row names out of the header.
     _refuse_strays(source, cells, names, has_header)
     _refuse_total(source, cells)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lit_pso.gp.conv import fused
 from lit_pso.gp.conv.patches import Patches
-from lit_pso.gp.linalg import without_autocast
+from lit_pso.precision import without_autocast
 
 _LOG2_E = 1 / math.log(2)
 _FLAT = 0.05  # Added to a patch's squared norm, so that a flat patch has a direction near zero.

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from lit_pso.gp.blocks import BlockVariationalDistribution
 from lit_pso.gp.conv.fused import product
-from lit_pso.gp.linalg import add_diagonal, cholesky, times_inverse_root, without_autocast
+from lit_pso.gp.linalg import add_diagonal, cholesky, times_inverse_root
+from lit_pso.precision import without_autocast
 
 
 class NormalEquations(NamedTuple):

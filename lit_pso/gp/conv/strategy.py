@@ -6,8 +6,9 @@ from torch import Tensor
 from lit_pso.errors import UserError
 from lit_pso.gp.blocks import Projection
 from lit_pso.gp.conv.kernel import ConvolutionalKernel
-from lit_pso.gp.linalg import cholesky, solve_lower, without_autocast
+from lit_pso.gp.linalg import cholesky, solve_lower
 from lit_pso.gp.strategy import SolveVariationalStrategy, _Factor
+from lit_pso.precision import without_autocast
 
 
 class PatchVariationalStrategy(SolveVariationalStrategy):
