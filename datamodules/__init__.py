@@ -1,22 +1,28 @@
 """Where data comes from. Configs name these by class path; `lit_pso` never imports them."""
 
+from datamodules.blurred import BlurredCIFAR10
 from datamodules.cifar10 import CIFAR10
 from datamodules.image import ImageFunction
 from datamodules.labelled_images import Images
 from datamodules.tables import ClassificationTable, RegressionTable, Table
-from datamodules.toys import Columns, RotatedColumns, Spiral, ToyDensity
+from datamodules.toys import Columns, Ring, RotatedColumns, Spiral, ToyDensity
+from datamodules.two_files import TwoImageSets, TwoTables
 from datamodules.wave import Wave
 
 __all__ = [
     "CIFAR10",
+    "BlurredCIFAR10",
     "ClassificationTable",
     "Columns",
     "ImageFunction",
     "Images",
     "RegressionTable",
+    "Ring",
     "RotatedColumns",
     "Spiral",
     "Table",
     "ToyDensity",
+    "TwoImageSets",
+    "TwoTables",
     "Wave",
 ]

@@ -2,19 +2,16 @@
 
 import functools
 import logging
-import zlib
 from abc import abstractmethod
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pandas as pd
 import torch
 
 from lit_pso.data import Batch, Column, InMemoryDataModule, Schema
 from lit_pso.data.datamodule import Split
 from lit_pso.data.images import Pictures, read_images
-from lit_pso.data.splitting import split_rows
+from lit_pso.data.splitting import row_hashes, split_rows
 from lit_pso.errors import UserError, require_positive
 
 log = logging.getLogger("lit_pso.images")
@@ -74,20 +71,13 @@ class LabelledImages(InMemoryDataModule):
             raise UserError(f"There are no {name} images. Give more, or change the fractions.")
         return self._encode(self._pictures)[chosen]
 
-    def read_input(self, path: Path, keep: list[str | int]) -> tuple[Batch, pd.DataFrame]:
-        if set(keep) - {"file"}:
-            raise UserError("Images have no columns for --keep. A folder's file names are written.")
-        pixels, _, files = read_images(path, self.schema.image_shape)
-        copied = pd.DataFrame({"file": files} if files else None, index=range(len(pixels)))
-        return Batch(pixels, row=torch.arange(len(pixels))), copied
-
     @functools.cached_property
     def _pictures(self) -> Pictures:
         return self.read()
 
     @functools.cached_property
     def _shares(self) -> dict[str, torch.Tensor]:
-        hashes = np.array([zlib.crc32(image) for image in self._pictures.pixels.numpy()])
+        hashes = row_hashes(Batch(self._pictures.pixels))
         self.require_same_rows(hashes)
         return split_rows(hashes, *self.fractions, self.seed)
 

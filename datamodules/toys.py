@@ -45,7 +45,27 @@ class ToyDensity(InMemoryDataModule):
         return Batch(x, truth=torch.cat([self.log_prob(rows) for rows in x.split(1024)]))
 
 
-class Spiral(ToyDensity):
+class _RoundGaussians(ToyDensity):
+    """An equal mixture of round Gaussians in the plane."""
+
+    features = 2
+
+    @abstractmethod
+    def components(self) -> tuple[Tensor, Tensor]:
+        """Their (K, 2) means and (K,) standard deviations."""
+
+    def sample(self, count: int, noise: torch.Generator) -> Tensor:
+        means, stds = self.components()
+        chosen = torch.randint(len(means), (count,), generator=noise)
+        return torch.normal(means[chosen], stds[chosen, None].expand(-1, 2), generator=noise)
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        means, stds = (part.to(x) for part in self.components())
+        each = -(torch.cdist(x, means) / stds).square() / 2 - (2 * math.pi * stds**2).log()
+        return each.logsumexp(1) - math.log(len(means))
+
+
+class Spiral(_RoundGaussians):
     """Two interleaved arms in the plane, each of 300 round Gaussians that widen outwards.
 
     Example:
@@ -53,23 +73,18 @@ class Spiral(ToyDensity):
         torch.Size([100, 2])
     """
 
-    features = 2
-
-    def sample(self, count: int, noise: torch.Generator) -> Tensor:
-        means, stds = self._components()
-        chosen = torch.randint(len(means), (count,), generator=noise)
-        return torch.normal(means[chosen], stds[chosen, None].expand(-1, 2), generator=noise)
-
-    def log_prob(self, x: Tensor) -> Tensor:
-        means, stds = (part.to(x) for part in self._components())
-        each = -(torch.cdist(x, means) / stds).square() / 2 - (2 * math.pi * stds**2).log()
-        return each.logsumexp(1) - math.log(len(means))
-
-    @staticmethod
-    def _components() -> tuple[Tensor, Tensor]:
+    def components(self) -> tuple[Tensor, Tensor]:
         t = ((torch.arange(300, dtype=torch.float64) + 0.5) / 300).sqrt()
         arm = torch.view_as_real(torch.polar(0.3 + 3.7 * t, 4 * math.pi * t))
         return torch.cat([arm, -arm]), (0.04 + 0.08 * t).repeat(2)
+
+
+class Ring(_RoundGaussians):
+    """Eight Gaussians of standard deviation 0.1, evenly spaced on a circle of radius 2."""
+
+    def components(self) -> tuple[Tensor, Tensor]:
+        angles = torch.arange(8, dtype=torch.float64) * math.pi / 4
+        return 2 * torch.stack([angles.cos(), angles.sin()], 1), torch.full_like(angles, 0.1)
 
 
 class Columns(ToyDensity):

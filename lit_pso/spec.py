@@ -2,7 +2,7 @@
 
 A spec is the mapping that configs use: `{"class_path": "pkg.Class", "init_args": {...}}`. Where a
 parameter is annotated as a `Callable`, a spec stands for a factory, which the receiver calls once
-it knows the data's shape. Anywhere else it stands for an instance.
+it knows the data's shape. Anywhere else it stands for an instance. A function is its import path.
 """
 
 import dataclasses
@@ -10,6 +10,7 @@ import functools
 import inspect
 import os
 import pkgutil
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -65,7 +66,9 @@ def describe(value: Any) -> Any:
     if isinstance(value, functools.partial) and not value.args:
         instances = getattr(value, "instance_specs", {})
         return _spec(value.func, _own_defaults(value.func) | value.keywords | instances)
-    if inspect.isclass(value) or inspect.isfunction(value):
+    if inspect.isfunction(value):
+        return _spec(value, {})["class_path"]
+    if inspect.isclass(value):
         return _spec(value, _own_defaults(value))
     if dataclasses.is_dataclass(value):
         return _spec(type(value), vars(value))
@@ -81,10 +84,14 @@ def build(spec: Spec) -> Any:
 
 
 def class_paths(data: Any) -> Iterator[str]:
-    """Everything that building the specs in `data` would import."""
+    """Everything that building the specs in `data` would import. Vet each before the next."""
     if isinstance(data, Mapping):
         if "class_path" in data:
-            yield str(data["class_path"])
+            yield (path := str(data["class_path"]))
+            given = data.get("init_args", {}) | data.get("dict_kwargs", {})
+            if texts := {name: item for name, item in given.items() if isinstance(item, str)}:
+                target = pkgutil.resolve_name(path)
+                yield from (text for name, text in texts.items() if _takes_path(target, name))
         data = list(data.values())
     if isinstance(data, list | tuple):
         for item in data:
@@ -120,7 +127,12 @@ def _own_defaults(target: Callable[..., Any]) -> dict[str, Any]:
 def _factory(spec: Spec) -> functools.partial[Any]:
     target = pkgutil.resolve_name(spec["class_path"])
     given = spec.get("init_args", {}) | spec.get("dict_kwargs", {})
-    arguments = {name: _revive(item, _takes_factory(target, name)) for name, item in given.items()}
+    arguments = {
+        name: pkgutil.resolve_name(item)
+        if isinstance(item, str) and _takes_factory(target, name)
+        else _revive(item, _takes_factory(target, name))
+        for name, item in given.items()
+    }
     factory = functools.partial(target, **arguments)
     # A live instance, such as a kernel's prior, could not be described again.
     vars(factory)["instance_specs"] = {
@@ -129,13 +141,24 @@ def _factory(spec: Spec) -> functools.partial[Any]:
     return factory
 
 
-def _takes_factory(target: Any, name: str) -> bool:
-    """Whether the parameter is a `Callable`; a base class's counts, as `**kwargs` may reach it."""
+def _annotation(target: Any, name: str) -> str:
+    """A parameter's annotation; a base class's counts, as `**kwargs` may reach it."""
     callables = (
         [vars(b).get("__init__") for b in target.__mro__] if inspect.isclass(target) else [target]
     )
     annotations = (getattr(function, "__annotations__", {}) for function in callables)
-    return next(("Callable" in str(found[name]) for found in annotations if name in found), False)
+    return next((str(found[name]) for found in annotations if name in found), "")
+
+
+def _takes_factory(target: Any, name: str) -> bool:
+    return "Callable" in _annotation(target, name)
+
+
+def _takes_path(target: Any, name: str) -> bool:
+    """Whether text for this parameter names something to import, rather than being a value."""
+    annotation = _annotation(target, name)
+    plain = re.search(r"\b(str|Path|Literal|int|float|bool)\b", annotation)
+    return "Callable" in annotation or bool(annotation and not plain)
 
 
 def _revive(data: Any, as_factory: bool) -> Any:

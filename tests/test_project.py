@@ -33,6 +33,8 @@ def test_the_maths_imports_no_lightning_and_nothing_changes_torch():
 def data_flags(config, cifar_root):
     """Small data for a config, in the current folder."""
     rng = np.random.default_rng(0)
+    if "blur" in config:
+        return ["--data.root", cifar_root]
     if "cifar10" in config:
         # The closed-form recipe's blocks take a minute to factorise, whatever the data.
         smaller = ["--model.patches", 32] if Path(config).name == "conv_gp.yaml" else []
@@ -41,11 +43,16 @@ def data_flags(config, cifar_root):
     data = yaml.safe_load((ROOT / config).read_text()).get("data", {})
     if "examples" in config:
         return ["--data.rows", 200] if "rows" in data.get("init_args", {}) else []
-    if data["class_path"] == "datamodules.Images":
+    if data["class_path"] in ("datamodules.Images", "datamodules.TwoImageSets"):
         np.savez("images.npz", X=rng.random((30, 8, 8)), y=np.arange(30) % 2)
-        return ["--data.path", "images.npz"]
+        sides = ["numerator", "denominator"] if "ratio" in config else ["path"]
+        return [f"--data.{side}=images.npz" for side in sides]
     a, b = rng.normal(size=(2, 200))
     pd.DataFrame({"a": a, "b": b, "c": (a > b) * 1}).to_csv("table.csv", index=False)
+    if data["class_path"] == "datamodules.TwoTables":
+        return ["--data.numerator", "table.csv", "--data.denominator", "table.csv"]
+    if "--data.given" in (ROOT / config).read_text():
+        return ["--data.path", "table.csv", "--data.given", "c"]
     target = [] if data["class_path"] == "datamodules.Table" else ["--data.target", "c"]
     return ["--data.path", "table.csv", *target]
 

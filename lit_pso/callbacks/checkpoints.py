@@ -44,7 +44,7 @@ class RunCheckpoints(Checkpoint):
         if trainer.state.fn != TrainerFn.FITTING or trainer.sanity_checking:
             return
         assert isinstance(pl_module, PhasedModule)
-        score, progress = pl_module.score, pl_module.progress
+        score, progress = pl_module.merit, pl_module.progress
         if self.best_score is None or progress.finished or (score or 0) > self.best_score:
             self.best_score, self.best_metrics = score, progress.metrics
             trainer.save_checkpoint(self.best_path, weights_only=False)

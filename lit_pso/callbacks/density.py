@@ -22,12 +22,15 @@ class DensityFigures(Figures):
         # Down samples weighted by exp(d) stand for the model, at a fraction of sampling's cost.
         scaled = density.down.sample(int(5 * _SAMPLES / max(float(density.efficiency), 0.3)))
         down, at_down = module.scaling.inverse(scaled).cpu(), density.tilt(scaled).cpu()
-        yield "density/marginals", marginals_figure(data, down, at_down.softmax(0), names)
+        yield (
+            "density/marginals",
+            marginals_figure(data, down, {"model": at_down.softmax(0)}, names),
+        )
 
-        at_up = density.tilt(module.scaled(module.data.split("val").x[: 5 * _SAMPLES])).cpu()
-        if at_up.any():
-            pushes = module.instance.magnitudes(at_up)[0], module.instance.magnitudes(at_down)[1]
-            yield "density/forces", forces_figure(at_up, at_down, *pushes)
+        up = module.scaled(module.data.split("val").x[: 5 * _SAMPLES])
+        if (at_up := density.tilt(up)).any():
+            pushes = module.pushes(at_up, up)[0], module.pushes(at_down.to(up), scaled)[1]
+            yield "density/forces", forces_figure(at_up.cpu(), at_down, *(p.cpu() for p in pushes))
 
         if len(names) == 2:
             low, high = data.quantile(data.new_tensor([0.001, 0.999]), dim=0)

@@ -12,7 +12,7 @@ import yaml
 from lit_pso.errors import UserError
 
 _PACKAGE = Path(__file__).parents[1]
-_COLUMN_FLAGS = ("--data.columns", "--data.exclude", "--data.target", "--keep")
+_COLUMN_FLAGS = ("--data.columns", "--data.exclude", "--data.given", "--data.target", "--keep")
 
 
 def find_config(name: str) -> Path:

@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -18,7 +19,7 @@ from lit_pso.callbacks.interrupt import GracefulInterrupt
 from lit_pso.callbacks.predictions import PredictionWriter
 from lit_pso.cli.command import Command
 from lit_pso.data.batches import EvaluationBatches
-from lit_pso.data.tables.encoding import read_input
+from lit_pso.data.tables.encoding import decode, read_input
 from lit_pso.data.tables.reading import Format
 from lit_pso.data.tables.writing import write_csv
 from lit_pso.errors import UserError, require_positive
@@ -102,9 +103,12 @@ class Fit(Command):
         if saver is None or not saver.best_path.exists():
             return
         best = f"--ckpt_path {_quote(saver.best_path)}"
-        commands = [f"test {best}", f"predict {best} --input new.csv --output predictions.csv"]
+        commands = [f"test {best}"]
+        if self.model.predicts:
+            commands.append(f"predict {best} --input new.csv --output predictions.csv")
         if hasattr(self.model, "sample"):
-            commands.append(f"sample {best} --count 1000 --output draws.csv")
+            how_many = "--input conditions.csv" if self.model.schema.given else "--count 1000"
+            commands.append(f"sample {best} {how_many} --output draws.csv")
         if not progress.finished:
             commands.append(f"fit --ckpt_path {_quote(saver.last_path)}")
         _say(f"Checkpoint: {saver.best_path}\nNext:")
@@ -149,6 +153,8 @@ class Predict(Command):
 
     def execute(self) -> None:
         source, keep = self.config.input, self.config.keep
+        if not self.model.predicts:
+            raise UserError(f"A {type(self.model).__name__} model does not predict. Use sample.")
         if source is None:
             raise UserError("Name the table to predict for with --input FILE.")
         output = _output(self, source)
@@ -168,23 +174,56 @@ class Sample(Command):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)
-        parser.add_argument("--count", type=int, default=1000, help="The number of draws.")
+        parser.add_argument(
+            "--count", type=int | None, help="The draws: 1000, or 1 for each row of --input."
+        )
+        parser.add_argument("--input", type=Path | None, help="A table of conditions to draw for.")
         parser.add_argument("--output", type=Path | None, help="The CSV file to write.")
+        parser.add_argument("--keep", type=list[int | str], default=[], help="Columns to copy.")
 
     def execute(self) -> None:
-        draw = getattr(self.model, "sample", None)
+        draw, schema, source = (
+            getattr(self.model, "sample", None),
+            self.model.schema,
+            self.config.input,
+        )
         if draw is None:
             raise UserError(f"A {type(self.model).__name__} model does not sample. Use predict.")
+        if schema.given and source is None:
+            names = ", ".join(column.name for column in schema.conditions.inputs)
+            raise UserError(f"Name a table of the given columns ({names}) with --input FILE.")
+        if not schema.given and (source or self.config.keep):
+            raise UserError("This model takes no conditions. Leave out --input and --keep.")
         require_positive(**{"--count": self.config.count})
-        output = _output(self)
+        output = _output(self, source)
         trainer = self.make_trainer(logger=False)
         if trainer.world_size > 1:
             raise UserError("sample runs on one device. Leave out --trainer.devices.")
         self.model.to(trainer.strategy.root_device).eval()
         with torch.no_grad():
-            draws = draw(self.config.count).numpy(force=True)
-        write_csv(pd.DataFrame(draws, columns=self.model.schema.feature_names), output)
+            draws = (
+                self._given_input(draw)
+                if source
+                else decode(draw(self.config.count or 1000), schema)
+            )
+        write_csv(draws, output)
         _say(f"Wrote {len(draws):,} draws to {output}.")
+
+    def _given_input(self, draw: Callable[..., torch.Tensor]) -> pd.DataFrame:
+        """Each row's draws beside its conditions. A row that was dropped gets empty ones."""
+        schema, count = self.model.schema, self.config.count or 1
+        source, keep = self.config.input, self.config.keep
+        if self.settings.get("data"):
+            self.data.schema = schema.conditions
+            rows, copied = self.data.read_input(source, keep)
+        else:
+            rows, copied = read_input(source, Format(), schema.conditions, keep, drop=False)
+        assert rows.row is not None
+        draws = draw(count, rows.x).flatten(0, 1).cpu()
+        table = decode(torch.cat([rows.x.repeat_interleave(count, 0), draws], 1), schema)
+        table.index = (count * rows.row[:, None] + torch.arange(count)).flatten().numpy()
+        copied = copied.drop(columns=table.columns, errors="ignore")
+        return copied.loc[copied.index.repeat(count)].reset_index(drop=True).join(table)
 
 
 def _output(command: Command, *inputs: Path) -> Path:

@@ -13,6 +13,7 @@ from lightning.pytorch import LightningDataModule
 
 from lit_pso.data.batch import Batch
 from lit_pso.data.batches import EvaluationBatches, Round, Scheduled, placement, training_rows
+from lit_pso.data.images import read_image_input
 from lit_pso.data.schema import Schema
 from lit_pso.data.tables.encoding import read_input
 from lit_pso.data.tables.reading import Format
@@ -67,6 +68,8 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
 
     def read_input(self, path: Path, keep: list[str | int]) -> tuple[Batch, pd.DataFrame]:
         """The usable rows of a file to predict for, and the `keep` columns of all its rows."""
+        if self.schema.image_shape:
+            return read_image_input(path, self.schema.image_shape, keep)
         return read_input(path, Format(), self.schema, keep, drop=False)
 
     def locate(self, argument: str, path: Path | str) -> Path:

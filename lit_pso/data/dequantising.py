@@ -1,14 +1,21 @@
 """Noise for columns whose values would make a density infinite."""
 
+import dataclasses
+import logging
+
 import torch
 from torch import Tensor
 
+from lit_pso.data.batch import Batch
 from lit_pso.data.scaling import Standardiser, linear_residuals, typical_rows
+from lit_pso.data.schema import Schema
 
 _TIED = 0.8  # A column is rounded if it has fewer distinct values than this share of its rows.
 _NEGLIGIBLE = 1e-3  # A share of a column's spread that is too fine for a model to see.
 _FLOOR = 1e-2  # The share of a column's spread that blurs a spike or an exact relation.
 _FIT_ROWS = 200_000
+
+log = logging.getLogger(__name__)
 
 
 def resolutions(x: Tensor) -> list[tuple[float, str]]:
@@ -30,10 +37,25 @@ def resolutions(x: Tensor) -> list[tuple[float, str]]:
     return found
 
 
-def dequantise(x: Tensor, widths: Tensor, generator: torch.Generator) -> Tensor:
-    """Spread each value uniformly over the cell of the given width that is centred on it."""
+def with_resolutions(schema: Schema, train: Tensor) -> Schema:
+    """The schema with the noise that its modelled columns need, which is also logged."""
+    found = resolutions(train)[schema.conditions.features :]
+    modelled = list(zip(schema.inputs[schema.given :], found, strict=True))
+    if notes := [f"{c.name!r} by {width:.3g} ({why})" for c, (width, why) in modelled if width]:
+        more = f" and {len(notes) - 20} more" if notes[20:] else ""
+        log.info(f"Adding uniform noise to keep the density finite: {', '.join(notes[:20])}{more}.")
+    noisy = [dataclasses.replace(column, resolution=width) for column, (width, _) in modelled]
+    return dataclasses.replace(schema, inputs=[*schema.conditions.inputs, *noisy])
+
+
+def dequantise(rows: Batch, schema: Schema, generator: torch.Generator) -> Batch:
+    """Spread each value uniformly over the cell of its column's resolution, centred on it."""
+    widths = [column.resolution for column in schema.inputs for _ in column.categories or [0]]
+    if not any(widths):
+        return rows
+    x = rows.x
     noise = torch.rand(x.shape, generator=generator, dtype=x.dtype, device=generator.device)
-    return x + (widths * (noise - 0.5)).to(x.device)
+    return dataclasses.replace(rows, x=x + x.new_tensor(widths) * (noise.to(x.device) - 0.5))
 
 
 def _resolution(column: Tensor) -> tuple[float, str]:

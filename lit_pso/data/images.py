@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from lit_pso.data.batch import Batch
 from lit_pso.errors import UserError
 
 MAX_SIDE = 256
@@ -43,6 +45,17 @@ def read_images(path: Path, shape: Sequence[int] = ()) -> Pictures:
             f"{list(shape)}. Resize them first."
         )
     return pictures
+
+
+def read_image_input(
+    path: Path, shape: Sequence[int], keep: Sequence[str | int]
+) -> tuple[Batch, pd.DataFrame]:
+    """The images to predict for, and a table of their file names if they have any."""
+    if set(keep) - {"file"}:
+        raise UserError("Images have no columns for --keep. A folder's file names are written.")
+    pixels, _, files = read_images(path, shape)
+    copied = pd.DataFrame({"file": files} if files else None, index=range(len(pixels)))
+    return Batch(pixels, row=torch.arange(len(pixels))), copied
 
 
 def _check_size(source: Path, *sides: int) -> None:

@@ -40,58 +40,107 @@ class Standardiser(nn.Module):
         return z * self.std + self.mean
 
 
-class DensityScaling(nn.Module):
-    """An invertible map that makes a table's density easier to fit, with its Jacobian.
+class Warp(nn.Module):
+    """Standardise each column, after taming it if it is skewed or heavy-tailed.
 
-    A column that is nearly a linear function of the ones before it is replaced by its residual.
-    A skewed or heavy-tailed one goes through asinh((x - centre) / width), with the centre and
-    width under which it is most Gaussian (Johnson's SU family). All are then standardised.
+    Such a column goes through asinh((x - centre) / width), with the centre and width under which it
+    is most Gaussian (Johnson's SU family).
     """
 
-    unmixing: Tensor
     warped: Tensor
     centre: Tensor
     width: Tensor
 
     def __init__(self, features: int) -> None:
         super().__init__()
-        self.before, self.after = Standardiser(features), Standardiser(features)
-        self.register_buffer("unmixing", torch.eye(features, dtype=torch.float64))
+        self.after = Standardiser(features)
         self.register_buffer("warped", torch.zeros(features, dtype=torch.bool))
         self.register_buffer("centre", torch.zeros(features, dtype=torch.float64))
         self.register_buffer("width", torch.ones(features, dtype=torch.float64))
 
-    def fit(self, x: Tensor) -> None:
-        """Choose the map for (N, features) rows in which no column is constant."""
-        typical = typical_rows(x)
-        self.before.fit(typical)
-        self.unmixing.copy_(_unmixing(self.before(typical)))
-        unmixed = self.before(x) @ self.unmixing
-        ranks = torch.linspace(0, len(x) - 1, min(len(x), _FIT_ROWS), dtype=torch.float64)
-        for index, values in enumerate(unmixed.T):
-            column = values.sort().values[ranks.round().long()]  # The extremes are among them.
-            gain, self.centre[index], self.width[index] = _best_warp(column)
-            self.warped[index] = gain > _WARP_GAIN + 20 / len(column)
-        self.after.fit(self._warp(unmixed))
+    def fit(self, *samples: Tensor) -> None:
+        """Choose one map for one or more samples of (N, features) rows, each judged by itself."""
+        count = min(_FIT_ROWS, *map(len, samples))
+        levels = torch.linspace(0, 1, count, dtype=torch.float64, device=samples[0].device)
+        for index in range(len(self.warped)):
+            ranked = [x[:, index].double().sort().values for x in samples]
+            columns = torch.stack([c[(levels * (len(c) - 1)).round().long()] for c in ranked])
+            if (columns[:, 0] < columns[:, -1]).all():
+                gain, self.centre[index], self.width[index] = _best_warp(columns)
+                self.warped[index] = gain > _WARP_GAIN + 20 / count
+        self.after.fit(self._warp(torch.cat(samples)))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.after(self._warp(self.before(x) @ self.unmixing))
+        return self.after(self._warp(x))
 
-    def log_det(self, x: Tensor) -> Tensor:
-        """The (N,) log-determinants of the map's Jacobian: add them to a scaled log-density."""
-        slope = torch.hypot(self.before(x) @ self.unmixing - self.centre, self.width).reciprocal()
-        linear = (self.unmixing.diagonal() / (self.before.std * self.after.std)).log().sum()
-        return linear + torch.where(self.warped, slope.log(), 0.0).sum(-1)
+    def log_slopes(self, x: Tensor) -> Tensor:
+        """The logarithm of the map's derivative, for each row and column."""
+        slope = torch.hypot(x - self.centre, self.width).reciprocal()
+        return torch.where(self.warped, slope.log(), 0.0) - self.after.std.log()
 
     def inverse(self, z: Tensor) -> Tensor:
         """Back to the file's units."""
         warped = self.after.inverse(z)
-        unmixed = torch.where(self.warped, self.centre + self.width * warped.sinh(), warped)
-        x = torch.linalg.solve_triangular(self.unmixing, unmixed, upper=True, left=False)
-        return self.before.inverse(x)
+        return torch.where(self.warped, self.centre + self.width * warped.sinh(), warped)
 
     def _warp(self, x: Tensor) -> Tensor:
         return torch.where(self.warped, ((x - self.centre) / self.width).asinh(), x)
+
+
+class DensityScaling(nn.Module):
+    """An invertible map that makes a table's density easier to fit, with its Jacobian.
+
+    A column that is nearly a linear function of the ones before it is replaced by its residual.
+    All then go through a `Warp`.
+
+    Args:
+        features: The number of columns.
+        given: How many of them, from the first, are conditions. They count in no Jacobian.
+    """
+
+    unmixing: Tensor
+
+    def __init__(self, features: int, given: int = 0) -> None:
+        super().__init__()
+        self.given = given
+        self.before, self.warp = Standardiser(features), Warp(features)
+        self.register_buffer("unmixing", torch.eye(features, dtype=torch.float64))
+
+    def fit(self, x: Tensor) -> None:
+        """Choose the map for (N, features) rows in which no modelled column is constant."""
+        typical = typical_rows(x)
+        self.before.fit(typical)
+        self.unmixing.copy_(_unmixing(self.before(typical), self.given))
+        self.warp.fit(self.before(x) @ self.unmixing)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.warp(self.before(x) @ self.unmixing)
+
+    def log_det(self, x: Tensor) -> Tensor:
+        """The (N,) log-determinants of the map's Jacobian: add them to a scaled log-density."""
+        linear = (self.unmixing.diagonal() / self.before.std).log()
+        slopes = linear + self.warp.log_slopes(self.before(x) @ self.unmixing)
+        return slopes[..., self.given :].sum(-1)
+
+    def inverse(self, z: Tensor) -> Tensor:
+        """Back to the file's units."""
+        unmixed = self.warp.inverse(z)
+        x = torch.linalg.solve_triangular(self.unmixing, unmixed, upper=True, left=False)
+        return self.before.inverse(x)
+
+
+class PixelScaling(nn.Module):
+    """Images of bytes, or of floats from 0 to 1, as numbers from -2 to 2."""
+
+    def fit(self, *samples: Tensor) -> None:
+        """There is nothing to choose."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return 4 * (images if images.is_floating_point() else images / 255) - 2
+
+    def inverse(self, z: Tensor) -> Tensor:
+        """Back to floats from 0 to 1."""
+        return (z + 2) / 4
 
 
 def typical_rows(x: Tensor) -> Tensor:
@@ -113,22 +162,28 @@ def linear_residuals(z: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(root, eye, upper=True)
 
 
-def _unmixing(z: Tensor) -> Tensor:
+def _unmixing(z: Tensor, given: int) -> Tensor:
     whitening = linear_residuals(z)
     dependent = whitening.diagonal() > 1 / _DEPENDENT
+    dependent[:given] = False
     return torch.where(dependent, whitening, torch.eye(z.shape[1], device=z.device))
 
 
-def _best_warp(column: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The gain in Gaussian log-likelihood, the centre and the width of the best warp on a grid."""
-    levels = column.new_tensor([0, 0.01, 0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.95, 0.99, 1])
-    centres = column.quantile(levels)
-    spread = centres[8] - centres[4] + 1e-12
-    widths = spread * 2.0 ** torch.arange(-10, 2, dtype=column.dtype, device=column.device)
+def _best_warp(columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The gain in Gaussian log-likelihood, the centre and the width of the best warp on a grid.
+
+    Each row of `columns` is one sample's values, and gets a Gaussian of its own.
+    """
+    pooled = columns.flatten()
+    levels = pooled.new_tensor([0, 0.01, 0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.95, 0.99, 1])
+    centres = pooled.quantile(levels)
+    powers = 2.0 ** torch.arange(-10, 2, dtype=pooled.dtype, device=pooled.device)
     # A width below the spacing of the rows around its centre would fit those rows, not the density.
-    spacing = (column - centres[:, None]).abs().kthvalue(min(10, len(column)), dim=1).values
-    widths = torch.maximum(widths, spacing[:, None])
-    offset, width = (column - centres[:, None])[:, None], widths[..., None]
-    fit = -(offset / width).asinh().std(-1).log() - torch.hypot(offset, width).log().mean(-1)
-    best = fit.argmax()
-    return fit.max() + column.std().log(), centres[best // fit.shape[1]], widths.flatten()[best]
+    distance = (pooled - centres[:, None]).abs()
+    spacing = distance.where(distance > 0, distance.max()).kthvalue(min(10, len(pooled))).values
+    widths = torch.maximum((centres[8] - centres[4]) * powers, spacing[:, None])
+    offset, width = columns - centres[:, None, None, None], widths[..., None, None]
+    each = -(offset / width).asinh().std(-1).log() - torch.hypot(offset, width).log().mean(-1)
+    gains = (each + columns.std(-1).log()).mean(-1)
+    best = gains.argmax()
+    return gains.max(), centres[best // gains.shape[1]], widths.flatten()[best]

@@ -28,6 +28,7 @@ class Schema:
         targets: The columns of `y`.
         file_columns: All columns of the training file, in order, to read input with no header.
         image_shape: The (channels, height, width) of `x` where it holds images, and no columns.
+        given: How many of the inputs, from the first, are conditions for the others.
 
     Example:
         >>> Schema([Column("age"), Column("eye", ["blue", "brown"])]).feature_names
@@ -38,6 +39,7 @@ class Schema:
     targets: list[Column] = field(default_factory=list)
     file_columns: list[str] = field(default_factory=list)
     image_shape: list[int] = field(default_factory=list)
+    given: int = 0
 
     @property
     def feature_names(self) -> list[str]:
@@ -52,6 +54,11 @@ class Schema:
     def features(self) -> int:
         """The width of `x`."""
         return len(self.feature_names)
+
+    @property
+    def conditions(self) -> "Schema":
+        """The schema of the given columns alone."""
+        return Schema(self.inputs[: self.given], file_columns=self.file_columns)
 
     @classmethod
     def numbered(cls, features: int) -> "Schema":

@@ -1,5 +1,7 @@
 """Splitting rows into training, validation and test rows."""
 
+import zlib
+
 import numpy as np
 import pandas as pd
 import torch
@@ -11,6 +13,8 @@ from lit_pso.seeding import generator
 
 def row_hashes(rows: Batch) -> np.ndarray:
     """One number for each row, equal for identical rows."""
+    if rows.x.ndim == 4:
+        return np.array([zlib.crc32(image) for image in rows.x.contiguous().numpy()])
     parts = [part.reshape(len(rows), -1) + 0.0 for part in (rows.x, rows.y) if part is not None]
     frame = pd.DataFrame(torch.cat(parts, 1).numpy(), copy=False)
     return pd.util.hash_pandas_object(frame, index=False).to_numpy()
@@ -34,3 +38,18 @@ def split_rows(hashes: np.ndarray, val: float, test: float, seed: int) -> dict[s
     place = middle[group[rows]]
     in_test, in_val = place < test, place > 1 - val
     return {"train": rows[~in_test & ~in_val], "val": rows[in_val], "test": rows[in_test]}
+
+
+def split_together(
+    samples: list[np.ndarray], val: float, test: float, seed: int
+) -> list[dict[str, Tensor]]:
+    """Split each of two samples by its hashes. A row that is in both goes to the same split."""
+    small, large = sorted(samples, key=len)
+    first = split_rows(small, val, test, seed)
+    own = np.flatnonzero(~np.isin(large, small))
+    second = {}
+    for name, rows in split_rows(large[own], val, test, seed).items():
+        twins = np.flatnonzero(np.isin(large, small[first[name].numpy()]))
+        both = torch.from_numpy(np.concatenate([own[rows.numpy()], twins]))
+        second[name] = both[torch.randperm(len(both), generator=generator(seed, "order", name))]
+    return [first, second] if small is samples[0] else [second, first]

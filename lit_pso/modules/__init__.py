@@ -1,23 +1,32 @@
 """LightningModules. Each wires maths, metrics and optimisers together."""
 
+from lit_pso.modules.conditional_density import ConditionalDensity
 from lit_pso.modules.conv_gp import ConvGP
 from lit_pso.modules.deep_conv_gp import DeepConvGP
 from lit_pso.modules.density import Density
+from lit_pso.modules.generator import Generator
 from lit_pso.modules.gp_classification import GPClassification
 from lit_pso.modules.gp_regression import GPRegression
-from lit_pso.modules.optimizer import AdamW
+from lit_pso.modules.mutual_information import MutualInformation
+from lit_pso.modules.optimizer import AdamW, AdversarialAdam
 from lit_pso.modules.phased import PhasedModule
+from lit_pso.modules.ratio import Ratio
 from lit_pso.modules.regression import Regression
 from lit_pso.phase import Phase
 
 __all__ = [
     "AdamW",
+    "AdversarialAdam",
+    "ConditionalDensity",
     "ConvGP",
     "DeepConvGP",
     "Density",
     "GPClassification",
     "GPRegression",
+    "Generator",
+    "MutualInformation",
     "Phase",
     "PhasedModule",
+    "Ratio",
     "Regression",
 ]

@@ -26,6 +26,8 @@ class BaseModule(Recorded, LightningModule, ABC):
 
     # Arguments that flags may change once there is a checkpoint. Others are refused by name.
     adjustable: ClassVar[frozenset[str]] = frozenset()
+    # Whether the `predict` command has anything to write.
+    predicts: ClassVar[bool] = True
 
     schema: Schema
 

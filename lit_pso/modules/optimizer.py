@@ -24,6 +24,20 @@ class AdamW(torch.optim.AdamW):
         super().__init__(params, lr=lr, weight_decay=weight_decay, fused=True)
 
 
+class AdversarialAdam(torch.optim.Adam):
+    """Torch's fused Adam with little momentum, which would make two opposed networks circle.
+
+    Args:
+        params: The parameters to train.
+        lr: The peak learning rate.
+        momentum: Adam's first beta.
+    """
+
+    def __init__(self, params: Iterable, lr: float = 0.002, momentum: float = 0.3) -> None:
+        require_positive(lr=lr)
+        super().__init__(params, lr=lr, betas=(momentum, 0.99), fused=True)
+
+
 class PhaseOptimizer(Optimizer):
     """Steps whichever optimisers the current phase has: none, one or several.
 

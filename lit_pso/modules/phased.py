@@ -61,7 +61,7 @@ class PhasedModule(BaseModule):
         return self._phases[self.progress.phase] if running else None
 
     @property
-    def score(self) -> float | None:
+    def merit(self) -> float | None:
         """The monitor at the last validation, signed so that higher is better."""
         value = self.progress.metrics.get(self.monitor)
         return value if value is None or self.mode == "max" else -value
@@ -143,7 +143,7 @@ class PhasedModule(BaseModule):
         self.progress.metrics = metrics
         if not self._at_round_end:
             return
-        score = phase.score() if phase.score else self.score
+        score = phase.score() if phase.score else self.merit
         self.progress.record(phase, self.trainer.strategy.broadcast(score or 0.0), self)
         if self.progress.phase_is_over(phase):
             self.progress.end_phase(self, len(self._phases))
@@ -193,8 +193,8 @@ class PhasedModule(BaseModule):
             )
         progress.rows_per_step = rows
         if progress.step == 0:
-            if phase.score is None and self.score is not None:
-                progress.record(phase, self.score, self)
+            if phase.score is None and self.merit is not None:
+                progress.record(phase, self.merit, self)
             self._reseed("start")
             with torch.no_grad():
                 phase.start()

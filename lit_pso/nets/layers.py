@@ -52,3 +52,12 @@ class PeriodicFeatures(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         angles = (x[..., None] * self.frequencies).flatten(-2)
         return torch.cat([x, self.amplitude * angles.sin(), self.amplitude * angles.cos()], -1)
+
+
+def zero_output(net: nn.Module, outputs: int = 1) -> nn.Module:
+    """Give a network's last `nn.Linear` so many outputs, all starting at zero, in place."""
+    *_, last = (layer for layer in net.modules() if isinstance(layer, nn.Linear))
+    last.out_features = outputs
+    for name, parameter in list(last.named_parameters()):
+        setattr(last, name, nn.Parameter(parameter.new_zeros(outputs, *parameter.shape[1:])))
+    return net

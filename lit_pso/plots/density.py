@@ -1,13 +1,13 @@
 """Figures of a density. Column names are drawn as text, never as maths."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
 from torch import Tensor
 
-_UP, _DOWN, _DATA = "#d95f02", "#1f78b4", "0.8"
+UP_COLOUR, DOWN_COLOUR, _DATA = "#d95f02", "#1f78b4", "0.8"
 _MAX_PANELS = 16
 
 
@@ -31,10 +31,10 @@ def surface_figure(
     figure.colorbar(mesh, ax=left, label="log-density")
     size = 4 if len(up) > 500 else 12
     right.scatter(
-        *down.numpy().T, s=size, color=_DOWN, alpha=0.6, linewidths=0, label="down samples"
+        *down.numpy().T, s=size, color=DOWN_COLOUR, alpha=0.6, linewidths=0, label="down samples"
     )
     right.scatter(
-        *up.numpy().T, s=size, color=_UP, alpha=0.6, linewidths=0, label="up samples (data)"
+        *up.numpy().T, s=size, color=UP_COLOUR, alpha=0.6, linewidths=0, label="up samples (data)"
     )
     right.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False, markerscale=2)
     left.set(title="surface", xlim=axes[[0, -1], 0].tolist(), ylim=axes[[0, -1], 1].tolist())
@@ -44,8 +44,31 @@ def surface_figure(
     return figure
 
 
-def marginals_figure(data: Tensor, draws: Tensor, weights: Tensor, names: Sequence[str]) -> Figure:
-    """Histograms of the data and of a model's weighted draws, for the first 16 columns."""
+def scatter_figure(data: Tensor, draws: Tensor, names: Sequence[str]) -> Figure:
+    """Two columns of the data, beside the same two of a model's draws."""
+    figure = Figure(figsize=(8, 3.9), layout="constrained")
+    panels = figure.subplots(1, 2, sharex=True, sharey=True)
+    sides = (data, "data", "0.3"), (draws, "model", UP_COLOUR)
+    for panel, (points, title, colour) in zip(panels, sides, strict=True):
+        panel.scatter(*points.numpy().T, s=5, color=colour, alpha=0.5, linewidths=0)
+        panel.set_title(title)
+        panel.set_xlabel(names[0], parse_math=False)
+    low, high = np.quantile(data.numpy(), [0.002, 0.998], axis=0)
+    margin = 0.1 * (high - low) + (high == low)
+    across, upwards = zip(low - margin, high + margin, strict=True)
+    panels[0].set(xlim=across, ylim=upwards)
+    panels[0].set_ylabel(names[1], parse_math=False)
+    return figure
+
+
+def marginals_figure(
+    data: Tensor,
+    draws: Tensor,
+    weights: Mapping[str, Tensor],
+    names: Sequence[str],
+    label: str = "data",
+) -> Figure:
+    """Histograms of the data and of draws under one or two named weightings, for 16 columns."""
     count = min(len(names), _MAX_PANELS)
     across = min(count, 4)
     rows = math.ceil(count / across)
@@ -58,15 +81,18 @@ def marginals_figure(data: Tensor, draws: Tensor, weights: Tensor, names: Sequen
         panel = figure.add_subplot(grid[index])
         column = data[:, index].numpy()
         low, high = np.quantile(column, [0.002, 0.998])
-        edges = low + (high - low) * np.linspace(-0.05, 1.05, bins + 1)
-        model, _ = np.histogram(draws[:, index].numpy(), edges, weights=weights.double().numpy())
+        edges = low + (high - low or 1) * np.linspace(-0.05, 1.05, bins + 1)
         observed = np.histogram(column, edges)[0] / len(column)
-        panel.stairs(observed, edges, fill=True, color=_DATA, label="data")
-        panel.stairs(model, edges, color=_UP, linewidth=1.3, label="model")
+        panel.stairs(observed, edges, fill=True, color=_DATA, label=label)
+        colours = [DOWN_COLOUR, UP_COLOUR][-len(weights) :]
+        for (name, weight), colour in zip(weights.items(), colours, strict=True):
+            shares = (weight.double() / weight.sum()).numpy()
+            model, _ = np.histogram(draws[:, index].numpy(), edges, weights=shares)
+            panel.stairs(model, edges, color=colour, linewidth=1.3, label=name)
         panel.set_xlabel(names[index][:30], parse_math=False)
         panel.set_yticks([])
         panel.locator_params("x", nbins=3)
-    figure.legend(*panel.get_legend_handles_labels(), loc="upper center", ncols=2, frameon=False)
+    figure.legend(*panel.get_legend_handles_labels(), loc="upper center", ncols=3, frameon=False)
     return figure
 
 
@@ -85,7 +111,10 @@ def forces_figure(at_up: Tensor, at_down: Tensor, push_up: Tensor, push_down: Te
     panel = figure.subplots()
     reach = np.quantile(at_up.numpy(), [0.001, 0.999])
     edges = np.linspace(reach[0] - 1e-3, reach[1] + 1e-3, min(40, len(at_up) // 20 + 8))
-    sides = (at_up, push_up, _UP, "up (held-out rows)"), (at_down, push_down, _DOWN, "down")
+    sides = (
+        (at_up, push_up, UP_COLOUR, "up (held-out rows)"),
+        (at_down, push_down, DOWN_COLOUR, "down"),
+    )
     for heights, pushes, colour, label in sides:
         force, _ = np.histogram(heights.numpy(), edges, weights=pushes.numpy() / len(pushes))
         panel.stairs(force, edges, color=colour, linewidth=1.5, label=label)

@@ -1,23 +1,58 @@
-"""Probabilistic Surface Optimization: instances, the force gradient, and down densities."""
+"""Probabilistic Surface Optimization: instances, the force gradient, densities and ratios."""
 
+from lit_pso.pso.autoregressive import Autoregressive
 from lit_pso.pso.blend import Blend
+from lit_pso.pso.conditional import TiltedConditional
 from lit_pso.pso.density import TiltedDensity
+from lit_pso.pso.density_instances import (
+    LDE,
+    MAX,
+    DeepPDF,
+    ImportanceSampling,
+    UnnormalisedLikelihood,
+)
 from lit_pso.pso.down import Box, DownDensity, Gaussian
 from lit_pso.pso.flow import Flow
 from lit_pso.pso.forces import force_loss
-from lit_pso.pso.instances import LDE, Instance, LogDensityInstance
+from lit_pso.pso.independent import IndependentComponents
+from lit_pso.pso.instance import Instance, LogInstance, Logistic, Points
 from lit_pso.pso.mixture import GaussianMixture
+from lit_pso.pso.own_instances import InverseTarget, Magnitudes, Target
+from lit_pso.pso.ratio import TelescopedRatio
+from lit_pso.pso.ratio_instances import FGAN, GAN, KLIEP, NWJ, ULSIF, Exponential, LeastSquaresGAN
+from lit_pso.pso.weights import ImportanceWeights
 
 __all__ = [
+    "FGAN",
+    "GAN",
+    "KLIEP",
     "LDE",
+    "MAX",
+    "NWJ",
+    "ULSIF",
+    "Autoregressive",
     "Blend",
     "Box",
+    "DeepPDF",
     "DownDensity",
+    "Exponential",
     "Flow",
     "Gaussian",
     "GaussianMixture",
+    "ImportanceSampling",
+    "ImportanceWeights",
+    "IndependentComponents",
     "Instance",
-    "LogDensityInstance",
+    "InverseTarget",
+    "LeastSquaresGAN",
+    "LogInstance",
+    "Logistic",
+    "Magnitudes",
+    "Points",
+    "Target",
+    "TelescopedRatio",
+    "TiltedConditional",
     "TiltedDensity",
+    "UnnormalisedLikelihood",
     "force_loss",
 ]

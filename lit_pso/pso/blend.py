@@ -8,22 +8,24 @@ import torch
 from torch import Tensor, nn
 
 from lit_pso.phase import Phase
+from lit_pso.pso.autoregressive import Autoregressive
 from lit_pso.pso.down import DownDensity, Gaussian
-from lit_pso.pso.flow import Flow
+from lit_pso.pso.independent import IndependentComponents
 from lit_pso.pso.mixture import GaussianMixture
 from lit_pso.pso.stacking import stacking_weights
 
 
 class Blend(DownDensity):
-    """A broad Gaussian, a mixture and a flow, averaged with weights from the validation points.
+    """A broad Gaussian and several fitted parts, averaged with weights from the validation points.
 
-    The Gaussian keeps every point possible, the mixture suits small or clustered tables, and the
-    flow suits large ones with curved dependences.
+    The Gaussian keeps every point possible. The parts are fitted in the order below, and None
+    leaves one out.
 
     Args:
         features: The dimension d.
-        mixture: Makes the part that is fitted first. None leaves it out.
-        flow: Makes the part that is fitted second. None leaves it out.
+        independent: Makes the part that suits a linear mix of independent sources.
+        mixture: Makes the part that suits small or clustered tables.
+        network: Makes the part that suits large tables with curved dependences.
 
     Example:
         >>> Blend(2).log_prob(torch.zeros(5, 2)).shape
@@ -35,11 +37,12 @@ class Blend(DownDensity):
     def __init__(
         self,
         features: int,
+        independent: Callable[[int], DownDensity] | None = IndependentComponents,
         mixture: Callable[[int], DownDensity] | None = GaussianMixture,
-        flow: Callable[[int], DownDensity] | None = Flow,
+        network: Callable[[int], DownDensity] | None = Autoregressive,
     ) -> None:
         super().__init__(features)
-        fitted = [make(features) for make in (mixture, flow) if make]
+        fitted = [make(features) for make in (independent, mixture, network) if make]
         self.parts = nn.ModuleList([Gaussian(features, spread=2.0), *fitted])
         self.register_buffer("weights", torch.eye(len(self.parts))[0].clone())
 
@@ -71,6 +74,6 @@ class Blend(DownDensity):
 
 
 def _log_probs(parts: Sequence[DownDensity], x: Tensor) -> Tensor:
-    """Far from the data a flow can overflow, which counts as no density there."""
+    """Far from the data a network can overflow, which counts as no density there."""
     lowest = torch.finfo(x.dtype).min
     return torch.stack([part.log_prob(x) for part in parts], 1).nan_to_num(lowest, lowest, lowest)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from lit_pso.nets.layers import zero_output
 from lit_pso.pso.down import DownDensity
 
 _CHUNK = 8192
@@ -32,10 +33,7 @@ class Tilt(nn.Module):
 
     def __init__(self, surface: nn.Module, features: int) -> None:
         super().__init__()
-        self.surface = surface
-        *_, output = (layer for layer in surface.modules() if isinstance(layer, nn.Linear))
-        for parameter in output.parameters():
-            nn.init.zeros_(parameter)
+        self.surface = zero_output(surface)
         self.register_buffer("low", torch.full((features,), -math.inf))
         self.register_buffer("high", torch.full((features,), math.inf))
         self.register_buffer("ceiling", torch.tensor(math.inf))
@@ -57,12 +55,16 @@ class Tilt(nn.Module):
         """Set the factor that gives held-out points the highest likelihood, given down samples.
 
         Their mean height counts one standard error lower, so a few lucky points raise no tilt.
+
+        Args:
+            val: The (N, d) held-out points.
+            down: (1, M, d) down samples for them all, or (N, M, d) for each one's own conditions.
         """
         self.strength.fill_(1)
-        at_val, at_down = self(val), self(down)
+        at_val, at_down = self(val), self(down.flatten(0, 1)).reshape(down.shape[:2])
         height = at_val.mean() - at_val.std(correction=0) / math.sqrt(len(val))
         factors = torch.linspace(0, 1.25, 26, dtype=val.dtype, device=val.device)
-        log_likelihoods = factors * height - (factors[:, None] * at_down).logsumexp(1)
+        log_likelihoods = factors * height - (factors[:, None, None] * at_down).logsumexp(2).mean(1)
         self.strength.copy_(factors[log_likelihoods.argmax()])
 
     def _heights(self, x: Tensor) -> Tensor:

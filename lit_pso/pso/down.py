@@ -104,12 +104,13 @@ class Gaussian(DownDensity):
     def sample(self, count: int) -> Tensor:
         return self.mean + self.mean.new_empty(count, self.features).normal_() @ self.root.T
 
-    def phases(self, train: Tensor, val: Tensor) -> list[Phase]:
-        def match_moments(batch: Tensor, index: int) -> None:
-            centred = (train - train.mean(0)).double()
-            # One row's worth of unit covariance keeps it invertible with few rows.
-            scatter = centred.T @ centred + torch.eye(self.features, device=train.device)
-            self.mean.copy_(train.mean(0))
-            self.root.copy_(self.spread * torch.linalg.cholesky(scatter / len(train)))
+    def fit(self, train: Tensor) -> None:
+        """Match the moments of these points."""
+        centred = (train - train.mean(0)).double()
+        # One row's worth of unit covariance keeps it invertible with few rows.
+        scatter = centred.T @ centred + torch.eye(self.features, device=train.device)
+        self.mean.copy_(train.mean(0))
+        self.root.copy_(self.spread * torch.linalg.cholesky(scatter / len(train)))
 
-        return [Phase("Gaussian", 1, match_moments)]
+    def phases(self, train: Tensor, val: Tensor) -> list[Phase]:
+        return [Phase("Gaussian", 1, lambda *_: self.fit(train))]

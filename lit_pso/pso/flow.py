@@ -7,14 +7,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lit_pso.errors import require_positive
 from lit_pso.phase import Phase
 from lit_pso.precision import without_autocast
 from lit_pso.pso.down import DownDensity
+from lit_pso.pso.likelihood import Descent, likelihood_phase
 from lit_pso.pso.zuko_import import zuko
 
-_BATCH = 256
-_ROUNDS = 20
 _CHUNK = 4096
 
 
@@ -50,9 +48,7 @@ class Flow(DownDensity):
         weight_decay: float = 0.1,
     ) -> None:
         super().__init__(features)
-        require_positive(steps=steps, epochs=epochs, learning_rate=learning_rate)
-        self.steps, self.epochs = steps, epochs
-        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+        self.descent = Descent(steps, epochs, learning_rate, weight_decay)
         self.transform = getattr(zuko.flows, architecture)(
             features=features,
             transforms=transforms,
@@ -74,22 +70,7 @@ class Flow(DownDensity):
         return torch.cat([self.transform().inv(rows) for rows in z.split(_CHUNK)])
 
     def phases(self, train: Tensor, val: Tensor) -> list[Phase]:
-        steps = min(self.steps, max(_ROUNDS, self.epochs * len(train) // _BATCH))
+        def loss(batch: Tensor) -> Tensor:
+            return -self.log_prob(batch).mean()
 
-        def optimizers() -> list[torch.optim.Optimizer]:
-            rate, decay = self.learning_rate, self.weight_decay
-            return [torch.optim.AdamW(self.parameters(), rate, weight_decay=decay, fused=True)]
-
-        phase = Phase(
-            "flow",
-            steps,
-            lambda batch, index: -self.log_prob(batch).mean(),
-            optimizers,
-            max_grad_norm=5.0,
-            batch_size=_BATCH,
-            round_steps=max(50, steps // _ROUNDS),
-            keep_best=True,
-            score=lambda: float(self.log_prob(val).clamp_min(-50.0 * self.features).mean()),
-            patience=6,
-        )
-        return [phase]
+        return [likelihood_phase("flow", self, loss, train, val, self.descent)]

@@ -2,15 +2,15 @@
 
 from torch import Tensor
 
-from lit_pso.pso.instances import Instance
+from lit_pso.pso.instance import ANYWHERE, Instance, Points
 
 
 def force_loss(
     instance: Instance,
     up: Tensor,
     down: Tensor,
-    log_down_at_up: Tensor | float = 0.0,
-    log_down_at_down: Tensor | float = 0.0,
+    up_at: Points = ANYWHERE,
+    down_at: Points = ANYWHERE,
 ) -> Tensor:
     """A surrogate whose gradient is PSO's: -mean(M^U grad f) + mean(M^D grad f).
 
@@ -20,8 +20,8 @@ def force_loss(
         instance: The pair of magnitudes.
         up: The surface's heights at the up samples.
         down: Its heights at the down samples.
-        log_down_at_up: log P^D at the up samples, for instances that use it.
-        log_down_at_down: log P^D at the down samples.
+        up_at: The up samples and their log P^D, for instances that use them.
+        down_at: The same for the down samples.
 
     Example:
         >>> import torch
@@ -31,6 +31,6 @@ def force_loss(
         >>> height.grad
         tensor([0.])
     """
-    push_up, _ = instance.magnitudes(up, log_down_at_up)
-    _, push_down = instance.magnitudes(down, log_down_at_down)
+    push_up, _ = instance.magnitudes(up, up_at)
+    _, push_down = instance.magnitudes(down, down_at)
     return (push_down * down).mean() - (push_up * up).mean()

@@ -11,7 +11,7 @@ SMALL = {
             "down": {
                 "init_args": {
                     "mixture": {"init_args": {"max_components": 2}},
-                    "flow": {"init_args": {"transforms": 1, "hidden_features": [8], "steps": 10}},
+                    "network": {"init_args": {"members": 2, "width": 8, "steps": 10}},
                 }
             },
         }

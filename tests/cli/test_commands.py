@@ -104,7 +104,7 @@ def test_a_new_learning_rate_counts_on_resuming(cli, fit_args, tmp_path):
 
 
 def test_max_time_cuts_the_down_density_short_and_leaves_a_model(cli, fit_args, tmp_path):
-    endless = ["--model.down.flow.steps", 10**7, "--model.down.flow.epochs", 10**7]
+    endless = ["--model.down.network.steps", 10**7, "--model.down.network.epochs", 10**7]
     cli(*fit_args(tmp_path, *endless, "--trainer.max_time", "00:00:00:01"))
     model = lit_pso.load(tmp_path / "density/version_0/checkpoints/last.ckpt")
     assert model.progress.phase <= 2
@@ -118,7 +118,7 @@ def test_a_replaced_part_does_not_inherit_the_default_parts_settings(cli, fit_ar
 
 
 def test_flags_win_wherever_they_stand_and_read_as_meant(cli, fit_args, tmp_path):
-    command, *usual = fit_args(tmp_path, "--trainer.max_steps", 1, "--model.down.flow", "null")
+    command, *usual = fit_args(tmp_path, "--trainer.max_steps", 1, "--model.down.network", "null")
     cli(command, "--name", "mine", "--data.columns", "y", *usual)
     run = tmp_path / "mine/version_0"
     model = lit_pso.load(run / "checkpoints/best.ckpt")

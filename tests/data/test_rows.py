@@ -81,7 +81,7 @@ def test_density_scaling_is_invertible_and_has_autograds_jacobian():
     torch.testing.assert_close(scaling.inverse(scaling(x)), x)
     jacobians = torch.func.vmap(torch.func.jacrev(scaling))(x[:5])
     torch.testing.assert_close(scaling.log_det(x[:5]), jacobians.slogdet()[1])
-    assert scaling.warped.tolist() == [False, True, False]
+    assert scaling.warp.warped.tolist() == [False, True, False]
     assert torch.linalg.eigvalsh(scaling(x).T.cov()).min() > 0.8
 
 

@@ -19,7 +19,7 @@ from lit_pso.nets import BlockDiagonalSurface, DenseSurface
 from lit_pso.training import make_trainer
 
 SMALL = functools.partial(BlockDiagonalSurface, blocks=4, depth=2)
-QUICK_DOWN = functools.partial(pso.Blend, flow=None)
+QUICK_DOWN = functools.partial(pso.Blend, network=None)
 SCALES = torch.tensor([1e-3, 1e3], dtype=torch.float64)
 
 
@@ -125,7 +125,7 @@ def test_a_plain_trainer_fits_it_too(tmp_path):
 @pytest.mark.parametrize("precision", ["64-true", "bf16-mixed"])
 def test_other_precisions(precision, tmp_path):
     flow = functools.partial(pso.Flow, transforms=1, steps=5)
-    down = functools.partial(pso.Blend, mixture=pso.Gaussian, flow=flow)
+    down = functools.partial(pso.Blend, mixture=pso.Gaussian, network=flow)
     model, x = Density(SMALL, down, steps=30), banana(2000)
     fit(model, TensorData(x), precision=precision).save_checkpoint(tmp_path / "m.ckpt")
     assert model.progress.metrics["val/log_likelihood"] > -3.3
@@ -134,7 +134,7 @@ def test_other_precisions(precision, tmp_path):
 
 def test_no_tensor_is_made_off_the_models_device():
     flow = functools.partial(pso.Flow, transforms=1, steps=2)
-    model = Density(SMALL, functools.partial(pso.Blend, flow=flow), steps=2)
+    model = Density(SMALL, functools.partial(pso.Blend, network=flow), steps=2)
     fit(model, TensorData(banana(100)))
     batch = model.data.split("train")
     for phase in model.phases()[:-1]:

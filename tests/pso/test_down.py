@@ -13,7 +13,9 @@ DOWNS = {
     pso.Gaussian: pso.Gaussian,
     pso.GaussianMixture: functools.partial(pso.GaussianMixture, max_components=4),
     pso.Flow: SmallFlow,
-    pso.Blend: functools.partial(pso.Blend, mixture=pso.Box, flow=SmallFlow),
+    pso.Blend: functools.partial(pso.Blend, mixture=pso.Box, network=SmallFlow),
+    pso.Autoregressive: functools.partial(pso.Autoregressive, members=2, width=16, steps=60),
+    pso.IndependentComponents: pso.IndependentComponents,
 }
 TRUTH = MixtureSameFamily(
     Categorical(torch.tensor([0.3, 0.7])),
@@ -28,6 +30,7 @@ def fitted(make, rows=2000):
     """Run the phases in a bare loop."""
     down, train = make(2), TRUTH.sample((rows,))
     for phase in down.phases(train, TRUTH.sample((500,))):
+        phase.start()
         optimizers = phase.optimizers()
         for index in range(phase.steps):
             if (loss := phase.step(train[:256], index)) is not None:

@@ -9,7 +9,7 @@ from torch.nn.functional import softplus
 
 from lit_pso import UserError
 from lit_pso.nets import BlockDiagonalSurface, BlockLinear, DenseSurface, PeriodicFeatures
-from lit_pso.pso import LDE, force_loss
+from lit_pso.pso import LDE, Points, force_loss
 
 
 def test_lde_at_one_has_the_gradient_of_noise_contrastive_estimation():
@@ -17,7 +17,7 @@ def test_lde_at_one_has_the_gradient_of_noise_contrastive_estimation():
     up, down = torch.randn(2, 50, 2, dtype=torch.float64)
     log_down = Normal(0.0, 2.0).log_prob(torch.stack([up, down])).sum(-1)
     textbook = softplus(log_down[0] - net(up)).mean() + softplus(net(down) - log_down[1]).mean()
-    ours = force_loss(LDE(), net(up), net(down), *log_down)
+    ours = force_loss(LDE(), net(up), net(down), *(Points(None, v) for v in log_down))
     gradients = (torch.autograd.grad(loss, list(net.parameters())) for loss in (ours, textbook))
     torch.testing.assert_close(*gradients)
 
@@ -31,7 +31,9 @@ def test_the_surface_settles_at_the_log_of_the_up_density(instance):
     optimizer = torch.optim.Rprop([f])
     for _ in range(200):
         optimizer.zero_grad()
-        force_loss(instance, f[up], f[down], log_down[up], log_down[down]).backward()
+        force_loss(
+            instance, f[up], f[down], Points(None, log_down[up]), Points(None, log_down[down])
+        ).backward()
         optimizer.step()
     torch.testing.assert_close(f.exp(), torch.tensor([0.6, 0.3, 0.1]), atol=1e-4, rtol=0)
 

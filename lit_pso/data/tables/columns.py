@@ -41,6 +41,12 @@ def find_column(sheet: Sheet, wanted: str | int, asker: str) -> int:
     raise UserError(f"{sheet.source} has no column {wanted!r}, which {asker} names. {hint}")
 
 
+def has_column(sheet: Sheet, wanted: str | int) -> bool:
+    """Whether `find_column` would find it."""
+    in_range = isinstance(wanted, int) and -len(sheet.names) <= wanted < len(sheet.names)
+    return in_range or bool(_matches(sheet, str(wanted)))
+
+
 def choose_inputs(
     sheet: Sheet,
     columns: Sequence[str | int] | None,
@@ -55,7 +61,7 @@ def choose_inputs(
         chosen = [find_column(sheet, name, "--data.columns") for name in columns]
     chosen = [i for i in dict.fromkeys(chosen) if i not in excluded and i not in targets]
     if not chosen:
-        raise UserError(f"--data.columns and --data.exclude leave no column of {sheet.source}.")
+        raise UserError(f"The --data flags leave no column of {sheet.source} to learn from.")
     return chosen
 
 

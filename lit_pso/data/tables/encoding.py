@@ -73,6 +73,16 @@ def read_input(
     return _encode(sheet, placed, [], drop), copied.reset_index(drop=True)
 
 
+def decode(x: torch.Tensor, schema: Schema) -> pd.DataFrame:
+    """Rows of `x` as a table, with text in place of one-hot columns."""
+    places = x.cpu().split([len(column.categories or [0]) for column in schema.inputs], dim=1)
+    cells = [
+        np.array(column.categories)[part.argmax(1).numpy()] if column.categories else part[:, 0]
+        for column, part in zip(schema.inputs, places, strict=True)
+    ]
+    return pd.DataFrame(dict(zip((column.name for column in schema.inputs), cells, strict=True)))
+
+
 def _encode(
     sheet: Sheet,
     inputs: Sequence[tuple[int, Column]],

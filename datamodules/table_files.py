@@ -1,0 +1,78 @@
+"""What the datamodules for tables share: how files are read, and which columns are used."""
+
+import logging
+from pathlib import Path
+from typing import Literal
+
+import pandas as pd
+
+from lit_pso.data import Batch, Column, InMemoryDataModule
+from lit_pso.data.tables.encoding import find_categories, holds_text, read_input
+from lit_pso.data.tables.reading import Format, Sheet
+from lit_pso.errors import UserError
+
+log = logging.getLogger("lit_pso.tables")
+
+
+class TableFiles(InMemoryDataModule):
+    """The settings for reading and splitting tables. A subclass says which files there are.
+
+    Args:
+        columns: The columns to use, by name or position. All of them by default.
+        exclude: Columns to leave out.
+        val_fraction: The share of rows kept for validation.
+        test_fraction: The share of rows kept for testing.
+        missing: What to do with a row in which a used cell is empty or not a number.
+        separator: The character between fields, or the word tab or space. Detected by default.
+        decimal: The decimal mark. Detected by default.
+        header: Whether the first row names the columns. Detected by default.
+        encoding: The text's encoding.
+        batch_size: Training rows in a batch on each device.
+        eval_batch_size: Rows in a batch on each device outside training.
+        seed: Fixes the split, and any noise added to it.
+    """
+
+    frozen = InMemoryDataModule.frozen | {"columns", "exclude", "val_fraction", "test_fraction"}
+
+    def __init__(
+        self,
+        columns: list[int | str] | None = None,
+        exclude: list[int | str] | None = None,
+        val_fraction: float = 0.1,
+        test_fraction: float = 0.1,
+        missing: Literal["error", "drop"] = "error",
+        separator: str | None = None,
+        decimal: Literal[".", ","] | None = None,
+        header: bool | None = None,
+        encoding: str = "utf-8-sig",
+        batch_size: int = 256,
+        eval_batch_size: int = 4096,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(batch_size, eval_batch_size, seed)
+        if min(val_fraction, test_fraction) < 0 or val_fraction + test_fraction >= 1:
+            raise UserError(
+                "--data.val_fraction and --data.test_fraction must be 0 or more, and sum below 1."
+            )
+        self.columns, self.exclude = columns, exclude or []
+        self.fractions = val_fraction, test_fraction
+        self._drop = missing == "drop"
+        self._format = Format(separator, decimal, header, encoding)
+
+    def read_input(self, path: Path, keep: list[str | int]) -> tuple[Batch, pd.DataFrame]:
+        return read_input(path, self._format, self.schema, keep, self._drop)
+
+    def _input_column(self, *places: tuple[Sheet, int]) -> Column:
+        """A column of `x`, from its position in each file. Text is one-hot encoded."""
+        name = places[0][0].names[places[0][1]]
+        if not any(holds_text(*place) for place in places):
+            return Column(name)
+        found = (find_categories(*place, self._exclusion(name)) for place in places)
+        categories = list(dict.fromkeys(value for values in found for value in values))
+        log.info(f"One-hot encoding the {len(categories)} values of the text column {name!r}.")
+        return Column(name, categories)
+
+    def _exclusion(self, *names: str) -> str:
+        return (
+            f"Leave it out with --data.exclude '[{','.join(map(str, [*self.exclude, *names]))}]'."
+        )

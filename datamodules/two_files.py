@@ -1,0 +1,140 @@
+"""Datamodules for a user's own two samples."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from datamodules.table_files import TableFiles
+from lit_pso.data import Column, Schema, TwoSamples
+from lit_pso.data.datamodule import Split
+from lit_pso.data.images import read_images
+from lit_pso.data.tables.columns import choose_inputs, has_column, locate
+from lit_pso.data.tables.encoding import encode_like
+from lit_pso.data.tables.reading import Sheet, read_sheet
+from lit_pso.errors import UserError, require_positive
+
+
+def _both(data: TwoSamples, numerator: Path | None, denominator: Path | None) -> list[Path]:
+    if numerator is None or denominator is None:
+        raise UserError("Name both samples, with --data.numerator and --data.denominator.")
+    return [data.locate("numerator", numerator), data.locate("denominator", denominator)]
+
+
+class TwoTables(TwoSamples, TableFiles):
+    """Two tables with the same columns. Text columns are one-hot encoded.
+
+    Args:
+        numerator: The up samples. For covariate shift, rows like those to be predicted.
+        denominator: The down samples. For covariate shift, the rows to be weighted.
+        numerator_val_path: The numerator's validation rows, in place of a share of its file.
+        denominator_val_path: The denominator's.
+        numerator_test_path: The numerator's test rows, in place of a share of its file.
+        denominator_test_path: The denominator's.
+    """
+
+    def __init__(
+        self,
+        numerator: Path | None = None,
+        denominator: Path | None = None,
+        *,
+        numerator_val_path: Path | None = None,
+        denominator_val_path: Path | None = None,
+        numerator_test_path: Path | None = None,
+        denominator_test_path: Path | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.paths = _both(self, numerator, denominator)
+        held_out = {
+            "numerator_val_path": numerator_val_path,
+            "denominator_val_path": denominator_val_path,
+            "numerator_test_path": numerator_test_path,
+            "denominator_test_path": denominator_test_path,
+        }
+        self._own_files = {flag: self.locate(flag, path) for flag, path in held_out.items() if path}
+        self.fractions = (
+            0 if numerator_val_path and denominator_val_path else self.fractions[0],
+            0 if numerator_test_path and denominator_test_path else self.fractions[1],
+        )
+        self._sheets: list[Sheet] = []
+
+    def make_schema(self) -> Schema:
+        up, down = self._sheets = [read_sheet(path, self._format) for path in self.paths]
+        used = [self._used(up, down), self._used(down, up)]
+        if up.has_header and down.has_header:
+            self._require_names(up, used[0], down)
+            self._require_names(down, used[1], up)
+        elif len(up.names) != len(down.names):
+            raise UserError(
+                f"The files' columns differ: {up.source} has {len(up.names)}, and {down.source} "
+                f"has {len(down.names)}. Without a header in each, they must have as many."
+            )
+        named = Schema([Column(up.names[i]) for i in used[0]], file_columns=up.names)
+        places = zip(used[0], locate(down, named, named.inputs), strict=True)
+        inputs = [self._input_column((up, i), (down, j)) for i, j in places]
+        return Schema(inputs, file_columns=up.names)
+
+    def read(self) -> tuple[Tensor, Tensor]:
+        schema = self.schema
+        sheets, self._sheets = self._sheets or [read_sheet(p, self._format) for p in self.paths], []
+        up, down = (encode_like(sheet, schema, self._drop).x for sheet in sheets)
+        return up, down
+
+    def read_held_out(self, name: Split, side: str) -> Tensor | None:
+        if (path := self._own_files.get(f"{side}_{name}_path")) is None:
+            return None
+        return encode_like(read_sheet(path, self._format), self.schema, self._drop).x
+
+    def _used(self, sheet: Sheet, other: Sheet) -> list[int]:
+        """A column that is left out, such as a label, need be in only one of the files."""
+        here = [
+            name for name in self.exclude if has_column(sheet, name) or not has_column(other, name)
+        ]
+        return choose_inputs(sheet, self.columns, here, [])
+
+    def _require_names(self, sheet: Sheet, used: list[int], other: Sheet) -> None:
+        if missing := [sheet.names[i] for i in used if not has_column(other, sheet.names[i])]:
+            names = ", ".join(map(repr, missing[:20]))
+            raise UserError(
+                f"The files' columns differ: {sheet.source} has {names}, which {other.source} "
+                f"lacks. {self._exclusion(*missing[:20])}"
+            )
+
+
+class TwoImageSets(TwoSamples):
+    """Two sets of images, all of one size.
+
+    Args:
+        numerator: The up samples: a folder of images, or an npz file with images `X`.
+        denominator: The down samples.
+        val_fraction: The share of each kept for validation.
+        test_fraction: The share of each kept for testing.
+        batch_size: Training images of each side in a batch on each device.
+        eval_batch_size: Images in a batch on each device outside training.
+        seed: Fixes the split.
+    """
+
+    frozen = TwoSamples.frozen | {"val_fraction", "test_fraction"}
+
+    def __init__(
+        self,
+        numerator: Path | None = None,
+        denominator: Path | None = None,
+        val_fraction: float = 0.1,
+        test_fraction: float = 0.1,
+        batch_size: int = 32,
+        eval_batch_size: int = 250,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(batch_size, eval_batch_size, seed)
+        require_positive(val_fraction=val_fraction)
+        self.paths = _both(self, numerator, denominator)
+        self.fractions = val_fraction, test_fraction
+
+    def make_schema(self) -> Schema:
+        return Schema([], image_shape=list(self.samples[0].shape[1:]))
+
+    def read(self) -> tuple[Tensor, Tensor]:
+        up = read_images(self.paths[0], self._schema.image_shape if self._schema else []).pixels
+        return up, read_images(self.paths[1], up.shape[1:]).pixels

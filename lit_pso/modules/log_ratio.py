@@ -1,0 +1,141 @@
+"""What the models of a ratio between two samples share."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from lit_pso import pso
+from lit_pso.data import Batch, Schema
+from lit_pso.data.batch import as_tensor
+from lit_pso.data.scaling import PixelScaling, Warp
+from lit_pso.errors import UserError, require_positive
+from lit_pso.modules.optimizer import AdamW
+from lit_pso.modules.surface import SurfaceModule
+from lit_pso.nets import DenseSurface
+from lit_pso.phase import Phase
+from lit_pso.pso import Logistic
+from lit_pso.seeding import seeded
+
+_BRIDGES = 8
+
+
+class LogRatioModule(SurfaceModule):
+    """log P^U / P^D from samples of both. A subclass says where in a batch they are.
+
+    Args:
+        bridges: The steps from one sample to the other. By default 1, or 8 if they barely overlap.
+        gaussian_start: Start from the log-ratio of Gaussians, where validation rows favour that.
+
+    Attributes:
+        ratio: The log-ratio on scaled points, a `lit_pso.pso.TelescopedRatio`.
+    """
+
+    def __init__(
+        self,
+        surface: Callable[[int], nn.Module] = DenseSurface,
+        instance: pso.Instance = Logistic(),  # noqa: B008
+        optimizer: Callable[[Iterable], torch.optim.Optimizer] = AdamW,
+        steps: int = 3000,
+        epochs: int = 40,
+        bridges: int | None = None,
+        gaussian_start: bool = True,
+    ) -> None:
+        super().__init__(surface, instance, optimizer, steps, epochs)
+        require_positive(bridges=bridges)
+        self.bridges, self.gaussian_start = bridges, gaussian_start
+        self._held_out_loss = 0.0
+
+    @abstractmethod
+    def sides(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """A batch's up and down samples, in the data's units. In training they are as many."""
+
+    def build(self, schema: Schema) -> None:
+        if schema.image_shape:
+            if (self.bridges or 1) > 1:
+                raise UserError("--model.bridges: images are not mixed, so they take one bridge.")
+            self.scaling, bridges = PixelScaling(), 1
+        else:
+            self.require_columns(schema)
+            self.scaling, bridges = Warp(schema.features), self.bridges or _BRIDGES
+        surface = self._make_surface(schema.features or schema.image_shape[0])
+        self.ratio = pso.TelescopedRatio(surface, schema.features, bridges)
+        self.pushed = copy.deepcopy(self.ratio.surface)
+
+    def initialise(self, train: Batch) -> None:
+        self.scaling.fit(*self.sides(train))
+        self.check_instance(train.x)
+        try:
+            self.ratio(self.scaled(train.x[:2]))
+        except RuntimeError as error:
+            raise UserError(
+                f"--model.surface does not take points of shape {tuple(train.x.shape[1:])}. Images "
+                "need configs/image_ratio.yaml, and tables configs/ratio.yaml."
+            ) from error
+
+    def log_ratio(self, x: Tensor | ArrayLike) -> Tensor:
+        """The (N,) log-ratios at N points in the data's units, differentiable in `x`."""
+        x, shape = as_tensor(x), self.schema.image_shape
+        if shape and list(x.shape[1:]) != shape:
+            raise UserError(f"Expected images of shape (N, *{shape}), not {tuple(x.shape)}.")
+        x = x if shape else torch.atleast_2d(self.rows(x, self.schema.feature_names))
+        return self.ratio(self.scaled(x))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.log_ratio(x)
+
+    def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
+        log_ratio = self.log_ratio(x)
+        return {"log_ratio": log_ratio, **self.surface_column(log_ratio, pso.Points(x))}
+
+    def training_input(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        up, down = self.sides(batch)
+        return self.scaled(up), self.scaled(down)
+
+    def phases(self) -> list[Phase]:
+        ratio, val = self.ratio, self.training_input(self.data.split("val"))
+
+        def start(batch: object, index: int) -> None:
+            train = self.training_input(self.data.split("train"))
+            ratio.survey(*train)
+            if self.bridges is None:
+                ratio.bridge_if_apart(train, val)
+            if self.gaussian_start:
+                ratio.choose_start(train, val)
+
+        def loss(samples: tuple[Tensor, Tensor], index: int) -> Tensor:
+            pairs = ratio.pairs(*samples)
+            return self.push(ratio.heights(self.pushed, pairs), pairs.x, len(samples[0]))
+
+        def settle() -> None:
+            with seeded(self.device, "temper"):  # The same waymarks in every round.
+                self._held_out_loss = ratio.temper(val)
+
+        surface = self.surface_phase(
+            ratio.surface, self.pushed, loss, settle, score=lambda: -self._held_out_loss
+        )
+        return (
+            [Phase("start", 1, start, shared_noise=True), surface] if ratio.features else [surface]
+        )
+
+    def probe_samples(self, count: int) -> tuple[Tensor, Tensor]:
+        up, down = self.sides(self.data.split("train"))
+        count = min(count, len(up), len(down))
+        return self.scaled(up[:count]), self.scaled(down[:count])
+
+    def probed(self, inputs: Tensor) -> tuple[nn.Module, Tensor | float, Tensor | None]:
+        return _Total(self.pushed, int(self.ratio.bridges)), self.ratio.start(inputs).sum(1), None
+
+
+class _Total(nn.Module):
+    """The sum of a surface's outputs over the bridges in use."""
+
+    def __init__(self, surface: nn.Module, bridges: int) -> None:
+        super().__init__()
+        self.surface, self.bridges = surface, bridges
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.surface(x).reshape(len(x), -1)[:, : self.bridges].sum(1)

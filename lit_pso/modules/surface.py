@@ -1,0 +1,215 @@
+"""What the PSO models share: pushing a surface between up and down samples."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+from torch.optim import Optimizer
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from lit_pso import pso
+from lit_pso.data import Schema
+from lit_pso.data.batch import as_tensor
+from lit_pso.errors import UserError, require_positive
+from lit_pso.modules.phased import PhasedModule
+from lit_pso.ntk import KernelProbe
+from lit_pso.phase import Phase
+from lit_pso.seeding import seeded
+
+MAX_COLUMNS = 500
+_AVERAGED = 0.05  # The share of the steps over which the weights are averaged.
+_RUNAWAY = 100  # A surface whose typical height is this many nats has diverged.
+
+
+class SurfaceModule(PhasedModule):
+    """A model with a network whose output PSO pushes towards log P^U / P^D.
+
+    The instance's target is the link from that output to the instance's own surface, so any
+    instance serves any task. A subclass supplies the samples.
+
+    Args:
+        surface: Makes the network, given the dimension.
+        instance: The PSO magnitudes.
+        optimizer: Makes the surface's optimiser. Its rate follows a warm-up and a cosine decay.
+        steps: The surface's gradient steps at most. Small tables take fewer: see `epochs`.
+        epochs: The surface's passes over the training rows at most.
+
+    Attributes:
+        scaling: Maps points from the data's units to those that the network takes.
+        pushed: The network that the forces push.
+    """
+
+    adjustable = frozenset({"optimizer", "steps", "epochs"})
+    charts: ClassVar = {
+        "Forces": {"up and down": ["train/force_"], "logistic loss": ["train/logistic_loss"]},
+        "Model kernel": {"relative energy": ["kernel/energy_"], "alignment": ["kernel/alignment"]},
+    }
+    # Whether P^D's density is known, as some instances need.
+    knows_down_density: ClassVar[bool] = False
+
+    scaling: Any
+    pushed: nn.Module
+
+    def __init__(
+        self,
+        surface: Callable[[int], nn.Module],
+        instance: pso.Instance,
+        optimizer: Callable[[Iterable], Optimizer],
+        steps: int,
+        epochs: int,
+    ) -> None:
+        super().__init__()
+        require_positive(steps=steps, epochs=epochs)
+        if instance.needs_down_density and not self.knows_down_density:
+            raise UserError(
+                f"--model.instance: {type(instance).__name__} needs the down density, which a "
+                f"{type(self).__name__} model lacks. Choose one that learns a ratio, such as KLIEP."
+            )
+        self._make_surface, self._make_optimizer = surface, optimizer
+        self.instance, self._linked = instance, instance.linked()
+        self.steps, self.epochs = steps, epochs
+
+    @abstractmethod
+    def probe_samples(self, count: int) -> tuple[Tensor, Tensor]:
+        """As many scaled up as down samples, `count` at most, on which to watch the kernel."""
+
+    def log_down(self, scaled: Tensor) -> Tensor | float:
+        """Log P^D at scaled points, where it is known."""
+        return 0.0
+
+    def require_columns(self, schema: Schema) -> None:
+        """Refuse images, and tables that are too wide."""
+        if not 0 < (d := schema.features) <= MAX_COLUMNS:
+            raise UserError(
+                f"A {type(self).__name__} model takes a table of 1 to {MAX_COLUMNS} columns, not "
+                f"{d}. Choose with --data.columns."
+            )
+
+    def require_spread(self, x: Tensor, skip: int = 0) -> None:
+        """Refuse a constant among the modelled columns, which come after the first `skip`."""
+        for name, constant in list(
+            zip(self.schema.feature_names, x.amax(0) == x.amin(0), strict=True)
+        )[skip:]:
+            if constant:
+                raise UserError(f"Column {name!r} is constant, so it has no density. Leave it out.")
+
+    def rows(self, x: Tensor | ArrayLike, names: list[str]) -> Tensor:
+        """A caller's (..., columns) points as a tensor on the model's device."""
+        x = as_tensor(x).to(self.device)
+        if x.shape[-1:] != (len(names),):
+            columns = ", ".join(names)
+            raise UserError(f"Expected points with the columns {columns}, not {tuple(x.shape)}.")
+        return x
+
+    def scaled(self, x: Tensor) -> Tensor:
+        """Points in the coordinates that the network works in."""
+        return self.scaling(x.to(self.device)).to(self.dtype)
+
+    def surface_column(self, log_ratio: Tensor, at: pso.Points) -> dict[str, Tensor | list[str]]:
+        """The instance's own surface, for predictions, unless it is a logarithm that they hold."""
+        if isinstance(self.instance, pso.LogInstance):
+            return {}
+        return {"surface": self.instance.target(log_ratio.double(), at)}
+
+    def push(self, heights: Tensor, scaled: Tensor, ups: int) -> Tensor:
+        """PSO's surrogate loss, from the log-ratios at some up samples followed by down samples."""
+        up, down = heights[:ups], heights[ups:]
+        up_at, down_at = self.points(scaled[:ups]), self.points(scaled[ups:])
+        if self.reporting:
+            logistic = softplus(-up.detach()).mean() + softplus(down.detach()).mean()
+            push_up, push_down = (
+                self.pushes(up, scaled[:ups])[0],
+                self.pushes(down, scaled[ups:])[1],
+            )
+            forces = {"force_up": push_up.mean(), "force_down": push_down.mean()}
+            self.report(forces | {"logistic_loss": logistic})
+        return pso.force_loss(self._linked, up, down, up_at, down_at)
+
+    def pushes(self, heights: Tensor, scaled: Tensor) -> tuple[Tensor, Tensor]:
+        """How hard an up and a down sample would push the log-ratios at scaled points."""
+        return self._linked.magnitudes(heights, self.points(scaled))
+
+    @torch.no_grad()
+    def points(self, scaled: Tensor) -> pso.Points:
+        """As much of the points as the instance's pushes depend on."""
+        if self._linked.needs_x:
+            return pso.Points(self.scaling.inverse(scaled))
+        return pso.Points(None, self.log_down(scaled) if self._linked.needs_down_density else 0.0)
+
+    def check_instance(self, x: Tensor) -> None:
+        """Have an instance of the user's own refuse itself, on some rows, before any training."""
+        self.instance.target(torch.zeros(len(x[:16]), device=x.device), pso.Points(x[:16]))
+
+    def surface_phase(
+        self,
+        average: nn.Module,
+        trained: nn.Module,
+        loss: Callable[[Any, int], Tensor],
+        settle: Callable[[], None],
+        rounds: int = 10,
+        **options: Any,
+    ) -> Phase:
+        """The phase that descends a loss, keeps a running average, and ends on its best round."""
+        rows = len(self.data.split("train"))
+        together = min(rows, self.data.batch_size * self.trainer.world_size)
+        steps = min(self.steps, math.ceil(self.epochs * rows / together))
+        optimizer, averages, weights = self._new_optimizer(), _floats(average), _floats(trained)
+        update = get_ema_multi_avg_fn(max(0, 1 - 1 / (_AVERAGED * steps)))
+
+        def step(batch: Any, index: int) -> Tensor:
+            update(averages, weights, index)
+            return loss(batch, index)
+
+        def check_and_settle() -> None:
+            with seeded(self.device, "check"):
+                up = self.probe_samples(256)[0]
+            if not (reach := float(self.pushed(up).abs().median())) < _RUNAWAY:
+                raise self.divergence(f"the surface has moved by {reach:.3g} nats")
+            settle()
+
+        options = {"round_steps": max(20, math.ceil(steps / rounds)), "keep_best": True} | options
+        return Phase(
+            "surface", steps, step, lambda: [optimizer], settle=check_and_settle, **options
+        )
+
+    def trained_parameters(self) -> Iterable[nn.Parameter]:
+        """What the surface phase's optimiser moves."""
+        return self.pushed.parameters()
+
+    def kernel_probe(self, count: int) -> KernelProbe | None:
+        """Up and down samples, on which the residual is the net force. None until the surface."""
+        if "surface" in [phase.name for phase in self._phases[self.progress.phase + 1 :]]:
+            return None
+        with seeded(self.device, "probe"):
+            up, down = self.probe_samples(count // 2)
+        inputs = torch.cat([up, down])
+        net, offset, target = self.probed(inputs)
+
+        def force(heights: Tensor) -> Tensor:
+            push_up, push_down = self.pushes(heights.flatten() + offset, inputs)
+            return torch.cat([push_up[: len(up)], -push_down[len(up) :]])
+
+        names = self.schema.feature_names or None
+        return KernelProbe(net, inputs, target, force, names, self.scaling.inverse)
+
+    def probed(self, inputs: Tensor) -> tuple[nn.Module, Tensor | float, Tensor | None]:
+        """The network to probe, what the log-ratios add to its outputs, and their goal if known."""
+        return self.pushed, 0.0, None
+
+    def _new_optimizer(self) -> Optimizer:
+        try:
+            optimizer = self._make_optimizer(self.trained_parameters())
+        except ValueError as error:
+            raise UserError(f"--model.optimizer: {error}") from error
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise UserError("--model.optimizer: LBFGS needs a loss's value, and PSO has none.")
+        return optimizer
+
+
+def _floats(net: nn.Module) -> list[Tensor]:
+    return [tensor for tensor in net.state_dict().values() if tensor.is_floating_point()]

@@ -1,0 +1,72 @@
+"""The conditional density that PSO fits."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.quasirandom import SobolEngine
+
+from lit_pso.pso.autoregressive import Autoregressive
+from lit_pso.pso.density import Tilt
+
+_POINTS = 2**15  # Down samples that exist at once.
+
+
+class TiltedConditional(nn.Module):
+    """The density p(x | y) = P^D(x | y) exp(d(x, y)) / Z(y), on points [y, x].
+
+    Z(y) is the mean of exp(d) over down samples for that y. They come from one fixed quasi-random
+    sequence, so a row's density is the same whenever and with whichever other rows it is asked for.
+
+    Args:
+        down: The down density P^D, with its conditions.
+        surface: The network behind d, which sees whole points.
+        draws: The down samples behind each Z(y), and behind each draw.
+    """
+
+    def __init__(self, down: Autoregressive, surface: nn.Module, draws: int) -> None:
+        super().__init__()
+        self.down, self.tilt = down, Tilt(surface, down.features)
+        self.draws = math.ceil(draws / down.members)  # From each member.
+
+    def log_prob(self, points: Tensor) -> Tensor:
+        """The (N,) normalised log-densities, differentiable in the modelled columns."""
+        return self.down.log_prob(points) + self.log_tilt(points)
+
+    def log_tilt(self, points: Tensor) -> Tensor:
+        """What the surface adds to the down density's logarithm: d - log Z."""
+        if not self.tilt.strength:
+            return points.new_zeros(len(points))
+        with torch.no_grad():
+            given = self._chunks(points[:, : self.down.given])
+            log_sums = torch.cat([self._heights(self.quadrature(y)).logsumexp(1) for y in given])
+        return self.tilt(points) - log_sums + math.log(self.draws * self.down.members)
+
+    def quadrature(self, given: Tensor) -> Tensor:
+        """The fixed (N, draws, features) down samples for N rows of conditions."""
+        members, modelled = self.down.members, self.down.features - self.down.given
+        with torch.device("cpu"):
+            sequence = SobolEngine(2 * modelled, scramble=True, seed=0).draw(members * self.draws)
+        noise = sequence.to(given).reshape(members, self.draws, modelled, 2)
+        repeated = given.repeat_interleave(self.draws, 0).expand(members, -1, -1)
+        points = self.down.transform(repeated, noise.repeat(1, len(given), 1, 1))
+        return points.unflatten(1, (len(given), self.draws)).transpose(0, 1).flatten(1, 2)
+
+    @torch.no_grad()
+    def sample(self, given: Tensor) -> Tensor:
+        """One whole point for each row of conditions, resampled from down samples by exp(d)."""
+        if not self.tilt.strength:
+            return self.down.sample_given(given)
+        chosen = []
+        for rows in self._chunks(given):
+            pool = self.down.sample_given(rows.repeat_interleave(self.draws, 0))
+            pool = pool.unflatten(0, (len(rows), self.draws))
+            picks = self._heights(pool).softmax(1).multinomial(1)
+            chosen.append(pool.take_along_dim(picks[..., None], 1)[:, 0])
+        return torch.cat(chosen)
+
+    def _heights(self, points: Tensor) -> Tensor:
+        return self.tilt(points.flatten(0, 1)).reshape(points.shape[:2])
+
+    def _chunks(self, given: Tensor) -> tuple[Tensor, ...]:
+        return given.split(max(1, _POINTS // (self.draws * self.down.members)))
