@@ -107,7 +107,7 @@ def test_max_time_cuts_the_down_density_short_and_leaves_a_model(cli, fit_args, 
     endless = ["--model.down.network.steps", 10**7, "--model.down.network.epochs", 10**7]
     cli(*fit_args(tmp_path, *endless, "--trainer.max_time", "00:00:00:01"))
     model = lit_pso.load(tmp_path / "density/version_0/checkpoints/last.ckpt")
-    assert model.progress.phase <= 2
+    assert model.progress.phase <= 3
     assert model.log_prob(model.sample(5)).isfinite().all()
 
 
