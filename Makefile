@@ -5,7 +5,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test gpu lint api install
 
 demo: install
 	$(BIN)/python train.py fit --config configs/examples/demo.yaml
@@ -13,6 +13,16 @@ demo: install
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+# On a machine with GPUs. The scaling benchmark finds or downloads CIFAR-10 in LIT_PSO_DATA.
+gpu: install
+	$(BIN)/python -m pytest -q --accelerator cuda
+	$(BIN)/python -m benchmarks.trainer_overhead
+	$(BIN)/python -m benchmarks.conv_speed
+	$(BIN)/python -m benchmarks.device_scaling
+
+api: install
+	$(BIN)/python -m docs.make_api
 
 lint: install
 	$(BIN)/ruff check

@@ -38,6 +38,7 @@ class Phase:
         max_grad_norm: Scale the gradient down to this norm where it is longer.
         batch_size: Rows in a batch on each device. None takes the datamodule's.
         ordered: Give consecutive rows, split among the devices, rather than random ones.
+        shared_rows: Give every device the same rows, for a loss that is no mean over rows.
         shared_noise: Give every device the same random numbers, so that a step without
             a loss does the same on all.
         round_steps: Steps between validations. None validates only at the end.
@@ -58,6 +59,7 @@ class Phase:
     max_grad_norm: float | None = None
     batch_size: int | None = None
     ordered: bool = False
+    shared_rows: bool = False
     shared_noise: bool = False
     round_steps: int | None = None
     start: Callable[[], None] = _nothing

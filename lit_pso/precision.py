@@ -1,8 +1,9 @@
-"""Keeping mixed precision away from algebra that cannot stand it."""
+"""Keeping reduced precision away from algebra that cannot stand it."""
 
 import functools
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -19,3 +20,24 @@ def without_autocast(function: Callable[_P, _T]) -> Callable[_P, _T]:
             return function(*args, **kwargs)
 
     return wrapper
+
+
+def full_precision(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Switch off autocast, and TF32 or bfloat16 inside float32 products, for GP algebra.
+
+    A GP's variance is a small difference of large products, so it needs all their digits.
+    """
+    return _exact_products()(without_autocast(function))
+
+
+@contextmanager
+def _exact_products() -> Iterator[None]:
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    rounding = {b: b.fp32_precision for b in backends if b.fp32_precision in ("tf32", "bf16")}
+    for backend in rounding:
+        backend.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for backend, precision in rounding.items():
+            backend.fp32_precision = precision

@@ -15,11 +15,12 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.utilities import rank_zero_only
 
-from lit_pso.callbacks.checkpoints import AtomicCheckpointIO, RunCheckpoints
+from lit_pso.callbacks.checkpoints import CHECKPOINT_MINUTES, AtomicCheckpointIO, RunCheckpoints
 from lit_pso.callbacks.dashboard import ScalarLayout
 from lit_pso.callbacks.interrupt import GracefulInterrupt
 from lit_pso.callbacks.progress import PhaseProgressBar
 from lit_pso.errors import UserError
+from lit_pso.launch import join_launch, with_launchers_devices
 
 __all__ = ["make_trainer", "new_run_folder"]
 
@@ -52,13 +53,17 @@ def new_run_folder(root: str | Path, name: str) -> Path:
 
 
 def make_trainer(
-    folder: Path | None = None, config: dict[str, Any] | None = None, **options: Any
+    folder: Path | None = None,
+    config: dict[str, Any] | None = None,
+    checkpoint_minutes: float = CHECKPOINT_MINUTES,
+    **options: Any,
 ) -> Trainer:
     """A Trainer for our modules: a progress bar by phase, a clean stop on Ctrl-C, no step limit.
 
     Args:
         folder: The run folder, for TensorBoard events and checkpoints. None writes no files.
         config: Plain settings for the checkpoints to hold.
+        checkpoint_minutes: The longest stretch of training without a checkpoint.
         **options: Arguments of Lightning's `Trainer`.
     """
     options = DEFAULTS | {name: value for name, value in options.items() if value is not None}
@@ -74,7 +79,7 @@ def make_trainer(
         )
     checkpointing = options.pop("enable_checkpointing", True)
     if folder and checkpointing:
-        callbacks.append(RunCheckpoints(folder / "checkpoints", config))
+        callbacks.append(RunCheckpoints(folder / "checkpoints", config, checkpoint_minutes))
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if options.get("enable_progress_bar", True) and not has_bar:
         callbacks.append(PhaseProgressBar())
@@ -82,7 +87,9 @@ def make_trainer(
     options.setdefault("max_epochs", -1)
     saves = checkpointing and any(isinstance(callback, Checkpoint) for callback in callbacks)
     with quiet_lightning():
-        return Trainer(enable_checkpointing=saves, **options)
+        trainer = Trainer(enable_checkpointing=saves, **with_launchers_devices(options))
+    join_launch(trainer)
+    return trainer
 
 
 @contextmanager

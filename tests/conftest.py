@@ -1,5 +1,4 @@
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,10 +10,31 @@ from hypothesis import settings
 from lit_pso.cli import main
 from lit_pso.training import quiet_lightning
 
-ROOT = Path(__file__).parents[1]
-
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--accelerator", choices=["cpu", "cuda"], default="cpu", help="Where the tests' fits run."
+    )
+
+
+def pytest_configure(config):
+    """Every Trainer takes the best device that it can see, in subprocesses too."""
+    if config.getoption("accelerator") == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif not torch.cuda.is_available():
+        raise pytest.UsageError("--accelerator cuda: torch sees no GPU.")
+    if sys.platform == "linux":
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+@pytest.fixture(scope="session")
+def exactly(pytestconfig):
+    """The tolerance for two fits that must agree. A GPU's sums come in no fixed order."""
+    slack = 0 if pytestconfig.getoption("accelerator") == "cpu" else 1e-3
+    return {"atol": slack, "rtol": slack}
 
 
 @pytest.fixture(autouse=True)
@@ -52,21 +72,6 @@ def cli_error(cli, capsys):
         return message
 
     return run
-
-
-@pytest.fixture(scope="session")
-def start_cli():
-    """Start `train.py` as a process of its own, as several devices and signals need."""
-
-    def start(*args):
-        command = [sys.executable, ROOT / "train.py", *map(str, args)]
-        env = os.environ | {"OMP_NUM_THREADS": "1"}
-        if sys.platform == "linux":
-            env["GLOO_SOCKET_IFNAME"] = "lo"
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        return subprocess.Popen(command, env=env, text=True, **pipes)
-
-    return start
 
 
 @pytest.fixture(scope="session")

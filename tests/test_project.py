@@ -30,6 +30,10 @@ def test_the_maths_imports_no_lightning_and_nothing_changes_torch():
     subprocess.run([sys.executable, "-c", IMPORT_CHECK], cwd=ROOT, check=True)
 
 
+def model_settings(config):
+    return yaml.safe_load((ROOT / config).read_text())["model"].get("init_args", {})
+
+
 def data_flags(config, cifar_root):
     """Small data for a config, in the current folder."""
     rng = np.random.default_rng(0)
@@ -38,6 +42,8 @@ def data_flags(config, cifar_root):
     if "cifar10" in config:
         # The closed-form recipe's blocks take a minute to factorise, whatever the data.
         smaller = ["--model.patches", 32] if Path(config).name == "conv_gp.yaml" else []
+        if blocks := model_settings(config).get("inducing"):  # As do the published ones.
+            smaller = ["--model.inducing", [[size // 16 for size in layer] for layer in blocks]]
         few = ["--data.batch_size", 2, "--data.rows", 20, "--data.val_fraction", 0.03]
         return ["--data.root", cifar_root, *few, *smaller]
     data = yaml.safe_load((ROOT / config).read_text()).get("data", {})

@@ -1,6 +1,7 @@
 # A one-layer convolutional GP in closed form: our best recipe for a CPU.
 #   python train.py fit --config configs/cifar10/conv_gp.yaml --data.root data
 name: conv_gp
+checkpoint_minutes: 30  # One in mid-pass needs a solve, and holds gigabytes of sums.
 model:
   class_path: lit_pso.modules.ConvGP
 data:

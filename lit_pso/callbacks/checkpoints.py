@@ -1,5 +1,6 @@
 """A run's two checkpoints."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,11 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lit_pso.files import replacing
+from lit_pso.errors import UserError, require_positive
+from lit_pso.files import remove_scraps, replacing
 from lit_pso.modules import PhasedModule
+
+CHECKPOINT_MINUTES = 10.0
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -20,7 +24,10 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
         with replacing(Path(path)) as scratch, scratch.open("wb") as file:
-            torch.save(checkpoint, file)
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:  # Closing the archive fails too, and hides the cause.
+                raise (error.__context__ or error) from None
 
 
 class RunCheckpoints(Checkpoint):
@@ -32,23 +39,45 @@ class RunCheckpoints(Checkpoint):
     Args:
         folder: Where the checkpoints go.
         config: The command's settings beside the model and the data, for resuming.
+        minutes: A round that has run for this long gets a validation in its middle.
     """
 
-    def __init__(self, folder: Path, config: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        config: dict[str, Any] | None = None,
+        minutes: float = CHECKPOINT_MINUTES,
+    ) -> None:
+        require_positive(checkpoint_minutes=minutes)
         self.best_path, self.last_path = folder / "best.ckpt", folder / "last.ckpt"
-        self.config = config or {}
+        self.config, self.minutes = config or {}, minutes
         self.best_score: float | None = None
         self.best_metrics: dict[str, float] = {}
+        self._saved_at = 0.0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saved_at = time.monotonic()
+        if trainer.is_global_zero:
+            remove_scraps(self.best_path)
+            remove_scraps(self.last_path)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
+        assert isinstance(pl_module, PhasedModule)
+        due = time.monotonic() - self._saved_at >= 60 * self.minutes
+        if trainer.strategy.reduce_boolean_decision(due, all=False):
+            pl_module.cut_round_short()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != TrainerFn.FITTING or trainer.sanity_checking:
             return
         assert isinstance(pl_module, PhasedModule)
         score, progress = pl_module.merit, pl_module.progress
-        if self.best_score is None or progress.finished or (score or 0) > self.best_score:
+        better = self.best_score is None or progress.finished or (score or 0) > self.best_score
+        if trainer.strategy.broadcast(better):  # Other nodes may not see an earlier best.ckpt.
             self.best_score, self.best_metrics = score, progress.metrics
-            trainer.save_checkpoint(self.best_path, weights_only=False)
-        trainer.save_checkpoint(self.last_path, weights_only=False)
+            _save(trainer, self.best_path)
+        _save(trainer, self.last_path)
+        self._saved_at = time.monotonic()
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -62,3 +91,15 @@ class RunCheckpoints(Checkpoint):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.best_path.exists():
             self.best_score, self.best_metrics = state_dict["best_score"], state_dict["best"]
+
+
+def _save(trainer: Trainer, path: Path) -> None:
+    """Write a checkpoint. If the first device cannot, all stop with its error."""
+    failure = None
+    try:
+        trainer.save_checkpoint(path, weights_only=False)
+    except UserError as error:
+        failure = error
+        trainer.strategy.barrier()  # The one that ends `save_checkpoint`, where the others wait.
+    if failure := trainer.strategy.broadcast(failure):
+        raise failure

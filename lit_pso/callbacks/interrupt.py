@@ -1,4 +1,4 @@
-"""Stopping on Ctrl-C with a usable model."""
+"""Stopping on Ctrl-C, or on a scheduler's signal, with a usable model."""
 
 import signal
 import threading
@@ -7,24 +7,31 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+# Under SLURM, Lightning would answer SIGUSR1 by saving in the middle of a step.
+_SIGNALS = "SIGINT", "SIGTERM", "SIGUSR1"
+
 
 class GracefulInterrupt(Callback):
-    """Make Ctrl-C end the fit after this step, with a validation and checkpoints as for `max_time`.
+    """Make a signal to any device end the fit after this step, with a validation and checkpoints.
 
     A second Ctrl-C aborts at once.
+
+    Attributes:
+        received: The number of the signal that this process got, or 0.
     """
 
     def __init__(self) -> None:
-        self.interrupted = False
-        self._previous: Any = None
+        self.received = 0
+        self._previous: dict[int, Any] = {}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.interrupted = False
+        self.received = 0
         if threading.current_thread() is threading.main_thread():
-            self._previous = signal.signal(signal.SIGINT, self._on_signal)
+            numbers = (number for number in signal.Signals if number.name in _SIGNALS)
+            self._previous = {number: signal.signal(number, self._on_signal) for number in numbers}
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        if trainer.strategy.reduce_boolean_decision(self.interrupted, all=False):
+        if trainer.strategy.reduce_boolean_decision(bool(self.received), all=False):
             trainer.should_stop = True
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -34,10 +41,10 @@ class GracefulInterrupt(Callback):
         self._release()
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        self.interrupted = True
-        self._release()
+        self.received = number
+        signal.signal(signal.SIGINT, self._previous[signal.SIGINT])
 
     def _release(self) -> None:
-        if self._previous is not None:
-            signal.signal(signal.SIGINT, self._previous)
-            self._previous = None
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+        self._previous = {}

@@ -12,6 +12,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lit_pso import checkpoint, spec
+from lit_pso.callbacks.checkpoints import CHECKPOINT_MINUTES
 from lit_pso.cli.arguments import changes, early_arguments
 from lit_pso.data import InMemoryDataModule
 from lit_pso.errors import UserError
@@ -74,6 +75,12 @@ class Command(LightningCLI):
         )
         parser.add_argument("--name", type=str, default="run", help="Names the folder of the runs.")
         parser.add_argument("--ckpt_path", type=Path | None, help="The checkpoint to start from.")
+        parser.add_argument(
+            "--checkpoint_minutes",
+            type=float,
+            default=CHECKPOINT_MINUTES,
+            help="The longest that a fit trains without writing a checkpoint.",
+        )
         parser.add_argument(
             "--trust",
             type=bool,

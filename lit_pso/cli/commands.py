@@ -23,12 +23,12 @@ from lit_pso.data.tables.encoding import decode, read_input
 from lit_pso.data.tables.reading import Format
 from lit_pso.data.tables.writing import write_csv
 from lit_pso.errors import UserError, require_positive
-from lit_pso.files import replacing
+from lit_pso.files import replacing, write_error
 from lit_pso.modules.trainer_checks import check_trainer
 from lit_pso.training import new_run_folder
 
 # Trainer settings that a resumed run does not inherit: its limits, and what could name any class.
-_NOT_RESUMED = {"max_time", "max_steps", "max_epochs", "logger", "profiler", "plugins"}
+_NOT_RESUMED = {"max_time", "max_steps", "max_epochs", "logger", "profiler", "plugins", "strategy"}
 
 _say = rank_zero_only(print)
 
@@ -53,11 +53,13 @@ class Fit(Command):
                 raise UserError(f"This fit has finished, so {changed[0]} comes too late. Fit anew.")
             _say(f"The fit in {self.ckpt_path} has finished, so there is nothing to resume.")
             return
+        minutes = self.config.checkpoint_minutes
+        require_positive(**{"--checkpoint_minutes": minutes})
         self.data.split("train")
         self.data.split("val")
         check_trainer(self.make_trainer())
         folder = self._run_folder()
-        trainer = self.make_trainer(folder, self._resumable_config())
+        trainer = self.make_trainer(folder, self._resumable_config(), minutes)
         if trainer.is_global_zero:
             with replacing(folder / "config.yaml") as scratch:
                 config = {
@@ -70,13 +72,15 @@ class Fit(Command):
         _say(f"Watch the run with: {watch}", flush=True)
         try:
             trainer.fit(self.model, self.data, ckpt_path=self.ckpt_path, weights_only=True)
+        except OSError as error:  # From TensorBoard's writer.
+            raise write_error(folder, error) from error
         except UserError:
             if trainer.global_step == 0 and trainer.is_global_zero and not self.ckpt_path:
                 shutil.rmtree(folder, ignore_errors=True)  # It holds nothing but the mistake.
             raise
         self._summarise(trainer, watch)
-        if any(getattr(c, "interrupted", False) for c in _callbacks(trainer, GracefulInterrupt)):
-            raise SystemExit(130)
+        if number := _callbacks(trainer, GracefulInterrupt)[0].received:
+            raise SystemExit(128 + number)
 
     def _run_folder(self) -> Path:
         """A run goes on in its own folder when resumed from its last checkpoint, and not moved."""
@@ -91,7 +95,8 @@ class Fit(Command):
 
     def _resumable_config(self) -> dict[str, Any]:
         trainer = {k: v for k, v in self.settings["trainer"].items() if k not in _NOT_RESUMED}
-        return {"trainer": trainer} | {k: self.settings[k] for k in ("name", "seed_everything")}
+        own = "name", "seed_everything", "checkpoint_minutes"
+        return {"trainer": trainer} | {key: self.settings[key] for key in own}
 
     def _summarise(self, trainer: Trainer, watch: str) -> None:
         progress = self.model.progress

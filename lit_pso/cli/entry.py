@@ -2,7 +2,9 @@
 
 import argparse
 import logging
+import re
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +18,7 @@ _COMMANDS = {
     "predict": "write a checkpoint's predictions for a file",
     "sample": "write draws from a checkpoint",
 }
+_LOST_PEER = re.compile("gloo.*(by peer|Broken pipe)")  # gloo has no exception class for this.
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -43,11 +46,21 @@ def main(args: Sequence[str] | None = None) -> None:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # For the classes that a user's config names.
     try:
-        with quiet_lightning(), _notices(shown=getattr(rank_zero_only, "rank", 0) == 0):
+        first = getattr(rank_zero_only, "rank", 0) == 0
+        with quiet_lightning(), _notices(shown=first), _quiet_writers():
             getattr(commands, name.title())(parser.prog, args[1:]).execute()
     except (UserError, MisconfigurationException) as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None
+    except RuntimeError as error:
+        if not _LOST_PEER.search(str(error)):
+            raise
+        print(
+            "error: Another process of this run has ended, so this one stops too. To resume a fit, "
+            "pass its checkpoints/last.ckpt as --ckpt_path.",
+            file=sys.stderr,
+        )
+        raise SystemExit(1) from None
 
 
 @contextmanager
@@ -62,3 +75,14 @@ def _notices(shown: bool) -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+@contextmanager
+def _quiet_writers() -> Iterator[None]:
+    """TensorBoard's thread would print a full disk's error, which the command then reports."""
+    usual = threading.excepthook
+    threading.excepthook = lambda args: isinstance(args.exc_value, OSError) or usual(args)
+    try:
+        yield
+    finally:
+        threading.excepthook = usual

@@ -22,12 +22,14 @@ class Round:
         steps: The steps' indices.
         batch_size: Rows in a batch on each device. None takes the datamodule's.
         ordered: Give consecutive rows rather than random ones.
+        shared: Give every device the batches of a single one.
     """
 
     stream: str
     steps: range
     batch_size: int | None = None
     ordered: bool = False
+    shared: bool = False
 
 
 @runtime_checkable
@@ -41,10 +43,13 @@ class Scheduled(Protocol):
 def training_rows(plan: Round, rows: int, size: int, rank: int, ranks: int) -> Iterator[Tensor]:
     """One device's row indices for each step of a round.
 
-    Random batches are all of one size, and go through a fresh permutation on each pass. Ordered
-    ones cover each row once in `ceil(rows / (size * ranks))` steps, and then start again.
+    Random batches are of one size on all devices, and go through a fresh permutation on each pass.
+    Ordered ones cover each row once in `ceil(rows / (size * ranks))` steps, and then start again.
     """
     together = min(rows, size * ranks)
+    if not plan.ordered:
+        ranks = min(ranks, rows)  # Devices that would get no row repeat another's.
+        rank, together = rank % ranks, together - together % ranks
     per_pass = math.ceil(rows / together) if plan.ordered else rows // together
     for step in plan.steps:
         sweep, index = divmod(step, per_pass)

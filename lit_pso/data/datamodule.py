@@ -23,6 +23,8 @@ from lit_pso.spec import Recorded, Spec, describe
 
 Split = Literal["train", "val", "test"]
 
+_DEVICE_SHARE = 0.25  # Rows stay on a GPU if they take no more than this share of its free memory.
+
 
 @dataclass
 class _Epochs:
@@ -53,6 +55,7 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
         self._schema: Schema | None = None
         self._fingerprint: int | None = None
         self._splits: dict[Split, Batch] = {}
+        self._resident: dict[int, tuple[Batch, Batch]] = {}
 
     @abstractmethod
     def make_schema(self) -> Schema:
@@ -64,7 +67,7 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
 
     def training_batch(self, rows: torch.Tensor, noise: torch.Generator) -> Batch:
         """The given training rows. A subclass may add fresh noise to them."""
-        return self.split("train")[rows]
+        return self.resident(self.split("train"))[rows]
 
     def read_input(self, path: Path, keep: list[str | int]) -> tuple[Batch, pd.DataFrame]:
         """The usable rows of a file to predict for, and the `keep` columns of all its rows."""
@@ -117,11 +120,25 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
             self._splits[name] = self.make_split(name)
         return self._splits[name]
 
+    def resident(self, rows: Batch) -> Batch:
+        """Rows that a run takes many batches from: a lasting copy on its device, if they fit."""
+        if self.trainer is None or (device := self.trainer.strategy.root_device).type == "cpu":
+            return rows
+        if id(rows) not in self._resident:
+            size = sum(tensor.nbytes for tensor in vars(rows).values() if tensor is not None)
+            free, _ = torch.accelerator.get_memory_info(device)
+            placed = rows.to(device) if size <= _DEVICE_SHARE * free else rows
+            self._resident[id(rows)] = rows, placed  # Holding the rows keeps their id theirs.
+        return self._resident[id(rows)][1]
+
+    def teardown(self, stage: str) -> None:
+        self._resident = {}
+
     def train_dataloader(self) -> _Epochs:
         return _Epochs(self._epoch)
 
     def val_dataloader(self) -> EvaluationBatches:
-        return EvaluationBatches(self.split("val"), self.eval_batch_size)
+        return EvaluationBatches(self.resident(self.split("val")), self.eval_batch_size)
 
     def test_dataloader(self) -> EvaluationBatches:
         return EvaluationBatches(self.split("test"), self.eval_batch_size)
@@ -136,6 +153,7 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
         else:
             epoch = self.trainer.current_epoch if self.trainer else 0
             plan = Round(f"{self.seed}/{epoch}", range(max(1, rows // (self.batch_size * ranks))))
+        rank, ranks = (0, 1) if plan.shared else (rank, ranks)
         chosen = training_rows(plan, rows, plan.batch_size or self.batch_size, rank, ranks)
         for step, indices in zip(plan.steps, chosen, strict=True):
             yield self.training_batch(indices, generator(plan.stream, "noise", step, rank))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lit_pso.errors import UserError
 from lit_pso.gp.linalg import log_determinant
-from lit_pso.precision import without_autocast
+from lit_pso.precision import full_precision
 
 __all__ = ["BlockVariationalDistribution", "Covariance", "Projection"]
 
@@ -108,13 +108,13 @@ class BlockVariationalDistribution(_VariationalDistribution):
         blocks = nn.ModuleList(Block(size, self.batch_shape, kind) for size, kind in pairs)
         self.blocks = cast(Sequence[Block], blocks)
 
-    @without_autocast
+    @full_precision
     def function_mean(self, projection: Projection) -> Tensor:
         """Return the mean of q(f), prior_mean + A' m_u + B' m_v + ..., with shape (..., N)."""
         pairs = zip(self.blocks, projection.features, strict=True)
         return sum((block.function_mean(part) for block, part in pairs), projection.prior_mean)
 
-    @without_autocast
+    @full_precision
     def function_variance(self, projection: Projection) -> Tensor:
         """Return the variance of q(f), r + |Ru' A|^2 + |Rv' B|^2 + ..., with shape (..., N)."""
         pairs = zip(self.blocks, projection.features, strict=True)
@@ -122,7 +122,7 @@ class BlockVariationalDistribution(_VariationalDistribution):
         variance = sum(parts, projection.residual)
         return variance.expand(torch.broadcast_shapes(variance.shape, (*self.batch_shape, 1)))
 
-    @without_autocast
+    @full_precision
     def function_parts(self, projection: Projection) -> list[tuple[Tensor, Tensor]]:
         """Return the mean and variance of the parallel part of f, then of the orthogonal part.
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lit_pso.gp.blocks import Block, BlockVariationalDistribution, Projection
 from lit_pso.gp.linalg import add_diagonal, cholesky, log_determinant, times_inverse_root
-from lit_pso.precision import without_autocast
+from lit_pso.precision import full_precision
 
 __all__ = ["Statistics", "collapsed_bound", "fit_closed_form"]
 
@@ -39,7 +39,7 @@ class Statistics(NamedTuple):
         correlation = torch.zeros(q.shape(), dtype=torch.float64, device=q.device)
         return cls(correlation.new_zeros(q.num_inducing_points, q.num_inducing_points), correlation)
 
-    @without_autocast
+    @full_precision
     def add(self, projection: Projection, y: Tensor) -> None:
         """Add N rows, in place. The targets y have shape (N,) or (N, C)."""
         features = torch.cat(projection.features)
@@ -49,7 +49,7 @@ class Statistics(NamedTuple):
             self.gram[start:stop, :stop].add_(features[start:stop] @ features[:stop].T)
 
     @torch.no_grad()
-    @without_autocast
+    @full_precision
     def solve(self, q: BlockVariationalDistribution, noise: Tensor | float) -> None:
         """Set q to the best one for these rows, given one noise variance or one for each output."""
         noise = self._variances(noise)
@@ -135,7 +135,7 @@ def fit_closed_form(
     statistics.solve(strategy.q, noise)
 
 
-@without_autocast
+@full_precision
 def collapsed_bound(
     model: ApproximateGP, x: Tensor, y: Tensor, noise: Tensor | float, tighter: bool = False
 ) -> Tensor:

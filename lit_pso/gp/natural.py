@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lit_pso.gp.blocks import BlockVariationalDistribution
 from lit_pso.gp.linalg import add_diagonal, times_inverse_root
-from lit_pso.precision import without_autocast
+from lit_pso.precision import full_precision
 
 __all__ = ["NaturalGradient"]
 
@@ -57,7 +57,7 @@ class NaturalGradient(torch.optim.Optimizer):
 
 
 @torch.no_grad()
-@without_autocast
+@full_precision
 def _move(mean: Tensor, d_mean: Tensor, root: Tensor, d_root: Tensor, lr: float, rows: int) -> None:
     """Move one block along its natural gradient, in place."""
     lower, sharers = root.tril(), mean.numel() // root[..., 0].numel()

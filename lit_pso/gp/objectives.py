@@ -10,12 +10,12 @@ from torch.autograd.function import once_differentiable
 
 from lit_pso.gp.closed_form import centred, residual_penalty
 from lit_pso.gp.linalg import add_diagonal, cholesky, log_determinant
-from lit_pso.precision import without_autocast
+from lit_pso.precision import full_precision
 
 __all__ = ["exact_evidence", "gaussian_elbo"]
 
 
-@without_autocast
+@full_precision
 def gaussian_elbo(
     model: ApproximateGP,
     x: Tensor,
@@ -55,7 +55,7 @@ def gaussian_elbo(
     return expected.mean(-1).sum() - strategy.kl_divergence().sum() / num_data
 
 
-@without_autocast
+@full_precision
 def exact_evidence(model: ApproximateGP, x: Tensor, y: Tensor, noise: Tensor | float) -> Tensor:
     """Return log N(y | mean, Kxx + s2 I) per row under the model's prior, summed over outputs.
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lit_pso.errors import require_positive
 from lit_pso.gp.linalg import cholesky, solve_lower
-from lit_pso.precision import without_autocast
+from lit_pso.precision import full_precision
 
 __all__ = ["GreedyVariancePlacement", "KMeansPlacement", "Placement"]
 
@@ -68,7 +68,7 @@ class KMeansPlacement(Placement):
         return self.rows_per_point * count
 
     @torch.no_grad()
-    @without_autocast
+    @full_precision
     def extend(self, kernel: Kernel, x: Tensor, count: int, chosen: Tensor) -> Tensor:
         distinct, copies = x.unique(dim=0, return_counts=True)
         if len(distinct) <= count:
@@ -126,7 +126,7 @@ class GreedyVariancePlacement(Placement):
         return self.candidates
 
     @torch.no_grad()
-    @without_autocast
+    @full_precision
     def extend(self, kernel: Kernel, x: Tensor, count: int, chosen: Tensor) -> Tensor:
         covariance = kernel(x).to_dense().double()
         jitter = 100 * torch.finfo(x.dtype).eps * covariance.diagonal().mean()

@@ -8,13 +8,13 @@ from gpytorch.models import ApproximateGP
 from torch import Tensor
 
 from lit_pso.gp.linalg import cholesky
-from lit_pso.precision import without_autocast
+from lit_pso.precision import full_precision
 from lit_pso.spectral import nystrom, top_eigenpairs
 
 __all__ = ["sample_posterior", "sample_prior"]
 
 
-@without_autocast
+@full_precision
 def sample_prior(
     kernel: Kernel,
     support: Tensor,
@@ -49,10 +49,10 @@ def sample_prior(
         pairs = top_eigenpairs(kernel(support).to_dense(), terms)
     eta = support.new_empty(count, len(pairs.values)).normal_(generator=generator)
     eta *= (pairs.values / len(support)).sqrt()
-    return without_autocast(lambda x: eta @ nystrom(kernel(x, support).to_dense(), pairs).T)
+    return full_precision(lambda x: eta @ nystrom(kernel(x, support).to_dense(), pairs).T)
 
 
-@without_autocast
+@full_precision
 def sample_posterior(
     model: ApproximateGP, x: Tensor, count: int, generator: torch.Generator | None = None
 ) -> Tensor:

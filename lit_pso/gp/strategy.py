@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lit_pso.errors import UserError
 from lit_pso.gp.blocks import BlockVariationalDistribution, Projection
 from lit_pso.gp.linalg import cholesky, solve_lower
-from lit_pso.precision import without_autocast
+from lit_pso.precision import full_precision
 
 __all__ = ["SolveVariationalStrategy"]
 
@@ -119,7 +119,7 @@ class SolveVariationalStrategy(_VariationalStrategy):
         joint = self.model.forward(torch.cat([points, x], dim=-2)).lazy_covariance_matrix
         return joint[..., : points.shape[-2], points.shape[-2] :].to_dense()
 
-    @without_autocast
+    @full_precision
     def project(self, x: Tensor) -> Projection:
         """Split the prior at the inputs x, with shape (..., N, D), between the blocks."""
         prior = self.model.forward(x)
@@ -129,7 +129,7 @@ class SolveVariationalStrategy(_VariationalStrategy):
         residual = residual - sum(part.square().sum(-2) for part in features)
         return Projection(prior.mean, tuple(features), residual.clamp(min=0))
 
-    @without_autocast
+    @full_precision
     def __call__(self, x: Tensor, prior: bool = False, diag: bool = True) -> MultivariateNormal:
         """Return q(f) at x. In training mode only its marginals, unless `diag` is false."""
         function = self.model.forward(x) if prior else self._posterior(x, self.training and diag)

@@ -2,8 +2,9 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule
@@ -13,8 +14,12 @@ from torchmetrics import Metric
 from lit_pso import checkpoint as checkpoints
 from lit_pso.data import Batch, InMemoryDataModule, Schema
 from lit_pso.errors import UserError
+from lit_pso.precision import full_precision
 from lit_pso.seeding import reseed
 from lit_pso.spec import Recorded, describe
+from lit_pso.team import Team
+
+_T = TypeVar("_T")
 
 
 class BaseModule(Recorded, LightningModule, ABC):
@@ -28,6 +33,8 @@ class BaseModule(Recorded, LightningModule, ABC):
     adjustable: ClassVar[frozenset[str]] = frozenset()
     # Whether the `predict` command has anything to write.
     predicts: ClassVar[bool] = True
+    # Whether to ignore mixed precision and TF32 throughout, backward passes included.
+    needs_full_precision: ClassVar[bool] = False
 
     schema: Schema
 
@@ -68,6 +75,11 @@ class BaseModule(Recorded, LightningModule, ABC):
         return datamodule
 
     @property
+    def team(self) -> Team:
+        """The devices of the current run."""
+        return Team(self.global_rank, self.trainer.world_size)
+
+    @property
     def is_built(self) -> bool:
         """Whether the layers exist, from a fit or from a checkpoint."""
         return "schema" in vars(self)
@@ -78,7 +90,7 @@ class BaseModule(Recorded, LightningModule, ABC):
                 self.data.schema = self.schema
             return
         self._build(self.data.schema)
-        self.initialise(self.data.split("train"))
+        self._compute(self.initialise, self.data.split("train"))
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         """Become the model that a checkpoint holds."""
@@ -114,7 +126,7 @@ class BaseModule(Recorded, LightningModule, ABC):
         self._metrics = {name: m.to(self.device) for name, m in self.make_metrics().items()}
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self.evaluate(batch, self._metrics)
+        self._compute(self.evaluate, batch, self._metrics)
 
     def on_validation_epoch_end(self) -> None:
         self._log_metrics("val")
@@ -123,17 +135,21 @@ class BaseModule(Recorded, LightningModule, ABC):
         BaseModule.on_validation_epoch_start(self)
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self.evaluate(batch, self._metrics)
+        self._compute(self.evaluate, batch, self._metrics)
 
     def on_test_epoch_end(self) -> None:
         self._log_metrics("test")
 
     def predict_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor | list[str]]:
         if len(batch):
-            return self.predict(batch.x)
+            return self._compute(self.predict, batch.x)
         # No usable rows, or fewer than devices. Not every layer takes an empty batch.
         columns = self.predict(batch.x.new_zeros(1, *batch.x.shape[1:]))
         return {name: column[:0] for name, column in columns.items()}
+
+    def _compute(self, function: Callable[..., _T], *args: Any) -> _T:
+        """Call a function in the precision that the model can stand."""
+        return (full_precision(function) if self.needs_full_precision else function)(*args)
 
     def _build(self, schema: Schema) -> None:
         self.schema = schema

@@ -57,7 +57,7 @@ class Classifier(PhasedModule):
     def recalibrate(self, held_out: Batch) -> None:
         """Fit the temperature."""
         assert held_out.y is not None
-        log_probs = torch.cat([self.log_probs(x) for x in held_out.x.split(256)])
+        log_probs = self.team.map(self.log_probs, held_out.x, chunk=256)
         self.temperature.copy_(temperature(log_probs, held_out.y))
 
     def make_metrics(self) -> dict[str, Metric]:

@@ -19,12 +19,14 @@ from lit_pso.gp.conv.normal_equations import NormalEquations
 from lit_pso.gp.conv.patches import improve_centres
 from lit_pso.gp.conv.strategy import grid_points
 from lit_pso.modules.image_gp import ImageGP
+from lit_pso.modules.sums import ShardedSums
 from lit_pso.phase import Phase
 
 _SAMPLE_IMAGES = 256  # Images that the whitening, and each k-means step, look at.
 _CALIBRATION_IMAGES = 2000
 _KMEANS_STEPS, _PATCHES_PER_CENTRE = 10, 50
 _JITTER = 1e-4
+_CHUNK = 250  # Held-out images that go through the kernel at once.
 
 
 class ConvGP(ImageGP):
@@ -121,9 +123,7 @@ class ConvGP(ImageGP):
         chosen = self.flattened(images[torch.randperm(len(images), device="cpu")[:_SAMPLE_IMAGES]])
         sample = self.gp.covar_module.draw_points(chosen, _PATCHES_PER_CENTRE * self.patches)
         centres = self.gp.variational_strategy.point_blocks[0][:, :-2]
-        centres = improve_centres(centres, sample[:, :-2], self.spherical)
-        if self.trainer.world_size > 1:
-            torch.distributed.broadcast(centres, 0)  # A GPU's sums differ in their last digits.
+        centres = improve_centres(centres, sample[:, :-2], self.spherical, self.team)
         self._place(centres)
 
     def _place(self, patches: Tensor) -> None:
@@ -135,39 +135,43 @@ class ConvGP(ImageGP):
 class _ClosedForm:
     """The sums of a `ConvGP`'s pass, and the q that follows from them.
 
-    Each device sums its own images. They are added up across devices only when q is wanted.
+    The devices share out the images, held-out ones too, and the blocks of the solve.
     """
 
     def __init__(self, model: ConvGP, held_out: Batch) -> None:
         assert held_out.y is not None
         self.model, self.strategy = model, model.gp.variational_strategy
-        self.images, self.labels = held_out.x.split(250), held_out.y
-        self.state: dict[str, Any] = {"sums": None, "shared": True, "best": None}
+        self.team, self.images, self.labels = model.team, held_out.x, held_out.y
+        self.sums = ShardedSums(
+            lambda: NormalEquations.zeros(self.strategy.q), self.team, model.device
+        )
+        self.state = self.sums.state
+        self.state["best"] = None
         self._features: list[Tensor] = []
 
     def add(self, batch: Batch) -> None:
         """Count a batch in."""
         assert batch.y is not None
-        sums = self._sums()
-        for tensor in sums if self.state["shared"] and self.model.global_rank else ():
-            tensor.zero_()  # The first device carries what was shared.
+        sums = NormalEquations(*self.sums.own())
         features = self.strategy.features(self.model.flattened(batch.x))
         sums.add(features, self.model.likelihood.regression_targets(batch.y))
-        self.state.update(shared=False, best=None)
+        self.state["best"] = None
 
     def solve(self, noise: float) -> None:
         """Find the mean for one noise variance, and keep it if held-out images like it best."""
-        sums, best = self._shared_sums(), self.state["best"]
+        sums, best = NormalEquations(*self.sums.total()), self.state["best"]
         if best and best["passed"]:
             return
         start = best["mean"].to(sums.gram) if best else torch.zeros_like(sums.correlation)
-        mean = sums.mean(noise, start)
+        mean = sums.mean(noise, start, self.team)
         self._features = self._features or [
-            self.strategy.features(self.model.flattened(x)) for x in self.images
+            self.strategy.features(self.model.flattened(x))
+            for x in self.team.share(self.images).split(_CHUNK)
         ]
-        scores = torch.cat([(part @ mean.mT).sum(0) for part in self._features]).log_softmax(1)
+        scores = torch.cat([(part @ mean.mT).sum(0) for part in self._features])
+        scores = self.team.gather(scores, len(self.images)).log_softmax(1)
         tempered = (scores / temperature(scores, self.labels)).log_softmax(1)
-        score = float(tempered.gather(1, self.labels[:, None]).mean())
+        score = float(self.team.agree(tempered.gather(1, self.labels[:, None]).mean()))
         if best and score <= best["score"]:
             best["passed"] = True  # Less noise would only overfit more.
         else:
@@ -181,27 +185,16 @@ class _ClosedForm:
         if best is None:
             self.solve(model.noises[0])
             best, self.state["best"] = self.state["best"], None
-        roots = self._shared_sums().roots(best["noise"])
+        roots = NormalEquations(*self.sums.total()).roots(best["noise"], self.team)
         for block, mean, root in zip(self.strategy.q.blocks, best["mean"], roots, strict=True):
             block.mean.copy_(mean)
             block.root.copy_(root)
         self._features = []
-        marginals = [model.marginals(model.flattened(x)) for x in self.images]
-        mean, variance = map(torch.cat, zip(*marginals, strict=True))
+        mean, variance = self.team.map(self._marginals, self.images, _CHUNK).unbind(1)
         errors = model.likelihood.regression_targets(self.labels) - mean
         model.variance_scale.copy_(variance_scale(errors, variance + best["noise"]).mean())
         log_probs = model.likelihood.log_probs(mean, model.variance_scale * variance)
         model.temperature.copy_(temperature(log_probs, self.labels))
 
-    def _sums(self) -> NormalEquations:
-        sums = self.state["sums"] or NormalEquations.zeros(self.strategy.q)
-        self.state["sums"] = [tensor.to(self.model.device) for tensor in sums]
-        return NormalEquations(*self.state["sums"])
-
-    def _shared_sums(self) -> NormalEquations:
-        sums = self._sums()
-        if not self.state["shared"] and self.model.trainer.world_size > 1:
-            for tensor in sums:
-                torch.distributed.all_reduce(tensor)
-        self.state["shared"] = True
-        return sums
+    def _marginals(self, images: Tensor) -> Tensor:
+        return torch.stack(self.model.marginals(self.model.flattened(images)), 1)

@@ -19,6 +19,7 @@ from lit_pso.gp.blocks import Covariance, covariance_kinds
 from lit_pso.gp.closed_form import Statistics
 from lit_pso.gp.natural import natural_and_adam
 from lit_pso.modules.phased import PhasedModule
+from lit_pso.modules.sums import ShardedSums
 from lit_pso.phase import Phase
 
 Rows = tuple[Tensor, Tensor]
@@ -48,7 +49,7 @@ class GPModule(PhasedModule):
         float64: Compute in double precision. Factorisations always do.
         placement: How the inducing points are chosen.
         hyper_steps: Steps on the hyperparameters, before there are inducing points.
-        hyper_rows: Rows in each of those steps, on each device.
+        hyper_rows: Rows in each of those steps, however many devices there are.
         hyper_lr: Their learning rate.
         steps: Gradient steps on the ELBO, which move q, the points and the hyperparameters.
         lr: Their learning rate.
@@ -60,6 +61,7 @@ class GPModule(PhasedModule):
     """
 
     adjustable = frozenset({"hyper_steps", "hyper_rows", "hyper_lr", "steps", "lr", "natural_lr"})
+    needs_full_precision = True
     placed: Tensor
 
     def __init__(
@@ -170,30 +172,25 @@ class GPModule(PhasedModule):
 
     def closed_form_phase(self) -> Phase:
         """One pass that sums what q depends on. Cut short, q is that of the rows seen so far."""
-        state: dict[str, Any] = {}
-
-        def statistics() -> Statistics:
-            sums = state.values() or Statistics.zeros(self.gp.variational_strategy.q)
-            state.update(zip(Statistics._fields, [s.to(self.device) for s in sums], strict=True))
-            return Statistics(**state)
+        sums = ShardedSums(
+            lambda: Statistics.zeros(self.gp.variational_strategy.q), self.team, self.device
+        )
 
         @torch.no_grad()
         def add(rows: Rows, index: int) -> None:
-            sums, (x, y) = statistics(), rows
-            for tensor in sums if self.global_rank else ():
-                tensor.zero_()  # The first device carries the earlier steps into the sum.
-            sums.add(self.gp.variational_strategy.project(x), self.regression_targets(y))
-            for tensor in sums if self.trainer.world_size > 1 else ():
-                torch.distributed.all_reduce(tensor)
+            projection = self.gp.variational_strategy.project(rows[0])
+            Statistics(*sums.own()).add(projection, self.regression_targets(rows[1]))
 
         def settle() -> None:
-            statistics().solve(self.gp.variational_strategy.q, self.noise)
+            Statistics(*sums.total()).solve(self.gp.variational_strategy.q, self.noise)
             self._calibrate()
 
         batches = range(
             0, len(self.data.split("train")), self.data.batch_size * self.trainer.world_size
         )
-        return Phase("closed form", len(batches), add, ordered=True, settle=settle, state=state)
+        return Phase(
+            "closed form", len(batches), add, ordered=True, settle=settle, state=sums.state
+        )
 
     def _hyperparameter_phase(self, train: Batch) -> Phase:
         def step(rows: Rows, index: int) -> Tensor:
@@ -212,10 +209,9 @@ class GPModule(PhasedModule):
             gp.fit_closed_form(self.gp, x, self.regression_targets(y), self.noise)
             self._calibrate()
 
-        options: dict[str, Any] = {"batch_size": self.hyper_rows, "settle": settle}
-        return Phase(
-            "hyperparameters", self.hyper_steps, step, optimizers, _hold_then_fall, **options
-        )
+        phase = Phase("hyperparameters", self.hyper_steps, step, optimizers, _hold_then_fall)
+        phase.batch_size, phase.shared_rows, phase.settle = self.hyper_rows, True, settle
+        return phase
 
     def _placement_phase(self, train: Batch, count: int) -> Phase:
         rounds = self.placement.rounds(count)
@@ -256,9 +252,9 @@ class GPModule(PhasedModule):
         """Keep the prior, and start q afresh on these points, which fill the blocks in order."""
         ends = torch.tensor(self.inducing, device="cpu").cumsum(0)
         blocks = [block for block in points.tensor_split(ends) if len(block)]
-        model = gp.SparseGP(
-            self.gp.covar_module, blocks, self.outputs, self.covariance[: len(blocks)]
-        )
+        covariance = self.covariance[: len(blocks)]
+        with points.device:
+            model = gp.SparseGP(self.gp.covar_module, blocks, self.outputs, covariance)
         model.mean_module = self.gp.mean_module
         self.gp = model.train(self.training)
 

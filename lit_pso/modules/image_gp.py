@@ -19,6 +19,7 @@ class ImageGP(Classifier):
         gp: That layer, a GPyTorch model.
     """
 
+    needs_full_precision = True
     gp: ConvolutionalGP
 
     def build(self, schema: Schema) -> None:

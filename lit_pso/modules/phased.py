@@ -20,6 +20,7 @@ from lit_pso.modules.optimizer import PhaseOptimizer
 from lit_pso.modules.progress import Progress
 from lit_pso.modules.trainer_checks import check_trainer
 from lit_pso.phase import Phase
+from lit_pso.precision import without_autocast
 from lit_pso.seeding import reseed
 
 
@@ -75,7 +76,9 @@ class PhasedModule(BaseModule):
     def report(self, scalars: Mapping[str, Tensor | float]) -> None:
         """Log training scalars, on this device's batch. Other steps pay nothing for them."""
         if self.reporting:
-            values = {f"train/{k}": torch.as_tensor(v).item() for k, v in scalars.items()}
+            values = {
+                f"train/{k}": torch.as_tensor(v, device="cpu").item() for k, v in scalars.items()
+            }
             for logger in self.loggers:
                 logger.log_metrics(values, self.trainer.global_step)
 
@@ -103,7 +106,11 @@ class PhasedModule(BaseModule):
         phase.steps = max(phase.steps, self.progress.step + 1)
         steps = range(self.progress.step, phase.round_end(self.progress.step))
         stream = f"{self.progress.seed}/{self.progress.phase}"
-        return Round(stream, steps, phase.batch_size, phase.ordered)
+        return Round(stream, steps, phase.batch_size, phase.ordered, phase.shared_rows)
+
+    def cut_round_short(self) -> None:
+        """Validate after this step. The round then goes on, and the fit ends as it would have."""
+        self.trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
 
     def training_step(self, batch: Batch, batch_idx: int) -> None:
         phase, progress, optimizer = (
@@ -116,12 +123,12 @@ class PhasedModule(BaseModule):
             self._enter(phase, optimizer)
         self._reseed(progress.step, 0 if phase.shared_noise else self.global_rank)
         optimizer.scale_rates(phase.schedule((progress.step + 0.5) / phase.steps))
-        loss = phase.step(self.training_input(batch), progress.step)
+        loss = self._compute(phase.step, self.training_input(batch), progress.step)
         if loss is None:
             # A gradient scaler refuses a step with no gradients, but Lightning must count it.
             self.optimizers()._on_after_step()  # type: ignore[union-attr]
         else:
-            self._descend(loss, phase, optimizer)
+            self._compute(self._descend, loss, optimizer)
         self._at_round_end = progress.step + 1 == phase.round_end(progress.step)
         progress.step += 1
         if self.trainer.global_step == self.trainer.max_steps:
@@ -130,7 +137,7 @@ class PhasedModule(BaseModule):
     def on_validation_epoch_start(self) -> None:
         if phase := self._validated_phase():
             self._reseed("settle")
-            phase.settle()
+            self._compute(phase.settle)
         super().on_validation_epoch_start()
 
     def on_validation_epoch_end(self) -> None:
@@ -197,13 +204,14 @@ class PhasedModule(BaseModule):
                 progress.record(phase, self.merit, self)
             self._reseed("start")
             with torch.no_grad():
-                phase.start()
+                self._compute(phase.start)
             self._synchronise()
         self.zero_grad()
         optimizer.use(phase.optimizers())
         self._entered = progress.phase
 
-    def _descend(self, loss: Tensor, phase: Phase, optimizer: PhaseOptimizer) -> None:
+    @without_autocast
+    def _descend(self, loss: Tensor, optimizer: PhaseOptimizer) -> None:
         strategy = self.trainer.strategy
         parallel = isinstance(strategy, ParallelStrategy)
         with strategy.block_backward_sync() if parallel else nullcontext():  # type: ignore[attr-defined]

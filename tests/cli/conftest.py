@@ -17,7 +17,7 @@ SMALL = {
         }
     },
     "data": {"init_args": {"exclude": ["id"], "batch_size": 32}},
-    "trainer": {"accelerator": "cpu", "log_every_n_steps": 10},
+    "trainer": {"log_every_n_steps": 10},
 }
 
 

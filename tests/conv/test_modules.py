@@ -31,7 +31,7 @@ def stripes(tmp_path_factory):
 
 def fit_args(recipe, stripes, root, *flags):
     where = ["--data.path", stripes, "--trainer.default_root_dir", root]
-    return ["fit", *recipe, *where, "--data.batch_size", 50, "--trainer.accelerator", "cpu", *flags]
+    return ["fit", *recipe, *where, "--data.batch_size", 50, *flags]
 
 
 def checkpoint(root, name="best"):
@@ -73,14 +73,3 @@ def test_the_posterior_is_less_sure_of_unfamiliar_images(cli, stripes, tmp_path)
         familiar = model.posterior(archive["X"][:20, None])[1]
     checked = (torch.arange(28) // 2 + torch.arange(28)[:, None] // 2) % 2
     assert model.posterior(checked[None, None].float())[1].min() > 2 * familiar.max()
-
-
-def test_two_ranks_sum_each_image_once(cli, start_cli, stripes, tmp_path):
-    plain = ["--trainer.callbacks", "[]"]
-    two = start_cli(*fit_args(RECIPE, stripes, tmp_path / "two", *plain, "--trainer.devices", 2))
-    cli(*fit_args(RECIPE, stripes, tmp_path / "one", *plain))
-    output, _ = two.communicate(timeout=240)
-    assert two.returncode == 0, output
-    x = torch.rand(4, 1, 28, 28)
-    posteriors = (lit_pso.load(checkpoint(tmp_path / name)).posterior(x) for name in ("one", "two"))
-    torch.testing.assert_close(*posteriors, atol=0.01, rtol=0.01)

@@ -37,8 +37,13 @@ def test_no_twin_of_the_white_wines_crosses_the_split(real_data):
 def test_devices_share_out_a_pass_without_repeats(rows, size, ranks, ordered):
     steps = math.ceil(rows / (size * ranks)) if ordered else max(1, rows // (size * ranks))
     plan = Round("stream", range(steps), ordered=ordered)
-    seen = torch.cat([i for r in range(ranks) for i in training_rows(plan, rows, size, r, ranks)])
-    assert len(seen.unique()) == len(seen) == min(rows, steps * size * ranks)
+    batches = [i for r in range(ranks) for i in training_rows(plan, rows, size, r, ranks)]
+    seen = torch.cat(batches)
+    if ordered:
+        assert seen.sort().values.tolist() == list(range(rows))
+    else:
+        assert {len(batch) for batch in batches} == {max(1, min(size, rows // ranks))}
+        assert len(seen.unique()) == min(rows, len(seen))
 
 
 def test_the_rows_of_a_step_do_not_depend_on_where_the_round_began():

@@ -14,6 +14,7 @@ from lit_pso.data import TensorData
 from lit_pso.errors import UserError
 from lit_pso.modules import GPClassification, GPRegression
 from lit_pso.training import make_trainer, quiet_lightning
+from tests.processes import TWO_DEVICES, command, start_pair
 
 SMALL = {"inducing": [24, 24], "hyper_steps": 25, "hyper_rows": 128}
 
@@ -230,6 +231,11 @@ def test_regression_from_the_command_line(cli, tmp_path):
     assert set(tags) == {"gp/calibration", "gp/posterior"}
 
 
+@pytest.mark.parametrize("target", ["NO", "1e3", "a: b"])
+def test_a_targets_name_is_never_read_as_yaml(cli_error, tmp_path, target):
+    assert f"no column {target!r}" in cli_error(*fit_arguments(tmp_path, "regression", target))
+
+
 def test_text_labels_from_the_command_line(cli, tmp_path):
     cli(*fit_arguments(tmp_path, "classification", "side"), "--model.steps", 10)
     metrics, scores, tags = outputs(cli, tmp_path)
@@ -268,12 +274,11 @@ def test_a_prior_on_a_hyperparameter_counts(cli, tmp_path):
     assert kernel.lengthscale.item() == pytest.approx(5, abs=0.4)
 
 
-def test_two_devices_sum_their_shares_of_the_closed_form(start_cli, tmp_path):
+def test_two_devices_sum_their_shares_of_the_closed_form(tmp_path):
     # 481 training rows in batches of 2 x 120 leave the second device nothing in the last step.
-    options = "--trainer.devices", 2, "--trainer.accelerator", "cpu", "--data.batch_size", 120
-    run = start_cli(*fit_arguments(tmp_path, "regression", "y"), *options, "--model.steps", 4)
-    output, _ = run.communicate(timeout=200)
-    assert run.returncode == 0, output
+    args = *fit_arguments(tmp_path, "regression", "y"), *TWO_DEVICES, "--data.batch_size", 120
+    for rank in start_pair(tmp_path, command, *args):
+        rank.finish()
     path = next(tmp_path.rglob("best.ckpt"))
     model = lit_pso.load(path)
     train = lit_pso.spec.build(torch.load(path)["lit_pso"]["data"]).split("train")

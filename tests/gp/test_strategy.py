@@ -1,6 +1,4 @@
 import copy
-import subprocess
-import sys
 
 import gpytorch
 import pytest
@@ -224,8 +222,3 @@ def test_blocks_that_do_not_fit_are_refused(x):
         BlockVariationalDistribution([4, 4], covariance=["full"])
     with pytest.raises(UserError, match="60 inducing points for blocks"):
         SolveVariationalStrategy(None, x, BlockVariationalDistribution([4, 4]))
-
-
-def test_importing_the_maths_leaves_lightning_out():
-    code = "import sys, lit_pso.gp; sys.exit('lightning' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)

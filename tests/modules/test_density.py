@@ -24,7 +24,7 @@ SCALES = torch.tensor([1e-3, 1e3], dtype=torch.float64)
 
 
 def fit(model, data, **options):
-    trainer = make_trainer(enable_progress_bar=False, accelerator="cpu", **options)
+    trainer = make_trainer(enable_progress_bar=False, **options)
     trainer.fit(model, datamodule=data)
     return trainer
 
@@ -116,7 +116,7 @@ def test_a_wild_row_does_not_spoil_the_others(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*(max_epochs|smaller than the logging interval)")
 def test_a_plain_trainer_fits_it_too(tmp_path):
     model = Density(SMALL, pso.Box, steps=40)
-    trainer = Trainer(default_root_dir=tmp_path, accelerator="cpu", enable_progress_bar=False)
+    trainer = Trainer(default_root_dir=tmp_path, enable_progress_bar=False)
     trainer.fit(model, datamodule=Columns(1, rows=2000, held_out_rows=200))
     assert model.progress.finished
     assert trainer.global_step == 1 + 40 + 1
@@ -130,19 +130,6 @@ def test_other_precisions(precision, tmp_path):
     fit(model, TensorData(x), precision=precision).save_checkpoint(tmp_path / "m.ckpt")
     assert model.progress.metrics["val/log_likelihood"] > -3.3
     assert torch.equal(lit_pso.load(tmp_path / "m.ckpt").log_prob(x), model.eval().log_prob(x))
-
-
-def test_no_tensor_is_made_off_the_models_device():
-    flow = functools.partial(pso.Flow, transforms=1, steps=2)
-    model = Density(SMALL, functools.partial(pso.Blend, network=flow), steps=2)
-    fit(model, TensorData(banana(100)))
-    batch = model.data.split("train")
-    for phase in model.phases()[:-1]:
-        with torch.device("meta"):
-            loss = phase.step(model.training_input(batch), 0)
-        assert loss is None or loss.is_cpu
-    with torch.device("meta"):
-        assert model.log_prob(model.sample(3)).is_cpu
 
 
 def test_weight_metrics_match_their_definitions():

@@ -51,7 +51,6 @@ def fit(module, x, *callbacks, steps=4, logger=False, **options):
         max_steps=steps,
         callbacks=list(callbacks),
         logger=logger,
-        accelerator="cpu",
         enable_checkpointing=False,
         log_every_n_steps=1,
         **quiet | options,

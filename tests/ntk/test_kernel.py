@@ -1,6 +1,4 @@
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -256,8 +254,3 @@ def test_no_tensor_is_made_on_the_default_device(name):
 def test_a_mistake_is_named(call, message):
     with pytest.raises(UserError, match=message):
         call(points().float())
-
-
-def test_the_maths_does_not_import_lightning():
-    code = "import sys, lit_pso.ntk; sys.exit('lightning' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

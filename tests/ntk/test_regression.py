@@ -22,7 +22,7 @@ RAMP = (np.arange(10) + 10 * np.arange(20)[::-1, None]).astype(np.uint8)
 
 
 def fit(model, data, *callbacks):
-    trainer = make_trainer(callbacks=list(callbacks), accelerator="cpu", enable_progress_bar=False)
+    trainer = make_trainer(callbacks=list(callbacks), enable_progress_bar=False)
     trainer.fit(model, data)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lit_pso.gp.conv.patches import Patches
 from lit_pso.gp.linalg import log_determinant
 from lit_pso.gp.model import SparseGP
-from lit_pso.precision import without_autocast
+from lit_pso.precision import full_precision
 
 _START = 1e-3  # q's standard deviation starts at this share of the prior's.
 
@@ -59,7 +59,7 @@ class HiddenLayer(nn.Module):
         count = min(self.mean_map.shape)
         self.mean_map.zero_()[:, :count] = components[:, :count] / self.patches.size
 
-    @without_autocast
+    @full_precision
     def forward(self, images: Tensor, noise: torch.Generator | None = None) -> Tensor:
         """Draw flattened output images. With a CPU generator, all images get its one draw."""
         patches, strategy = self.patches(images), self.gp.variational_strategy
@@ -69,7 +69,7 @@ class HiddenLayer(nn.Module):
 
         def draw() -> Tensor:
             if noise is None:
-                return flat.new_empty(channels, len(flat)).normal_()
+                return flat.new_empty(channels, len(patches), count).normal_().flatten(1)
             common = torch.randn(channels, count, generator=noise, device="cpu")
             return common.to(flat).repeat(1, len(patches))
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lit_pso.gp.conv import fused
 from lit_pso.gp.conv.patches import Patches
-from lit_pso.precision import without_autocast
+from lit_pso.precision import full_precision
 
 _LOG2_E = 1 / math.log(2)
 _FLAT = 0.05  # Added to a patch's squared norm, so that a flat patch has a direction near zero.
@@ -70,7 +70,7 @@ class ConvolutionalKernel(Kernel):
         scale = torch.as_tensor(value).to(self.raw_outputscale)
         self.initialize(raw_outputscale=self.raw_outputscale_constraint.inverse_transform(scale))
 
-    @without_autocast
+    @full_precision
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         if x1.dim() > 2:
             return torch.stack([self.forward(a, b, diag) for a, b in zip(x1, x2, strict=True)])
@@ -102,20 +102,20 @@ class ConvolutionalKernel(Kernel):
         image, place = (torch.randint(n, (count,), device=x.device) for n in patches.shape[:2])
         return torch.cat([patches[image, place], self.patches.positions[place]], 1)
 
-    @without_autocast
+    @full_precision
     def inducing_covariance(self, points: Tensor, others: Tensor) -> Tensor:
         """Kzo, the covariance of g at two sets of inducing points."""
         by_position = self.position_covariance(points[:, -2:], others[:, -2:])
         return self.patch_covariance(points[:, :-2], others[:, :-2]) * by_position
 
-    @without_autocast
+    @full_precision
     def cross_covariance(self, points: Tensor, x: Tensor) -> Tensor:
         """Kzx, the (M, N) covariance of g at inducing points with f at images."""
         weights = self._weights_towards(points[:, -2:])
         sums: Tensor = fused.CrossSums.apply(self._left(x), self._right(points[:, :-2]), weights)
         return sums.T
 
-    @without_autocast
+    @full_precision
     def grid_covariance(self, patches: Tensor, positions: Tensor, x: Tensor) -> Tensor:
         """Kzx for each of M patches at each of S positions, with shape (N, S, M)."""
         pooling = self._weights_towards(positions).T.contiguous()

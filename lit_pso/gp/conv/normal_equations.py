@@ -8,14 +8,16 @@ from torch import Tensor
 from lit_pso.gp.blocks import BlockVariationalDistribution
 from lit_pso.gp.conv.fused import product
 from lit_pso.gp.linalg import add_diagonal, cholesky, times_inverse_root
-from lit_pso.precision import without_autocast
+from lit_pso.precision import full_precision
+from lit_pso.team import ALONE, Team
 
 
 class NormalEquations(NamedTuple):
     """The sums of `lit_pso.gp.closed_form.Statistics`, for S equal blocks, in the model's dtype.
 
     F F' is kept as its blocks on and below the diagonal, and never factorised. The best mean is
-    found by conjugate gradients, preconditioned by the best block covariances.
+    found by conjugate gradients, preconditioned by the best block covariances. A team of
+    devices that all hold the same sums can share the blocks out.
 
     Attributes:
         gram: The blocks (s, t <= s) of F F', row by row, with shape (S (S + 1) / 2, M, M).
@@ -32,7 +34,7 @@ class NormalEquations(NamedTuple):
         gram = mean.new_zeros(blocks * (blocks + 1) // 2, q.sizes[0], q.sizes[0])
         return cls(gram, mean.new_zeros(blocks, *mean.shape))
 
-    @without_autocast
+    @full_precision
     def add(self, features: Tensor, y: Tensor) -> None:
         """Add N rows in place, given (S, N, M) features and (N, C) targets."""
         self.correlation.add_(y.T.to(features) @ features)
@@ -40,33 +42,35 @@ class NormalEquations(NamedTuple):
         for block, s, t in self._blocks():
             block.add_(product(columns[s], columns[t]))
 
-    @without_autocast
-    def roots(self, noise: float) -> Tensor:
+    @full_precision
+    def roots(self, noise: float, team: Team = ALONE) -> Tensor:
         """Each block's R, where R R' is the inverse of its own block of I + F F' / s2."""
         eye = torch.eye(self.gram.shape[1], dtype=torch.float64, device=self.gram.device)
-        own = (add_diagonal(b.double() / noise, 1.0) for b, s, t in self._blocks() if s == t)
-        return torch.stack([times_inverse_root(eye, part).to(self.gram) for part in own])
+        own = (add_diagonal(b.double() / noise, 1.0) for b, _ in self._diagonal(team))
+        roots = torch.stack([times_inverse_root(eye, part).to(self.gram) for part in own])
+        return team.gather(roots, len(self.correlation))
 
-    @without_autocast
-    def mean(self, noise: float, start: Tensor, tolerance: float = 0.005) -> Tensor:
+    @full_precision
+    def mean(
+        self, noise: float, start: Tensor, team: Team = ALONE, tolerance: float = 0.005
+    ) -> Tensor:
         """Solve (F F' + s2 I) m = F y from a first guess, to a relative residual of `tolerance`."""
-        own = (block for block, s, t in self._blocks() if s == t)
-        inverses = [torch.cholesky_inverse(cholesky(block, noise)) for block in own]
+        own = [(torch.cholesky_inverse(cholesky(b, noise)), s) for b, s in self._diagonal(team)]
 
         def precondition(v: Tensor) -> Tensor:
-            return torch.stack([product(*pair) for pair in zip(v, inverses, strict=True)])
+            return team.gather(torch.stack([product(v[s], inverse) for inverse, s in own]), len(v))
 
         def dot(u: Tensor, v: Tensor) -> Tensor:
             return (u * v).sum((0, 2), keepdim=True) + torch.finfo(u.dtype).tiny
 
         # Measured against what the mean has explained, which blocks that overlap do not inflate.
-        mean, residual = start.clone(), self.correlation - self._times(start, noise)
+        mean, residual = start.clone(), self.correlation - self._times(start, noise, team)
         direction = precondition(residual)
         size = dot(residual, direction)
         for _ in range(500):
-            if size.sum() <= tolerance**2 * dot(mean, self.correlation).sum():
+            if team.agree(size.sum() - tolerance**2 * dot(mean, self.correlation).sum()) <= 0:
                 break
-            pushed = self._times(direction, noise)
+            pushed = self._times(direction, noise, team)
             step = size / dot(direction, pushed)
             mean, residual = mean + step * direction, residual - step * pushed
             better = precondition(residual)
@@ -74,13 +78,19 @@ class NormalEquations(NamedTuple):
             direction = better + size / before * direction
         return mean
 
-    def _times(self, v: Tensor, noise: float) -> Tensor:
-        result = noise * v
-        for block, s, t in self._blocks():
+    def _times(self, v: Tensor, noise: float, team: Team) -> Tensor:
+        result = (noise / team.size * v).contiguous()
+        for block, s, t in self._blocks()[team.rank :: team.size]:
             result[s].addmm_(v[t], block.T)
             if s != t:
                 result[t].addmm_(v[s], block)
-        return result
+        return team.add_up(result)
+
+    def _diagonal(self, team: Team) -> list[tuple[Tensor, int]]:
+        """This device's share of the blocks (s, s)."""
+        blocks = [block for block, s, t in self._blocks() if s == t]
+        own = team.share(torch.arange(len(blocks), device="cpu"))
+        return [(blocks[s], s) for s in own.tolist()]
 
     def _blocks(self) -> list[tuple[Tensor, int, int]]:
         places = [(s, t) for s in range(len(self.correlation)) for t in range(s + 1)]

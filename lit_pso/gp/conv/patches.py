@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from lit_pso.errors import UserError, require_positive
+from lit_pso.team import ALONE, Team
 
 _CONTRAST_FLOOR = 10 / 255**2  # Added to a patch's variance, for pixels in [0, 1].
 _WHITENING_FLOOR = 0.2  # Added to the eigenvalues of the patches, as a share of their mean.
@@ -81,11 +82,13 @@ class Patches(nn.Module):
         return centred * (centred.square().mean(-1, keepdim=True) + _CONTRAST_FLOOR).rsqrt()
 
 
-def improve_centres(centres: Tensor, patches: Tensor, spherical: bool) -> Tensor:
+def improve_centres(
+    centres: Tensor, patches: Tensor, spherical: bool, team: Team = ALONE
+) -> Tensor:
     """One k-means iteration on (N, D) patches. A centre that wins no patch stays where it is."""
     offsets = -centres.square().sum(1) / 2
-    nearest = torch.cat([torch.addmm(offsets, p, centres.T).argmax(1) for p in patches.split(2048)])
+    nearest = team.map(lambda part: torch.addmm(offsets, part, centres.T).argmax(1), patches, 2048)
     sums = torch.zeros_like(centres).index_add_(0, nearest, patches)
     counts = nearest.bincount(minlength=len(centres))[:, None]
     moved = normalize(sums) if spherical else sums / counts.clamp_min(1)
-    return torch.where(counts > 0, moved, centres)
+    return team.agree(torch.where(counts > 0, moved, centres))

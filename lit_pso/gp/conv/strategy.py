@@ -8,7 +8,7 @@ from lit_pso.gp.blocks import Projection
 from lit_pso.gp.conv.kernel import ConvolutionalKernel
 from lit_pso.gp.linalg import cholesky, solve_lower
 from lit_pso.gp.strategy import SolveVariationalStrategy, _Factor
-from lit_pso.precision import without_autocast
+from lit_pso.precision import full_precision
 
 
 class PatchVariationalStrategy(SolveVariationalStrategy):
@@ -43,7 +43,7 @@ class GridVariationalStrategy(PatchVariationalStrategy):
     all S M inducing values, and no matrix larger than M x M is factorised.
     """
 
-    @without_autocast
+    @full_precision
     def features(self, x: Tensor) -> Tensor:
         """A', B', ...: the blocks' basis functions at images, with shape (S, N, M)."""
         by_patch, by_position = (factor.root for factor in self._factors())
@@ -51,7 +51,7 @@ class GridVariationalStrategy(PatchVariationalStrategy):
         cross = solve_lower(by_position, cross.flatten(1)).reshape(-1, len(by_patch))
         return solve_lower(by_patch, cross.T).T.unflatten(0, (len(by_position), len(x)))
 
-    @without_autocast
+    @full_precision
     def project(self, x: Tensor) -> Projection:
         prior, features = self.model.forward(x), self.features(x)
         variance = prior.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1)

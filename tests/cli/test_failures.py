@@ -1,0 +1,144 @@
+"""What a long run meets: signals, kills, a full disk, and other runs."""
+
+import ctypes
+import os
+import random
+import resource
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import lit_pso
+from lit_pso.training import new_run_folder
+from tests.processes import TWO_DEVICES, Process, command, meeting_place, start_pair, wait_until
+
+LAST = "density/version_0/checkpoints/last.ckpt"
+ENDLESS = ["--model.down", "Gaussian", "--model.steps", 10**8, "--model.epochs", 10**8]
+OFTEN = ["--checkpoint_minutes", 1e-6]
+
+
+def step_of(path):
+    return torch.load(path, weights_only=True)["global_step"]
+
+
+def wait_for_a_newer(path):
+    """Until a checkpoint has taken the place of the one that is there."""
+    before = path.stat().st_mtime_ns
+    wait_until(lambda: path.stat().st_mtime_ns != before)
+
+
+def test_ctrl_c_leaves_a_usable_model(fit_args, tmp_path):
+    process = Process(tmp_path / "log", command, *fit_args(tmp_path, *ENDLESS))
+    wait_until(lambda: "surface" in process.log.read_text())
+    os.kill(process.pid, signal.SIGINT)
+    assert "fit --ckpt_path" in process.finish(status=130)
+    model = lit_pso.load(tmp_path / LAST)
+    assert (model.progress.phase, model.progress.finished) == (1, False)
+    assert model.progress.step > 0
+    assert model.log_prob(model.sample(5)).isfinite().all()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1], ids=lambda number: number.name)
+def test_a_schedulers_signal_to_one_rank_stops_both_with_a_checkpoint(fit_args, tmp_path, number):
+    first, second = start_pair(tmp_path, command, *fit_args(tmp_path, *ENDLESS, *TWO_DEVICES))
+    wait_until(lambda: "surface" in first.log.read_text())
+    os.kill(second.pid, number)
+    second.finish(status=128 + number)
+    assert f"Stopped after {step_of(tmp_path / LAST)} steps" in first.finish()
+    assert lit_pso.load(tmp_path / LAST).progress.step > 0
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_killed_rank_ends_the_job(fit_args, tmp_path, victim):
+    args = fit_args(tmp_path, *ENDLESS, "--trainer.accelerator", "cpu", "--trainer.devices", 2)
+    ranks = start_pair(tmp_path, command, *args)
+    wait_until(lambda: "surface" in ranks[0].log.read_text())
+    ranks[victim].kill()
+    assert "Another process of this run has ended" in ranks[1 - victim].finish(status=1)
+
+
+def test_a_rank_does_not_wait_for_a_parent_that_was_killed(fit_args, tmp_path):
+    orphan = meeting_place() | {"LOCAL_RANK": "1", "LIT_PSO_PARENT_PID": "-1"}
+    Process(tmp_path / "log", command, *fit_args(tmp_path, *TWO_DEVICES), env=orphan).finish(1)
+
+
+def test_twenty_kills_at_random_moments_lose_nothing(cli, fit_args, tmp_path, exactly):
+    """A checkpoint follows every step, so that kills fall in steps, validations and writes."""
+    long = [*ENDLESS, "--model.steps", 200, "--trainer.logger", "false"]
+    last, moments = tmp_path / LAST, random.Random(0)
+    cli(*fit_args(tmp_path, *long, "--trainer.max_steps", 2))
+    steps = [2]
+    for _ in range(20):
+        process = Process(tmp_path / "log", command, "fit", "--ckpt_path", last, *OFTEN)
+        wait_for_a_newer(last)
+        time.sleep(moments.uniform(0, 0.05))
+        process.kill()
+        process.finish(status=-signal.SIGKILL)
+        for path in (last, last.with_name("best.ckpt")):
+            assert lit_pso.load(path).log_prob([1.0, 0.0]).isfinite()
+        steps.append(step_of(last))
+    assert steps == sorted(set(steps))
+
+    last.with_name(".123.last.ckpt").write_text("What a kill in mid-write leaves.")
+    cli("fit", "--ckpt_path", last, "--checkpoint_minutes", 10)
+    cli(*fit_args(tmp_path / "unbroken", *long))
+    killed, unbroken = (lit_pso.load(root / LAST) for root in (tmp_path, tmp_path / "unbroken"))
+    torch.testing.assert_close(killed.state_dict(), unbroken.state_dict(), **exactly)
+    assert {path.name for path in last.parent.iterdir()} == {"best.ckpt", "last.ckpt"}
+
+
+def with_room_for(size, *args):
+    """A command that can write no file beyond a size, as on a full disk."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+    command(*args)
+
+
+def without_privileges(*args):
+    """A command that permissions bind, even in a container that runs the tests as root."""
+    if os.geteuid() == 0:
+        header, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+        assert ctypes.CDLL(None).capset(header, none) == 0
+    command(*args)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_full_disk_is_named_and_spares_the_checkpoints(cli, fit_args, tmp_path, devices):
+    cli(*fit_args(tmp_path, *ENDLESS, "--trainer.max_steps", 2))
+    last = tmp_path / LAST
+    before = {path: path.read_bytes() for path in last.parent.iterdir()}
+    job = with_room_for, last.stat().st_size // 2, "fit", "--ckpt_path", last, *OFTEN
+    if devices == 2:
+        ranks = start_pair(tmp_path, *job, *TWO_DEVICES)
+    else:
+        ranks = [Process(tmp_path / "log", *job)]
+    for rank in ranks:
+        assert f"error: Cannot write {last.parent}" in rank.finish(status=2)
+    assert {path: path.read_bytes() for path in last.parent.iterdir()} == before
+
+
+def test_a_disk_that_fills_under_tensorboard_is_named(fit_args, tmp_path):
+    args = fit_args(tmp_path, *ENDLESS, "--trainer.log_every_n_steps", 1)
+    output = Process(tmp_path / "log", with_room_for, 50_000, *args).finish(status=2)
+    assert f"error: Cannot write {tmp_path / 'density/version_0'}: File too large" in output
+
+
+def test_an_unwritable_folder_is_named_and_spares_the_checkpoints(cli, fit_args, tmp_path):
+    cli(*fit_args(tmp_path, *ENDLESS, "--trainer.max_steps", 2))
+    (last := tmp_path / LAST).parent.chmod(0o555)
+    args = "fit", "--ckpt_path", last, *OFTEN
+    output = Process(tmp_path / "log", without_privileges, *args).finish(status=2)
+    assert f"error: Cannot write {last.parent}" in output
+    assert "Permission denied" in output
+    assert step_of(last) == 2
+
+
+def test_runs_started_together_in_one_root_do_not_collide(fit_args, tmp_path):
+    args = fit_args(tmp_path, *ENDLESS, "--trainer.max_steps")
+    for process in [Process(tmp_path / f"{n}.log", command, *args, n) for n in (2, 3)]:
+        process.finish()
+    assert sorted(map(step_of, tmp_path.glob("density/*/checkpoints/last.ckpt"))) == [2, 3]
+    with ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(new_run_folder, [tmp_path] * 200, ["race"] * 200))) == 200

@@ -1,0 +1,81 @@
+"""Fitting, scoring and predicting with a row of the table, in the folder of its data."""
+
+import copy
+import dataclasses
+import functools
+from pathlib import Path
+
+import pandas as pd
+import torch
+from lightning.pytorch import Callback
+
+from lit_pso.callbacks.predictions import PredictionWriter
+from lit_pso.data.batches import EvaluationBatches
+from lit_pso.training import make_trainer, quiet_lightning
+from tests.families.table import FAMILIES
+
+BATCH = 32  # On all devices together.
+
+
+@functools.cache
+def make_data(name, devices=1):
+    data = FAMILIES[name].data(batch_size=BATCH // devices, eval_batch_size=8)
+    data.split("train")  # Read once, for all the copies.
+    return data
+
+
+@quiet_lightning()
+def fit(name, folder=None, prepare=None, ckpt_path=None, devices=1, **options):
+    """Fit a new model, after calling `prepare` on it and its data."""
+    torch.manual_seed(0)
+    model, data = FAMILIES[name].model(), copy.copy(make_data(name, devices))
+    if prepare:
+        prepare(model, data)
+    trainer = make_trainer(
+        folder, logger=False, enable_progress_bar=False, devices=devices, **options
+    )
+    trainer.fit(model, data, ckpt_path=ckpt_path)
+    return model
+
+
+def fit_with_stops(name, folder, **options):
+    """Stop in the middle of each phase, and resume in a new model. Gives it, and the stops."""
+    stopper, last = _Stopper(), folder / "checkpoints/last.ckpt"
+    model = fit(name, folder, callbacks=[stopper], **options)
+    while not model.progress.finished:
+        model = fit(name, folder, ckpt_path=last, callbacks=[stopper], **options)
+    return model, stopper.stopped
+
+
+@quiet_lightning()
+def results(name, model, output, **options):
+    """The test metrics, and on the first device, the prediction file's content."""
+    data, options = make_data(name), options | {"enable_progress_bar": False}
+    (metrics,) = make_trainer(**options).test(model, data, verbose=False)
+    if (source := FAMILIES[name].input) is None:
+        return metrics, None
+    rows, copied = data.read_input(Path(source), [])
+    trainer = make_trainer(callbacks=[PredictionWriter(output, copied)], **options)
+    trainer.predict(model, EvaluationBatches(rows, 8), return_predictions=False)
+    return metrics, pd.read_csv(output) if trainer.is_global_zero else None
+
+
+def wrap_phases(model, wrap):
+    """Replace the work of each phase by `wrap(function, phase)`."""
+    phases, jobs = model.phases, ("start", "step", "settle", "score")
+    model.phases = lambda: [
+        dataclasses.replace(p, **{job: wrap(f, p) for job in jobs if (f := getattr(p, job))})
+        for p in phases()
+    ]
+
+
+class _Stopper(Callback):
+    def __init__(self):
+        self.stopped = []
+
+    def on_train_batch_end(self, trainer, module, *args):
+        phase, progress = module.phase, module.progress
+        mid_round = phase.round_end(progress.step - 1) > progress.step
+        if mid_round and 3 * progress.step >= phase.steps and progress.phase not in self.stopped:
+            self.stopped.append(progress.phase)
+            trainer.should_stop = True
