@@ -127,7 +127,7 @@ class Table(_Table):
         return dequantise(super().make_split(name), self.schema, noise)
 
     def training_batch(self, rows: torch.Tensor, noise: torch.Generator) -> Batch:
-        return dequantise(self._shares["train"][rows], self.schema, noise)
+        return dequantise(self.resident(self._shares["train"])[rows], self.schema, noise)
 
     def _describe(self, sheet: Sheet) -> Schema:
         given = list(dict.fromkeys(find_column(sheet, n, "--data.given") for n in self.given))
@@ -178,13 +178,18 @@ class ClassificationTable(_Table):
     """
 
     def __init__(
-        self, path: Path | None = None, target: int | str | None = None, **kwargs: Any
+        self,
+        path: Path | None = None,
+        target: int | str | list[int | str] | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(path, **kwargs)
         self.target = target
 
     def _target_columns(self, sheet: Sheet) -> dict[int, Column]:
-        position = _find_targets(sheet, self.target)[0]
+        position, *others = _find_targets(sheet, self.target)
+        if others:
+            raise UserError("Classification predicts one column. Name it with --data.target.")
         name = sheet.names[position]
         classes = find_categories(sheet, position, "Check --data.target, or use regression.")
         if len(classes) < 2:

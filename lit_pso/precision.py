@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import torch
 
@@ -32,7 +32,7 @@ def full_precision(function: Callable[_P, _T]) -> Callable[_P, _T]:
 
 @contextmanager
 def _exact_products() -> Iterator[None]:
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     rounding = {b: b.fp32_precision for b in backends if b.fp32_precision in ("tf32", "bf16")}
     for backend in rounding:
         backend.fp32_precision = "ieee"

@@ -51,7 +51,7 @@ def _columns(flag: str, text: str) -> str:
     except yaml.YAMLError as error:
         raise UserError(f"{flag} takes a list such as '[a,\"b, c\"]', not {text}.") from error
     columns = [int(name) if re.fullmatch(r"-?\d+", str(name)) else name for name in names]
-    return str(columns[0]) if flag == "--data.target" and len(columns) == 1 else json.dumps(columns)
+    return json.dumps(columns)
 
 
 def _with_nulls(flags: list[str]) -> list[str]:

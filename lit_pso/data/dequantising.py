@@ -50,7 +50,7 @@ def with_resolutions(schema: Schema, train: Tensor) -> Schema:
 
 def dequantise(rows: Batch, schema: Schema, generator: torch.Generator) -> Batch:
     """Spread each value uniformly over the cell of its column's resolution, centred on it."""
-    widths = [column.resolution for column in schema.inputs for _ in column.categories or [0]]
+    widths = [column.resolution for column in schema.inputs for _ in column.categories or [""]]
     if not any(widths):
         return rows
     x = rows.x

@@ -77,7 +77,8 @@ class TensorData(InMemoryDataModule):
     def training_batch(self, rows: Tensor, noise: torch.Generator) -> Batch:
         if not self.dequantise:
             return super().training_batch(rows, noise)
-        return dequantise(self._rows[self._shares["train"][rows]], self.schema, noise)
+        chosen = self.resident(self._rows)[self._shares["train"][rows]]
+        return dequantise(chosen, self.schema, noise)
 
     def _beside_x(self, name: str, values: Tensor | ArrayLike) -> Tensor:
         tensor = _finite(name, values)

@@ -60,7 +60,7 @@ class ConditionalDensity(SurfaceModule):
             raise UserError("Name the columns to condition on with --data.given '[a,b]'.")
         d, self._given = schema.features, schema.conditions.features
         self.scaling = DensityScaling(d, self._given)
-        down = self._make_down(d, self._given)
+        down = self._make_down(d, given=self._given)  # type: ignore[call-arg]
         self.density = pso.TiltedConditional(down, self._make_surface(d), self.draws)
         self.pushed = copy.deepcopy(self.density.tilt.surface)
         self.density.tilt.strength.zero_()  # Until there is a surface, nothing needs normalising.
@@ -88,11 +88,11 @@ class ConditionalDensity(SurfaceModule):
     def sample(self, count: int, given: Tensor | ArrayLike) -> Tensor:
         """Draw (N, count, d) points for (N, c) conditions, in the data's units."""
         require_positive(count=count)
-        given = torch.atleast_2d(self.rows(given, self.schema.conditions.feature_names))
-        rows = nn.functional.pad(given, (0, self.schema.features - self._given))
+        known = torch.atleast_2d(self.rows(given, self.schema.conditions.feature_names))
+        rows = nn.functional.pad(known, (0, self.schema.features - self._given))
         scaled = self.scaled(rows)[:, : self._given].repeat_interleave(count, 0)
         draws = self.scaling.inverse(self.density.sample(scaled))[:, self._given :]
-        return draws.unflatten(0, (len(given), count))
+        return draws.unflatten(0, (len(known), count))
 
     def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
         log_down, added = self._parts(x)

@@ -41,8 +41,8 @@ class Autoregressive(DownDensity):
 
     A member is a masked residual network (Germain et al., 2015; Uria, Murray and Larochelle, 2013)
     with its own order of the columns. It sees each column both as it is and whitened against those
-    before it, which lays near-linear relations open. Its units are sorted by the last column that they see, so a
-    draw computes each unit once, and costs no more than a density does.
+    before it, which lays near-linear relations open. Its units are sorted by the last column that
+    they see, so a draw computes each unit once, and costs no more than a density does.
 
     Args:
         features: The dimension d of the points, conditions included.

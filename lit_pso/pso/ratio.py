@@ -93,7 +93,8 @@ class TelescopedRatio(nn.Module):
     @torch.no_grad()
     def bridge_if_apart(self, train: tuple[Tensor, Tensor], val: tuple[Tensor, Tensor]) -> None:
         """Go down to one bridge, unless Gaussians or nearest neighbours part the held-out rows."""
-        quadratic = GaussianStart(self.features, 1).to(self.bridges.device)
+        with self.bridges.device:
+            quadratic = GaussianStart(self.features, 1)
         quadratic.coefficients.copy_(self._candidates(train, 1)[-1])
         known = [_thinned(side, min(2000, *map(len, train))) for side in train]
 

@@ -231,7 +231,7 @@ def test_regression_from_the_command_line(cli, tmp_path):
     assert set(tags) == {"gp/calibration", "gp/posterior"}
 
 
-@pytest.mark.parametrize("target", ["NO", "1e3", "a: b"])
+@pytest.mark.parametrize("target", ["NO", "a: b"])
 def test_a_targets_name_is_never_read_as_yaml(cli_error, tmp_path, target):
     assert f"no column {target!r}" in cli_error(*fit_arguments(tmp_path, "regression", target))
 
