@@ -1,12 +1,12 @@
 """What the datamodules for tables share: how files are read, and which columns are used."""
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-import pandas as pd
-
-from lit_pso.data import Batch, Column, InMemoryDataModule
+from lit_pso.data import Column, InMemoryDataModule
+from lit_pso.data.batches import Piece
 from lit_pso.data.tables.encoding import find_categories, holds_text, read_input
 from lit_pso.data.tables.reading import Format, Sheet
 from lit_pso.errors import UserError
@@ -59,7 +59,7 @@ class TableFiles(InMemoryDataModule):
         self._drop = missing == "drop"
         self._format = Format(separator, decimal, header, encoding)
 
-    def read_input(self, path: Path, keep: list[str | int]) -> tuple[Batch, pd.DataFrame]:
+    def read_input(self, path: Path, keep: list[str | int]) -> Iterator[Piece]:
         return read_input(path, self._format, self.schema, keep, self._drop)
 
     def _input_column(self, *places: tuple[Sheet, int]) -> Column:

@@ -1,5 +1,10 @@
-"""Writing predictions to a file."""
+"""Writing predictions to a file, with one piece of the input in memory at a time."""
 
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +14,45 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from lit_pso.data import Batch
-from lit_pso.data.tables.writing import write_csv
+from lit_pso.data.batches import Piece
+from lit_pso.data.tables.writing import extend_csv
+from lit_pso.files import replacing
 
 
-class PredictionWriter(Callback):
-    """Write one CSV row for each input row, in input order, however many devices ran.
+def write_predictions(
+    trainer: Trainer, model: LightningModule, pieces: Iterator[Piece], path: Path, batch_size: int
+) -> int:
+    """Write one CSV row for each input row, in input order, and return their number.
 
-    Args:
-        path: The file to write.
-        copied: Columns to put first, with a row for every input row. A row that no batch names in
-            its `row` gets empty predictions.
+    The batches are the same however many devices share them out, and so is the file. A row that
+    is not usable gets empty predictions.
     """
+    pieces = itertools.chain([next(pieces)], pieces)  # Most mistakes show before devices start.
+    with replacing(path) if trainer.is_global_zero else nullcontext(path) as scratch:
+        writer = _Writer(scratch)
+        trainer.callbacks.append(writer)  # type: ignore[attr-defined]
+        trainer.predict(
+            model, writer.batches(trainer, pieces, batch_size), return_predictions=False
+        )
+    return writer.rows
 
-    def __init__(self, path: Path, copied: pd.DataFrame) -> None:
-        self.path, self.copied = path, copied
+
+class _Writer(Callback):
+    """Deals each piece out in batches, and writes it once the last of them is back."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.rows = path, 0
+        self._waiting: deque[tuple[pd.DataFrame, int]] = deque()
         self._frames: list[pd.DataFrame] = []
+
+    def batches(self, trainer: Trainer, pieces: Iterator[Piece], size: int) -> Iterator[Batch]:
+        """This device's batches. All devices get as many, so the last of a piece may be empty."""
+        together = size * trainer.world_size
+        for rows, copied in pieces:
+            steps = max(1, math.ceil(len(rows) / together))
+            self._waiting.append((copied, steps))
+            for step in range(steps):
+                yield rows[step * together + trainer.global_rank * size :][:size]
 
     def on_predict_batch_end(
         self,
@@ -38,12 +67,14 @@ class PredictionWriter(Callback):
             k: v.numpy(force=True) if isinstance(v, Tensor) else v for k, v in outputs.items()
         }
         self._frames.append(pd.DataFrame(columns, index=batch.row.numpy(force=True)))
+        if len(self._frames) == self._waiting[0][1]:
+            self._write(trainer, self._waiting.popleft()[0])
 
-    def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        shares = [pd.concat(self._frames)] * trainer.world_size
-        self._frames = []
+    def _write(self, trainer: Trainer, copied: pd.DataFrame) -> None:
+        shares, self._frames = [pd.concat(self._frames)] * trainer.world_size, []
         if trainer.world_size > 1:
             torch.distributed.all_gather_object(shares, shares[0])
         if trainer.is_global_zero:
-            predictions = pd.concat(shares).reindex(self.copied.index)
-            write_csv(pd.concat([self.copied, predictions], axis=1), self.path)
+            predictions = pd.concat(shares).reindex(copied.index)
+            extend_csv(pd.concat([copied, predictions], axis=1), self.path, first=not self.rows)
+        self.rows += len(copied)

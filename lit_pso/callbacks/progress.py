@@ -11,7 +11,7 @@ from lit_pso.modules import PhasedModule
 
 
 class PhaseProgressBar(ProgressBar):
-    """Show each phase's steps, and the monitor at the last validation."""
+    """Show each phase's steps, and the monitor at the last validation; or the rows predicted."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -31,14 +31,8 @@ class PhaseProgressBar(ProgressBar):
         assert isinstance(pl_module, PhasedModule)
         if self._enabled and self._bar is None and (phase := pl_module.phase):
             self._phase = pl_module.progress.phase
-            self._bar = tqdm(
-                desc=f"{phase.name:<15}",
-                total=phase.steps,
-                initial=pl_module.progress.step,
-                unit="step",
-                dynamic_ncols=True,
-                mininterval=0.2 if sys.stderr.isatty() else 10,
-            )
+            done = pl_module.progress.step
+            self._bar = _bar(desc=f"{phase.name:<15}", total=phase.steps, initial=done, unit="step")
 
     def on_train_batch_end(self, *args: Any) -> None:
         if self._bar is not None:
@@ -52,7 +46,20 @@ class PhaseProgressBar(ProgressBar):
                 self._bar.total = self._bar.n  # The phase may have ended early.
                 self._close()
 
+    def on_predict_start(self, *args: Any) -> None:
+        if self._enabled:
+            self._bar = _bar(desc="predicting", unit="row", unit_scale=True, delay=2)
+
+    def on_predict_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *args: Any
+    ) -> None:
+        if self._bar is not None:
+            self._bar.update(len(batch) * trainer.world_size)
+
     def on_train_end(self, *args: Any) -> None:
+        self._close()
+
+    def on_predict_end(self, *args: Any) -> None:
         self._close()
 
     def on_exception(self, *args: Any) -> None:
@@ -62,3 +69,7 @@ class PhaseProgressBar(ProgressBar):
         if self._bar is not None:
             self._bar.close()
             self._bar = None
+
+
+def _bar(**options: Any) -> tqdm:
+    return tqdm(dynamic_ncols=True, mininterval=0.2 if sys.stderr.isatty() else 10, **options)

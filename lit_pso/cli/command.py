@@ -146,16 +146,12 @@ class Command(LightningCLI):
         stored = self._stored.get(section)
         return list(changes(stored, self._given[section], f"--{section}")) if stored else []
 
-    def make_trainer(
-        self, *args: Any, callbacks: tuple[Any, ...] = (), **overrides: Any
-    ) -> Trainer:
+    def make_trainer(self, *args: Any, **overrides: Any) -> Trainer:
         """The Trainer that the flags describe."""
         given = self.parser.instantiate(
             self.config.clone().update(None, "model").update(None, "data")
         )
         options = dict(vars(given.trainer)) | overrides
-        listed = options.get("callbacks") or []
-        options["callbacks"] = [*(listed if isinstance(listed, list) else [listed]), *callbacks]
         try:
             return make_trainer(*args, **options)
         except (ValueError, TypeError, MisconfigurationException) as error:

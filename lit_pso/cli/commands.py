@@ -3,7 +3,7 @@
 import json
 import shlex
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -16,11 +16,12 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lit_pso.callbacks.checkpoints import RunCheckpoints
 from lit_pso.callbacks.interrupt import GracefulInterrupt
-from lit_pso.callbacks.predictions import PredictionWriter
+from lit_pso.callbacks.predictions import write_predictions
 from lit_pso.cli.command import Command
-from lit_pso.data.batches import EvaluationBatches
-from lit_pso.data.tables.encoding import decode, read_input
-from lit_pso.data.tables.reading import Format
+from lit_pso.data import Schema
+from lit_pso.data.batches import Piece
+from lit_pso.data.datamodule import read_usual_input
+from lit_pso.data.tables.encoding import decode
 from lit_pso.data.tables.writing import write_csv
 from lit_pso.errors import UserError, require_positive
 from lit_pso.files import replacing, write_error
@@ -157,21 +158,16 @@ class Predict(Command):
         parser.add_argument("--keep", type=list[int | str], default=[], help="Columns to copy.")
 
     def execute(self) -> None:
-        source, keep = self.config.input, self.config.keep
+        source = self.config.input
         if not self.model.predicts:
             raise UserError(f"A {type(self.model).__name__} model does not predict. Use sample.")
         if source is None:
             raise UserError("Name the table to predict for with --input FILE.")
         output = _output(self, source)
-        if self.settings.get("data"):
-            rows, copied = self.data.read_input(source, keep)
-            size = self.data.eval_batch_size
-        else:
-            rows, copied = read_input(source, Format(), self.model.schema, keep, drop=False)
-            size = 4096
-        trainer = self.make_trainer(callbacks=(PredictionWriter(output, copied),), logger=False)
-        trainer.predict(self.model, EvaluationBatches(rows, size), return_predictions=False)
-        _say(f"Wrote {len(copied):,} rows to {output}.")
+        size = self.data.eval_batch_size if self.settings.get("data") else 4096
+        trainer, pieces = self.make_trainer(logger=False), _input(self, self.model.schema)
+        rows = write_predictions(trainer, self.model, pieces, output, size)
+        _say(f"Wrote {rows:,} rows to {output}.")
 
 
 class Sample(Command):
@@ -206,29 +202,32 @@ class Sample(Command):
             raise UserError("sample runs on one device. Leave out --trainer.devices.")
         self.model.to(trainer.strategy.root_device).eval()
         with torch.no_grad():
-            draws = (
-                self._given_input(draw)
-                if source
-                else decode(draw(self.config.count or 1000), schema)
-            )
+            if source:
+                draws = pd.concat(self._draws_for(draw, p) for p in _input(self, schema.conditions))
+            else:
+                draws = decode(draw(self.config.count or 1000), schema)
         write_csv(draws, output)
         _say(f"Wrote {len(draws):,} draws to {output}.")
 
-    def _given_input(self, draw: Callable[..., torch.Tensor]) -> pd.DataFrame:
+    def _draws_for(self, draw: Callable[..., torch.Tensor], piece: Piece) -> pd.DataFrame:
         """Each row's draws beside its conditions. A row that was dropped gets empty ones."""
         schema, count = self.model.schema, self.config.count or 1
-        source, keep = self.config.input, self.config.keep
-        if self.settings.get("data"):
-            self.data.schema = schema.conditions
-            rows, copied = self.data.read_input(source, keep)
-        else:
-            rows, copied = read_input(source, Format(), schema.conditions, keep, drop=False)
+        rows, copied = piece
         assert rows.row is not None
         draws = draw(count, rows.x).flatten(0, 1).cpu()
         table = decode(torch.cat([rows.x.repeat_interleave(count, 0), draws], 1), schema)
         table.index = (count * rows.row[:, None] + torch.arange(count)).flatten().numpy()
         copied = copied.drop(columns=table.columns, errors="ignore")
         return copied.loc[copied.index.repeat(count)].reset_index(drop=True).join(table)
+
+
+def _input(command: Command, schema: Schema) -> Iterator[Piece]:
+    """A schema's columns of --input, read with the data's settings if the checkpoint has any."""
+    source, keep = command.config.input, command.config.keep
+    if not command.settings.get("data"):
+        return read_usual_input(source, schema, keep)
+    command.data.schema = schema
+    return command.data.read_input(source, keep)
 
 
 def _output(command: Command, *inputs: Path) -> Path:

@@ -4,8 +4,9 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -81,6 +82,18 @@ class EvaluationBatches:
         for piece in range(rank, pieces, ranks):
             start, stop = (len(self.split) * i // pieces for i in (piece, piece + 1))
             yield self.split[start:stop]
+
+
+class Piece(NamedTuple):
+    """Consecutive rows of a file to predict for.
+
+    Attributes:
+        rows: Those that are usable, with their positions in the piece as `row`.
+        copied: The columns to copy to the output, for all of them.
+    """
+
+    rows: Batch
+    copied: pd.DataFrame
 
 
 def placement() -> tuple[int, int]:

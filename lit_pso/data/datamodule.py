@@ -7,12 +7,18 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
-import pandas as pd
 import torch
 from lightning.pytorch import LightningDataModule
 
 from lit_pso.data.batch import Batch
-from lit_pso.data.batches import EvaluationBatches, Round, Scheduled, placement, training_rows
+from lit_pso.data.batches import (
+    EvaluationBatches,
+    Piece,
+    Round,
+    Scheduled,
+    placement,
+    training_rows,
+)
 from lit_pso.data.images import read_image_input
 from lit_pso.data.schema import Schema
 from lit_pso.data.tables.encoding import read_input
@@ -24,6 +30,13 @@ from lit_pso.spec import Recorded, Spec, describe
 Split = Literal["train", "val", "test"]
 
 _DEVICE_SHARE = 0.25  # Rows stay on a GPU if they take no more than this share of its free memory.
+
+
+def read_usual_input(path: Path, schema: Schema, keep: list[str | int]) -> Iterator[Piece]:
+    """Images or a table to predict for, where no settings say how to read it."""
+    if schema.image_shape:
+        return iter([read_image_input(path, schema.image_shape, keep)])
+    return read_input(path, Format(), schema, keep, drop=False)
 
 
 @dataclass
@@ -69,11 +82,9 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
         """The given training rows. A subclass may add fresh noise to them."""
         return self.resident(self.split("train"))[rows]
 
-    def read_input(self, path: Path, keep: list[str | int]) -> tuple[Batch, pd.DataFrame]:
-        """The usable rows of a file to predict for, and the `keep` columns of all its rows."""
-        if self.schema.image_shape:
-            return read_image_input(path, self.schema.image_shape, keep)
-        return read_input(path, Format(), self.schema, keep, drop=False)
+    def read_input(self, path: Path, keep: list[str | int]) -> Iterator[Piece]:
+        """A file to predict for, piece by piece, with the `keep` columns to copy through."""
+        return read_usual_input(path, self.schema, keep)
 
     def locate(self, argument: str, path: Path | str) -> Path:
         """The path that an argument gives. Checkpoints hold it whole, to work from any folder."""

@@ -14,6 +14,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from lit_pso.data.batch import Batch
+from lit_pso.data.batches import Piece
 from lit_pso.errors import UserError
 
 MAX_SIDE = 256
@@ -47,15 +48,13 @@ def read_images(path: Path, shape: Sequence[int] = ()) -> Pictures:
     return pictures
 
 
-def read_image_input(
-    path: Path, shape: Sequence[int], keep: Sequence[str | int]
-) -> tuple[Batch, pd.DataFrame]:
+def read_image_input(path: Path, shape: Sequence[int], keep: Sequence[str | int]) -> Piece:
     """The images to predict for, and a table of their file names if they have any."""
     if set(keep) - {"file"}:
         raise UserError("Images have no columns for --keep. A folder's file names are written.")
     pixels, _, files = read_images(path, shape)
     copied = pd.DataFrame({"file": files} if files else None, index=range(len(pixels)))
-    return Batch(pixels, row=torch.arange(len(pixels))), copied
+    return Piece(Batch(pixels, row=torch.arange(len(pixels))), copied)
 
 
 def _check_size(source: Path, *sides: int) -> None:

@@ -8,6 +8,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lit_pso
+from lit_pso.data.tables import encoding, reading
 
 
 def weights(path):
@@ -83,6 +84,28 @@ def test_dropped_rows_get_empty_predictions_in_their_place(cli, best, tmp_path):
     (tmp_path / "new.csv").write_text("$x_$,y\n1,NA\n")
     cli("predict", "--ckpt_path", best, *files, "--data.missing", "drop")
     assert pd.read_csv(tmp_path / "out.csv")["log_density"].isna().tolist() == [True]
+
+
+def test_predict_writes_each_piece_before_it_reads_far_ahead(
+    cli, best, table, tmp_path, monkeypatch
+):
+    args = "predict", "--ckpt_path", best, "--input", table, "--keep", "[id]", "--output"
+    cli(*args, tmp_path / "whole.csv")
+    written = []
+
+    def watched(*args):
+        for piece in reading.read_pieces(*args):
+            written.append(sum(len(p.read_text().split()) for p in tmp_path.glob(".*.pieces.csv")))
+            yield piece
+
+    monkeypatch.setattr(reading, "PIECE_ROWS", 100)
+    monkeypatch.setattr(encoding, "read_pieces", watched)
+    cli(*args, tmp_path / "pieces.csv")
+    assert written == [0, *range(0, 1000, 100)]
+    files = (
+        pd.read_csv(tmp_path / name, dtype={"id": str}) for name in ("whole.csv", "pieces.csv")
+    )
+    pd.testing.assert_frame_equal(*files, atol=1e-4)
 
 
 def test_a_run_stopped_in_every_phase_ends_as_an_unbroken_one(cli, fit_args, best, tmp_path):

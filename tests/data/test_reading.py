@@ -49,20 +49,26 @@ def table(tmp_path, text, name="data.csv", kind=Table, **options):
     return kind(path, **options)
 
 
-def values(data, keep=()):
-    return data.read_input(data.path, list(keep))[0].x.numpy()
+def values(data, path=None):
+    return torch.cat([rows.x for rows, _ in data.read_input(path or data.path, [])]).numpy()
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """Input to predict for comes twelve lines at a time."""
+    monkeypatch.setattr(reading, "PIECE_ROWS", 12)
 
 
 @pytest.mark.parametrize("form", SAVED_AS)
-def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, form):
+def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, form, small_pieces):
     saved, clean = table(tmp_path, SAVED_AS[form], "saved.csv"), table(tmp_path, CSV)
     np.testing.assert_array_equal(values(saved), FRAME)
     assert torch.equal(saved.split("test").x, clean.split("test").x)
-    np.testing.assert_array_equal(clean.read_input(saved.path, [])[0].x, FRAME)
+    np.testing.assert_array_equal(values(clean, saved.path), FRAME)
 
 
 @pytest.mark.parametrize("name", ["t.csv.gz", "t.parquet", "t.xlsx", "t.npy", "t.npz"])
-def test_other_formats(tmp_path, name):
+def test_other_formats(tmp_path, name, small_pieces):
     path = tmp_path / name
     writers = {
         ".gz": lambda: path.write_bytes(gzip.compress(CSV.encode())),
@@ -119,6 +125,40 @@ def test_a_bad_or_ambiguous_file_is_refused_with_its_cause(tmp_path, text, messa
         table(tmp_path, text).split("train")
 
 
+@pytest.mark.parametrize("row", [13, 20, 31])
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("1,oops,2", r"row {}, column 'b c'.*\(1 of 30 rows\)"),
+        ("1,2,3,4", "row {} has more fields"),
+        ("1,2,3,4,5", "(row|line) {}"),
+    ],
+)
+def test_a_fault_in_a_later_piece_is_named(tmp_path, small_pieces, row, line, message):
+    (tmp_path / "new.csv").write_text(
+        "\n".join([HEADER, *LINES[: row - 2], line, *LINES[row - 1 :]])
+    )
+    with pytest.raises(UserError, match=message.format(row)):
+        values(table(tmp_path, CSV), tmp_path / "new.csv")
+
+
+def test_a_piece_is_read_as_it_would_be_within_the_whole(tmp_path, small_pieces):
+    """The second piece has no number in `d`, and the last has only a label that looks missing."""
+    frame = FRAME.assign(land=["ZA", "DE"] * 10 + ["NA"] * 10)
+    options = {"kind": RegressionTable, "target": "a", "missing": "drop"}
+    data = table(tmp_path, frame.to_csv(index=False), **options)
+    frame.assign(d=frame["d"].mask(frame.index.isin(range(11, 23)))).to_csv(tmp_path / "new.csv")
+    expected = np.delete(values(data), range(11, 23), axis=0)
+    np.testing.assert_array_equal(values(data, tmp_path / "new.csv"), expected)
+
+
+def test_parquet_keeps_an_index_that_it_stores_as_a_range(tmp_path, small_pieces):
+    FRAME.set_axis(pd.RangeIndex(5, 35, name="id")).to_parquet(path := tmp_path / "t.parquet")
+    pieces = [copied for _, copied in Table(path).read_input(path, ["id"])]
+    assert [len(piece) for piece in pieces] == [12, 12, 6]
+    assert list(pd.concat(pieces)["id"]) == [str(i) for i in range(5, 35)]
+
+
 def test_flags_settle_what_is_ambiguous(tmp_path):
     text = "é\n" + "".join(f"{i},250\n" for i in range(1, 31))
     data = table(tmp_path, text.encode("cp1252"), separator=";", decimal=",", encoding="cp1252")
@@ -129,7 +169,7 @@ def test_flags_settle_what_is_ambiguous(tmp_path):
 def test_dropped_rows_are_counted_and_keep_their_place(tmp_path, caplog):
     caplog.set_level("INFO", "lit_pso")
     data = table(tmp_path, with_cell("oops"), missing="drop")
-    rows, copied = data.read_input(data.path, ["a"])
+    ((rows, copied),) = data.read_input(data.path, ["a"])
     assert rows.row.tolist() == [i for i in range(30) if i != 4]
     assert len(copied) == 30
     assert "1 of 30 rows" in caplog.text
@@ -148,7 +188,7 @@ def test_a_header_is_found_between_spaces(tmp_path, above):
 def test_our_own_output_is_read_back_when_columns_have_no_names(tmp_path):
     data = table(tmp_path, SAVED_AS["no header"], exclude=[0])
     write_csv(FRAME.iloc[:, 1:].set_axis(data.schema.feature_names, axis=1), tmp_path / "out.csv")
-    np.testing.assert_array_equal(data.read_input(tmp_path / "out.csv", [])[0].x, FRAME.iloc[:, 1:])
+    np.testing.assert_array_equal(values(data, tmp_path / "out.csv"), FRAME.iloc[:, 1:])
 
 
 def test_columns_go_by_name_or_by_position(tmp_path):
@@ -167,10 +207,10 @@ def test_new_input_is_matched_by_name_or_by_width(tmp_path):
         (inputs, False),
     ]:
         frame.to_csv(new, index=False, header=header)
-        np.testing.assert_array_equal(data.read_input(new, [])[0].x, inputs)
+        np.testing.assert_array_equal(values(data, new), inputs)
     FRAME.assign(e=1.0).to_csv(new, index=False, header=False)
     with pytest.raises(UserError, match=r"has 4 columns.*needs 2 or 3"):
-        data.read_input(new, [])
+        values(data, new)
 
 
 def test_text_inputs_are_one_hot_and_identifiers_are_refused(tmp_path):
@@ -189,11 +229,13 @@ def test_a_table_past_the_limits_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "MAX_ROWS", 20)
     with pytest.raises(UserError, match="limit of 20 rows"):
         table(tmp_path, CSV).split("train")
+    short = table(tmp_path, "\n".join([HEADER, *LINES[:19]]), "short.csv")
+    assert len(values(short, tmp_path / "data.csv")) == 30  # Input to predict for has no limit.
 
 
 def test_text_stays_text_and_never_becomes_a_formula(tmp_path):
     data = table(tmp_path, FRAME.assign(id=["007", "=1+1", "-5"] * 10).to_csv(), exclude=["id"])
-    copied = data.read_input(data.path, ["id"])[1]
+    ((_, copied),) = data.read_input(data.path, ["id"])
     write_csv(copied.assign(**{"=x": -1.5}), tmp_path / "out.csv")
     lines = (tmp_path / "out.csv").read_text().splitlines()
     assert lines[:4] == ["id,'=x", "007,-1.5", "'=1+1,-1.5", "-5,-1.5"]

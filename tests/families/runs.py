@@ -5,12 +5,10 @@ import dataclasses
 import functools
 from pathlib import Path
 
-import pandas as pd
 import torch
 from lightning.pytorch import Callback
 
-from lit_pso.callbacks.predictions import PredictionWriter
-from lit_pso.data.batches import EvaluationBatches
+from lit_pso.callbacks.predictions import write_predictions
 from lit_pso.training import make_trainer, quiet_lightning
 from tests.families.table import FAMILIES
 
@@ -54,10 +52,9 @@ def results(name, model, output, **options):
     (metrics,) = make_trainer(**options).test(model, data, verbose=False)
     if (source := FAMILIES[name].input) is None:
         return metrics, None
-    rows, copied = data.read_input(Path(source), [])
-    trainer = make_trainer(callbacks=[PredictionWriter(output, copied)], **options)
-    trainer.predict(model, EvaluationBatches(rows, 8), return_predictions=False)
-    return metrics, pd.read_csv(output) if trainer.is_global_zero else None
+    trainer = make_trainer(**options)
+    write_predictions(trainer, model, data.read_input(Path(source), []), output, batch_size=8)
+    return metrics, output.read_text() if trainer.is_global_zero else None
 
 
 def wrap_phases(model, wrap):

@@ -3,7 +3,6 @@
 The fits are in float64, so that they stay together over all their steps.
 """
 
-import pandas as pd
 import pytest
 import torch
 from lightning.pytorch import Callback
@@ -87,5 +86,4 @@ def test_metrics_and_predictions_on_an_odd_set_equal_one_processs(name, folder, 
     assert len(make_data(name).split("test")) % 2
     for rank in ranks:
         assert_close(rank["results"][0], metrics, **ROUNDING)
-    if predictions is not None:
-        pd.testing.assert_frame_equal(ranks[0]["results"][1], predictions, **ROUNDING)
+    assert ranks[0]["results"][1] == predictions

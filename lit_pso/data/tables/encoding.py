@@ -1,8 +1,10 @@
 """From cells to numbers. A cell that cannot be used is named, never guessed at."""
 
+import dataclasses
+import itertools
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +12,11 @@ import pandas as pd
 import torch
 
 from lit_pso.data.batch import Batch
+from lit_pso.data.batches import Piece
 from lit_pso.data.schema import Column, Schema
 from lit_pso.data.tables.columns import find_column, locate, with_own_header
 from lit_pso.data.tables.layout import SAMPLE_ROWS, is_missing, is_number
-from lit_pso.data.tables.reading import Format, Sheet, read_sheet
+from lit_pso.data.tables.reading import Format, Sheet, read_pieces
 from lit_pso.errors import UserError
 
 MAX_CATEGORIES = 500
@@ -36,7 +39,7 @@ def holds_text(sheet: Sheet, position: int) -> bool:
 
 def find_categories(sheet: Sheet, position: int, remedy: str) -> list[str]:
     """A column's distinct values. One with too many is refused, as an identifier."""
-    labels = _labels(sheet, position)
+    labels = _labels(sheet, position, holds_text(sheet, position))
     values = sorted(set(labels.unique()) - {""})
     if len(values) > min(MAX_CATEGORIES, max(2, len(labels) / 2)):
         raise UserError(
@@ -56,21 +59,28 @@ def encode_like(sheet: Sheet, schema: Schema, drop: bool) -> Batch:
     """A sheet's usable rows, as the schema's inputs and targets."""
     sheet, columns = with_own_header(sheet, schema), [*schema.inputs, *schema.targets]
     placed = list(zip(locate(sheet, schema, columns), columns, strict=True))
-    rows = _encode(sheet, placed[: len(schema.inputs)], placed[len(schema.inputs) :], drop)
+    count, faults = len(schema.inputs), _Faults()
+    rows = _encode(sheet, placed[:count], placed[count:], faults)
+    faults.report(drop)
     return Batch(rows.x, rows.y)
 
 
 def read_input(
     path: Path, form: Format, schema: Schema, keep: Sequence[str | int], drop: bool
-) -> tuple[Batch, pd.DataFrame]:
-    """The usable rows of a file to predict for, and the `keep` columns of all its rows."""
-    sheet = with_own_header(read_sheet(path, form), schema)
-    if blank := sheet.cells.index[-1] - sheet.cells.index[0] + 1 - len(sheet.cells):
+) -> Iterator[Piece]:
+    """A file to predict for, piece by piece, with its `keep` columns."""
+    sheets, faults = read_pieces(path, form), _Faults()
+    top = with_own_header(next(sheets), schema)
+    kept = [find_column(top, name, "--keep") for name in keep]
+    placed = list(zip(locate(top, schema, schema.inputs), schema.inputs, strict=True))
+    for sheet in itertools.chain([top], sheets):
+        rows = _encode(dataclasses.replace(top, cells=sheet.cells), placed, [], faults)
+        if drop or not faults.unusable:  # Otherwise the rest is read only to count its faults.
+            copied = sheet.cells.iloc[:, kept].set_axis([top.names[i] for i in kept], axis=1)
+            yield Piece(rows, copied.reset_index(drop=True))
+    faults.report(drop)
+    if blank := sheet.cells.index[-1] - top.cells.index[0] + 1 - faults.rows:
         log.warning(f"{path}: {blank:,} blank rows get no row in the output. See --keep.")
-    kept = [find_column(sheet, name, "--keep") for name in keep]
-    copied = sheet.cells.iloc[:, kept].set_axis([sheet.names[i] for i in kept], axis=1)
-    placed = list(zip(locate(sheet, schema, schema.inputs), schema.inputs, strict=True))
-    return _encode(sheet, placed, [], drop), copied.reset_index(drop=True)
 
 
 def decode(x: torch.Tensor, schema: Schema) -> pd.DataFrame:
@@ -83,28 +93,47 @@ def decode(x: torch.Tensor, schema: Schema) -> pd.DataFrame:
     return pd.DataFrame(dict(zip((column.name for column in schema.inputs), cells, strict=True)))
 
 
+class _Faults:
+    """Counts a file's unusable rows, and keeps the first one's problem."""
+
+    def __init__(self) -> None:
+        self.rows = self.unusable = self._in_column = self._place = 0
+        self._problem = ""
+
+    def add(self, sheet: Sheet, used: Sequence[tuple[int, Column]], bad: np.ndarray) -> None:
+        """Take note of more rows, given which of their used cells are bad."""
+        if bad.any() and not self.unusable:
+            row, self._place = np.argwhere(bad)[0]
+            self._problem = _problem(sheet, row, *used[self._place])
+        self.rows += len(bad)
+        self.unusable += bad.any(1).sum()
+        self._in_column += bad[:, self._place].sum()
+
+    def report(self, drop: bool) -> None:
+        """Refuse the file if it has any, or with `drop`, say how many."""
+        problem, count = self._problem, f"{self.unusable:,} of {self.rows:,} rows"
+        if self._in_column == self.rows > 9:
+            raise UserError(f"{problem}, and no row of that column is usable. Mend or exclude it.")
+        if self.unusable and not drop:
+            raise UserError(
+                f"{problem}. Mend it, or pass --data.missing drop to leave out such rows ({count})."
+            )
+        if self.unusable:
+            log.info(f"Leaving out {count}. The first: {problem}.")
+
+
 def _encode(
     sheet: Sheet,
     inputs: Sequence[tuple[int, Column]],
     targets: Sequence[tuple[int, Column]],
-    drop: bool,
+    faults: _Faults,
 ) -> Batch:
     """Encode the columns at the given positions. `row` gives the rows that were usable."""
     used = [*inputs, *targets]
     values = [_values(sheet, position, column) for position, column in used]
     bad = np.stack([np.isnan(column) for column in values], 1)
+    faults.add(sheet, used, bad)
     unusable = bad.any(1)
-    if unusable.any():
-        row, place = np.argwhere(bad)[0]
-        problem = _problem(sheet, row, *used[place])
-        count = f"{unusable.sum():,} of {len(bad):,} rows"
-        if bad[:, place].all() and len(bad) > 9:
-            raise UserError(f"{problem}, and no row of that column is usable. Mend or exclude it.")
-        if not drop:
-            raise UserError(
-                f"{problem}. Mend it, or pass --data.missing drop to leave out such rows ({count})."
-            )
-        log.info(f"Leaving out {count}. The first: {problem}.")
     kept = [torch.from_numpy(column[~unusable]) for column in values]
     x = [
         torch.eye(len(column.categories), dtype=t.dtype)[t.long()] if column.categories else t
@@ -116,10 +145,10 @@ def _encode(
     return Batch(torch.column_stack(x), y, row=torch.from_numpy(np.flatnonzero(~unusable)))
 
 
-def _labels(sheet: Sheet, position: int) -> pd.Series:
+def _labels(sheet: Sheet, position: int, words: bool) -> pd.Series:
     """A column as text. Spellings that look the same are one label, as are 1.0 and 1."""
     text = sheet.cells.iloc[:, position].astype("string[pyarrow]").fillna("")
-    if holds_text(sheet, position):
+    if words:
         return text.str.normalize("NFKC").str.replace(r"\s+", " ", regex=True)
     return text.mask(is_missing(text), "").str.replace(r"[.,]0+$", "", regex=True)
 
@@ -128,7 +157,10 @@ def _values(sheet: Sheet, position: int, column: Column) -> np.ndarray:
     """Numbers or category indices, with NaN where a cell is unusable."""
     cells = sheet.cells.iloc[:, position]
     if column.categories:
-        indices = pd.Index(column.categories).get_indexer(_labels(sheet, position))
+        find = pd.Index(column.categories).get_indexer
+        indices = find(_labels(sheet, position, words=True))
+        if (indices < 0).any():
+            indices = np.where(indices < 0, find(_labels(sheet, position, words=False)), indices)
         return np.where(indices < 0, np.nan, indices)
     if cells.dtype.kind != "f":
         cells = cells.str.replace("\N{MINUS SIGN}", "-", regex=False)

@@ -9,10 +9,16 @@ from lit_pso.files import replacing
 
 
 def write_csv(frame: pd.DataFrame, path: Path) -> None:
-    """Write a table with its header, whole or not at all, and with no text that is a formula."""
-    safe = frame.apply(lambda column: column if column.dtype.kind in "fiub" else _disarmed(column))
+    """Write a table with its header, whole or not at all."""
     with replacing(path) as scratch:
-        safe.to_csv(scratch, header=list(_disarmed(pd.Series(frame.columns))), index=False)
+        extend_csv(frame, scratch, first=True)
+
+
+def extend_csv(frame: pd.DataFrame, path: Path, first: bool) -> None:
+    """Write a table's first rows or its next ones, with no text that is a formula."""
+    safe = frame.apply(lambda column: column if column.dtype.kind in "fiub" else _disarmed(column))
+    header = first and list(_disarmed(pd.Series(frame.columns)))
+    safe.to_csv(path, mode="w" if first else "a", header=header, index=False)
 
 
 def _disarmed(cells: pd.Series) -> pd.Series:
