@@ -7,7 +7,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lit_pso import callbacks, data, gp, metrics, modules, nets, ntk, plots, pso, training
+    from lit_pso import (
+        callbacks,
+        data,
+        gp,
+        metrics,
+        modules,
+        nets,
+        ntk,
+        plots,
+        pso,
+        sklearn,
+        training,
+    )
     from lit_pso.checkpoint import load
     from lit_pso.errors import UserError
 
@@ -23,6 +35,7 @@ __all__ = [
     "ntk",
     "plots",
     "pso",
+    "sklearn",
     "training",
 ]
 

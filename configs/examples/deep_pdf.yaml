@@ -12,6 +12,7 @@ model:
       init_args:
         lr: 0.003
         weight_decay: 0.03
+    steps: 4000
     smoothing: 0
 data:
   class_path: datamodules.Columns

@@ -12,6 +12,7 @@ from torchmetrics import Metric
 
 from lit_pso import pso
 from lit_pso.data import Batch, Schema
+from lit_pso.data.datamodule import Split
 from lit_pso.data.scaling import DensityScaling
 from lit_pso.errors import UserError, require_positive
 from lit_pso.metrics import LSQR, EffectiveSampleSize, LogLikelihood, LogNormaliser, RowMean
@@ -24,6 +25,7 @@ from lit_pso.seeding import seeded
 
 _BLOCK = 2**15  # Down samples are drawn this many at a time, which is far cheaper than by batch.
 _NORMALISING_BLOCKS = 8
+_BLURRED_ROWS = 20_000
 
 
 class Density(SurfaceModule):
@@ -37,6 +39,8 @@ class Density(SurfaceModule):
         down_per_up: Down samples in a step for each up sample.
         smoothing: Up and down samples alike get Gaussian noise of this times N^(-2 / (d + 4))
             standard deviations, for N rows. It smooths the surface, and not the down density.
+        blur: Learn the density of the rows plus Gaussian noise of so many standard deviations, with
+            no column warped. That lowers the likelihood, and ranks outliers better.
     """
 
     adjustable = SurfaceModule.adjustable | {"down_per_up", "smoothing"}
@@ -56,14 +60,16 @@ class Density(SurfaceModule):
         down: Callable[[int], pso.DownDensity] = pso.Blend,
         instance: pso.Instance = LDE(alpha=1.0),  # noqa: B008
         optimizer: Callable[[Iterable], torch.optim.Optimizer] = AdamW,
-        steps: int = 4000,
+        steps: int = 1500,
         epochs: int = 40,
         down_per_up: int = 1,
         smoothing: float = 0.16,
+        blur: float = 0.0,
     ) -> None:
         super().__init__(surface, instance, optimizer, steps, epochs)
-        require_positive(down_per_up=down_per_up)
+        require_positive(down_per_up=down_per_up, blur=blur or None)
         self._make_down, self.down_per_up, self.smoothing = down, down_per_up, smoothing
+        self.blur = blur
         self._blocks: dict[str, tuple[int, Tensor]] = {}
 
     def build(self, schema: Schema) -> None:
@@ -76,7 +82,7 @@ class Density(SurfaceModule):
 
     def initialise(self, train: Batch) -> None:
         self.require_spread(train.x)
-        self.scaling.fit(train.x)
+        self.scaling.fit(train.x, tame=not self.blur)
         self.check_instance(train.x)
 
     def log_prob(self, x: Tensor | ArrayLike) -> Tensor:
@@ -117,10 +123,11 @@ class Density(SurfaceModule):
         return self.density.down.log_prob(scaled)
 
     def training_input(self, batch: Batch) -> Tensor:
-        return self.scaled(batch.x)
+        x = self.scaled(batch.x)
+        return x + self.blur * torch.randn_like(x) if self.blur else x
 
     def phases(self) -> list[Phase]:
-        train, val = self.scaled(self.data.split("train").x), self.scaled(self.data.split("val").x)
+        train, val = self._fitted_rows("train"), self._fitted_rows("val")
         tilt = self.density.tilt
         jitter = self.smoothing * len(train) ** (-2 / (self.schema.features + 4))
 
@@ -175,6 +182,13 @@ class Density(SurfaceModule):
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
         self._blocks = {}
+
+    def _fitted_rows(self, name: Split) -> Tensor:
+        """A scaled split. If it is blurred, a small one is repeated, with other noise each time."""
+        x = self.data.split(name).x
+        with seeded(self.device, self.progress.seed, "blur", name):
+            repeats = math.ceil(_BLURRED_ROWS / len(x)) if self.blur else 1
+            return self.training_input(Batch(x.repeat(repeats, 1)))
 
     def _down_samples(self, purpose: str, block: int, count: int, shared: bool = False) -> Tensor:
         """A block of down samples, this device's own unless `shared`. The latest one is kept."""

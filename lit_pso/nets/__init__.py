@@ -3,7 +3,7 @@
 from lit_pso.nets.convolutional import ConvolutionalSurface
 from lit_pso.nets.layers import BlockLinear, PeriodicFeatures
 from lit_pso.nets.rkhs import RKHSSurface
-from lit_pso.nets.surfaces import BlockDiagonalSurface, DenseSurface
+from lit_pso.nets.surfaces import BlockDiagonalSurface, DenseSurface, SmoothSurface
 
 __all__ = [
     "BlockDiagonalSurface",
@@ -12,4 +12,5 @@ __all__ = [
     "DenseSurface",
     "PeriodicFeatures",
     "RKHSSurface",
+    "SmoothSurface",
 ]

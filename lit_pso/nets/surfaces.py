@@ -73,6 +73,21 @@ class DenseSurface(_Stack):
         super().__init__(in_features, width, inner, activation, frequencies, amplitude)
 
 
+class SmoothSurface(DenseSurface):
+    """A shallow `DenseSurface` with smooth units, as suits most ratios."""
+
+    def __init__(
+        self,
+        in_features: int,
+        width: int = 128,
+        depth: int = 2,
+        activation: Activation = "silu",
+        frequencies: Sequence[float] = (),
+        amplitude: float = 0.1,
+    ) -> None:
+        super().__init__(in_features, width, depth, activation, frequencies, amplitude)
+
+
 class BlockDiagonalSurface(_Stack):
     """A dense first layer, then layers of independent blocks, then a dense output.
 

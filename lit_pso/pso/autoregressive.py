@@ -5,7 +5,7 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import relu
+from torch.nn.functional import silu
 
 from lit_pso.errors import require_positive
 from lit_pso.phase import Phase
@@ -14,7 +14,7 @@ from lit_pso.pso.down import DownDensity
 from lit_pso.pso.likelihood import Descent, likelihood_phase
 
 _CHUNK = 1024  # Rows at once on a CPU, whose caches they should fit.
-_GAIN = 3.0
+_GAIN = 3.0  # On the first weights, so that units start out bent within the data.
 _LOG_PRECISIONS = -5.0, 8.0
 
 
@@ -72,10 +72,10 @@ class Autoregressive(DownDensity):
         width: int = 96,
         depth: int = 3,
         components: int = 6,
-        steps: int = 3000,
-        epochs: int = 50,
-        learning_rate: float = 0.015,
-        weight_decay: float = 0.1,
+        steps: int = 2500,
+        epochs: int = 35,
+        learning_rate: float = 0.03,
+        weight_decay: float = 0.02,
     ) -> None:
         super().__init__(features)
         require_positive(members=members, width=width, depth=depth, components=components)
@@ -164,8 +164,8 @@ class Autoregressive(DownDensity):
         inputs = torch.stack([x, white], 2).flatten(1, 2)
         hidden = self.first(inputs)
         for layer in self.inner:
-            hidden = hidden + layer(relu(hidden))
-        logits, mean, log_precision = self._mixtures(self.last(relu(hidden)))
+            hidden = hidden + layer(silu(hidden))
+        logits, mean, log_precision = self._mixtures(self.last(silu(hidden)))
         residual = (white[:, self.given :] - self.shift(inputs))[:, :, None]
         each = logits.log_softmax(2) + log_precision
         each = each - ((residual - mean) * log_precision.exp()).square() / 2
@@ -190,9 +190,9 @@ class Autoregressive(DownDensity):
             known, new = inputs[:, :at].flatten(1, 2), slice(done, end)
             hidden = self.first(known, new)
             for depth, layer in enumerate(self.inner):
-                active[depth, :, new] = relu(hidden)
+                active[depth, :, new] = silu(hidden)
                 hidden = hidden + layer(active[depth, :, :end], new)
-            active[-1, :, new], done = relu(hidden), end
+            active[-1, :, new], done = silu(hidden), end
             outputs = self.last(active[-1, :, :end], slice(column * size, (column + 1) * size))
             logits, mean, log_precision = (part[:, 0] for part in self._mixtures(outputs))
             chosen = (logits.softmax(1).cumsum(1)[:, :-1] < pick[:, None]).sum(1, keepdim=True)

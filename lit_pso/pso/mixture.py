@@ -15,6 +15,7 @@ from lit_pso.pso.stacking import stacking_weights
 
 _CHUNK = 2**19  # Elements of the (rows, components, d) tensor that exist at once on a CPU.
 _WORK = 2e9  # A cap on rows x components x d (d + 16), which EM's iteration costs.
+_WORTHWHILE = 1.4e9  # The default cap on rows x components x d^3.
 _MAX_ROWS = 100_000
 _ITERATIONS = 10  # Of EM, in one step.
 # The steps that fit one size, each with the share of the rows that its iterations draw.
@@ -82,7 +83,8 @@ class GaussianMixture(DownDensity):
 
     Args:
         features: The dimension d.
-        max_components: The largest size to try.
+        max_components: The largest size to try. By default from 256 down to 12 as the table grows
+            long and wide, since a network then does better for the time.
 
     Example:
         >>> GaussianMixture(2).sample(5).shape
@@ -93,7 +95,7 @@ class GaussianMixture(DownDensity):
     mean: Tensor
     whitening: Tensor
 
-    def __init__(self, features: int, max_components: int = 256) -> None:
+    def __init__(self, features: int, max_components: int | None = None) -> None:
         super().__init__(features)
         require_positive(max_components=max_components)
         self.max_components = max_components
@@ -116,7 +118,8 @@ class GaussianMixture(DownDensity):
     def phases(self, train: Tensor, val: Tensor) -> list[Phase]:
         d = self.features
         train, val = (x[:: math.ceil(len(x) / _MAX_ROWS)] for x in (train, val))
-        most = min(self.max_components, len(train) / (d + 1), _WORK / (len(train) * d * (d + 16)))
+        largest = self.max_components or min(256, max(12, _WORTHWHILE / (len(train) * d**3)))
+        most = min(largest, len(train) / (d + 1), _WORK / (len(train) * d * (d + 16)))
         ladder = {int(base * 2**power) for base in (1, 1.5) for power in range(16)}
         sizes = sorted(size for size in ladder if size <= max(1, most))
         state: dict[str, Any] = {"fits": []}

@@ -1,0 +1,36 @@
+"""Fitting a shipped config's model in this process, as the PSO benchmarks do."""
+
+import logging
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from lit_pso import spec
+from lit_pso.data import InMemoryDataModule
+from lit_pso.training import make_trainer, quiet_lightning
+
+DATA = Path(os.environ.get("LIT_PSO_DATA", ""))
+_CONFIGS = Path(__file__).parents[1] / "configs"
+
+
+def fit(config: str, data: InMemoryDataModule, seed: int, **changes: Any) -> tuple[Any, float]:
+    """The model of `configs/<config>.yaml` fitted without figures, and the CPU seconds it took."""
+    logging.getLogger("lit_pso").setLevel(logging.ERROR)
+    model = yaml.safe_load((_CONFIGS / f"{config}.yaml").read_text())["model"]
+    model["init_args"] = model.get("init_args", {}) | changes
+    data.split("train")
+    torch.manual_seed(seed)
+    start, fitted = time.process_time(), spec.build(model)
+    with quiet_lightning():
+        make_trainer(enable_progress_bar=False).fit(fitted, datamodule=data)
+    return fitted.eval().requires_grad_(False), time.process_time() - start
+
+
+def tested(model: Any, data: InMemoryDataModule) -> dict[str, float]:
+    """What the `test` command would report."""
+    with quiet_lightning():
+        return dict(make_trainer(enable_progress_bar=False).test(model, data, verbose=False)[0])
