@@ -58,20 +58,22 @@ class Warp(nn.Module):
         self.register_buffer("centre", torch.zeros(features, dtype=torch.float64))
         self.register_buffer("width", torch.ones(features, dtype=torch.float64))
 
-    def fit(self, *samples: Tensor, tame: bool = True) -> None:
-        """Choose one map for samples of (N, features) rows, each judged by itself.
-
-        Without `tame`, it only standardises.
-        """
+    def fit(self, *samples: Tensor) -> None:
+        """Choose one map for one or more samples of (N, features) rows, each judged by itself."""
         count = min(_FIT_ROWS, *map(len, samples))
         levels = torch.linspace(0, 1, count, dtype=torch.float64, device=samples[0].device)
-        for index in range(len(self.warped) if tame else 0):
+        for index in range(len(self.warped)):
             ranked = [x[:, index].double().sort().values for x in samples]
             columns = torch.stack([c[(levels * (len(c) - 1)).round().long()] for c in ranked])
             if (columns[:, 0] < columns[:, -1]).all():
                 gain, self.centre[index], self.width[index] = _best_warp(columns)
                 self.warped[index] = gain > _WARP_GAIN + 20 / count
         self.after.fit(self._warp(torch.cat(samples)))
+
+    def fit_gently(self, z: Tensor) -> None:
+        """Take asinh of every column of standardised rows, which bends only their tails."""
+        self.warped.fill_(True)
+        self.after.fit(self._warp(z))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.after(self._warp(x))
@@ -109,12 +111,16 @@ class DensityScaling(nn.Module):
         self.before, self.warp = Standardiser(features), Warp(features)
         self.register_buffer("unmixing", torch.eye(features, dtype=torch.float64))
 
-    def fit(self, x: Tensor, tame: bool = True) -> None:
+    def fit(self, x: Tensor, gently: bool = False) -> None:
         """Choose the map for (N, features) rows in which no modelled column is constant."""
         typical = typical_rows(x)
         self.before.fit(typical)
         self.unmixing.copy_(_unmixing(self.before(typical), self.given))
-        self.warp.fit(self.before(x) @ self.unmixing, tame=tame)
+        unmixed = self.before(x) @ self.unmixing
+        if gently:
+            self.warp.fit_gently(unmixed)
+        else:
+            self.warp.fit(unmixed)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.warp(self.before(x) @ self.unmixing)

@@ -39,8 +39,8 @@ class Density(SurfaceModule):
         down_per_up: Down samples in a step for each up sample.
         smoothing: Up and down samples alike get Gaussian noise of this times N^(-2 / (d + 4))
             standard deviations, for N rows. It smooths the surface, and not the down density.
-        blur: Learn the density of the rows plus Gaussian noise of so many standard deviations, with
-            no column warped. That lowers the likelihood, and ranks outliers better.
+        blur: Learn the density of the rows plus Gaussian noise of so many standard deviations, added
+            after an asinh of each column. That lowers the likelihood, and ranks outliers better.
     """
 
     adjustable = SurfaceModule.adjustable | {"down_per_up", "smoothing"}
@@ -82,7 +82,7 @@ class Density(SurfaceModule):
 
     def initialise(self, train: Batch) -> None:
         self.require_spread(train.x)
-        self.scaling.fit(train.x, tame=not self.blur)
+        self.scaling.fit(train.x, gently=bool(self.blur))
         self.check_instance(train.x)
 
     def log_prob(self, x: Tensor | ArrayLike) -> Tensor:
