@@ -22,7 +22,7 @@ DATA = os.environ.get("LIT_PSO_DATA", "data")
 GPUS = torch.cuda.device_count()
 BATCHES = {"conv_gp": 1000, "deep_conv_gp": 64}
 ON_CPUS = {
-    "conv_gp": "--model.patches 512 --data.rows 20000",
+    "conv_gp": "--model.patches 384",
     "deep_conv_gp": "--model.steps 300 --model.validate_every 300",
 }
 

@@ -54,7 +54,9 @@ def measure(name: str, times: int, folder: Path) -> tuple[int, Cost]:
         data = "--data.root", os.environ["LIT_PSO_DATA"], "--data.rows", times * IMAGES
         return times * IMAGES, command("fit", *task, *data, "--trainer.default_root_dir", folder)
     if not (best := folder / "density/version_0/checkpoints/best.ckpt").exists():
-        fit_table("density", 1000, folder, "--model.down.flow", "null", "--trainer.callbacks", "[]")
+        fit_table(
+            "density", 1000, folder, "--model.down.network", "null", "--trainer.callbacks", "[]"
+        )
     write_table(source := folder / "new.csv", times * PREDICTED_ROWS)
     files = "--input", source, "--output", folder / "scores.csv"
     return times * PREDICTED_ROWS, command("predict", "--ckpt_path", best, *files)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -21,6 +20,10 @@ _UNCERTAIN = 16
 class ConvGPFigures(Figures):
     """Inducing patches, patch weights, confusion, calibration and the least certain images."""
 
+    def prepare(self, module: ImageGP) -> None:
+        self._held_out = module.data.split("val")[:_IMAGES]
+        self._probs = module.team.map(lambda x: module(x).probs, self._held_out.x, 250).cpu()
+
     def figures(self, module: ImageGP) -> Iterator[tuple[str, Figure]]:
         kernel = module.gp.covar_module
         if hidden := getattr(module, "hidden", None):
@@ -31,9 +34,8 @@ class ConvGPFigures(Figures):
         weights = kernel.weights.detach().reshape(kernel.patches.grid).cpu()
         yield "gp/patch_weights", images.weights_figure(weights)
 
-        held_out = module.data.split("val")[:_IMAGES]
+        held_out, probs = self._held_out, self._probs
         assert held_out.y is not None
-        probs = torch.cat([module(x).probs for x in held_out.x.split(250)]).cpu()
         error = CalibrationError()
         error.update(probs, held_out.y)
         yield "gp/calibration", reliability_figure(error.sums)

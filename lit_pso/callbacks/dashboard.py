@@ -62,10 +62,16 @@ class Figures(Callback, ABC):
     def figures(self, module: Any) -> Iterator[tuple[str, Figure]]:
         """Draw the figures, each with its tag."""
 
+    def prepare(self, module: Any) -> None:
+        """Compute what the next figures need, where that is worth sharing among all devices."""
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         due = trainer.should_stop or trainer.global_step >= self._drawn_at + self.every_n_steps
-        if trainer.state.fn != "fit" or not due or not writers(trainer):
+        shown = any(isinstance(logger, TensorBoardLogger) for logger in trainer.loggers)
+        if trainer.state.fn != "fit" or not due or not shown:
             return
         self._drawn_at = trainer.global_step
         with torch.no_grad(), seeded(pl_module.device, "figures"):
-            log_figures(trainer, self.figures(pl_module))
+            self.prepare(pl_module)
+            if trainer.is_global_zero:
+                log_figures(trainer, self.figures(pl_module))

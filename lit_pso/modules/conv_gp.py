@@ -121,10 +121,10 @@ class ConvGP(ImageGP):
 
     def _improve_patches(self, images: Tensor) -> None:
         chosen = self.flattened(images[torch.randperm(len(images), device="cpu")[:_SAMPLE_IMAGES]])
-        sample = self.gp.covar_module.draw_points(chosen, _PATCHES_PER_CENTRE * self.patches)
+        count = _PATCHES_PER_CENTRE * self.patches
+        sample = self.gp.covar_module.draw_points(chosen, count, self.team)
         centres = self.gp.variational_strategy.point_blocks[0][:, :-2]
-        centres = improve_centres(centres, sample[:, :-2], self.spherical, self.team)
-        self._place(centres)
+        self._place(improve_centres(centres, sample[:, :-2], self.spherical, self.team))
 
     def _place(self, patches: Tensor) -> None:
         self.gp.variational_strategy.inducing_points.copy_(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lit_pso.gp.conv import fused
 from lit_pso.gp.conv.patches import Patches
 from lit_pso.precision import full_precision
+from lit_pso.team import ALONE, Team
 
 _LOG2_E = 1 / math.log(2)
 _FLAT = 0.05  # Added to a patch's squared norm, so that a flat patch has a direction near zero.
@@ -96,11 +97,17 @@ class ConvolutionalKernel(Kernel):
         norms = (_squared_norms(patches) + _FLAT).sqrt()
         return patches / norms, norms.log()
 
-    def draw_points(self, x: Tensor, count: int) -> Tensor:
-        """Inducing points from randomly chosen patches of these images, with their positions."""
-        patches = self.embed(x)[0].detach()
-        image, place = (torch.randint(n, (count,), device=x.device) for n in patches.shape[:2])
-        return torch.cat([patches[image, place], self.patches.positions[place]], 1)
+    def draw_points(self, x: Tensor, count: int, team: Team = ALONE) -> Tensor:
+        """Inducing points from randomly chosen patches of these images, with their positions.
+
+        Devices of a team that draw the same random numbers each get those of their own images.
+        """
+        sizes = len(x), self.patches.count
+        image, place = (torch.randint(n, (count,), device=x.device) for n in sizes)
+        own = image % team.size == team.rank
+        patches = self.embed(x[team.rank :: team.size])[0].detach()
+        chosen = patches[image[own] // team.size, place[own]]
+        return torch.cat([chosen, self.patches.positions[place[own]]], 1)
 
     @full_precision
     def inducing_covariance(self, points: Tensor, others: Tensor) -> Tensor:

@@ -85,10 +85,10 @@ class Patches(nn.Module):
 def improve_centres(
     centres: Tensor, patches: Tensor, spherical: bool, team: Team = ALONE
 ) -> Tensor:
-    """One k-means iteration on (N, D) patches. A centre that wins no patch stays where it is."""
+    """One k-means iteration on each device's (N, D) patches. A centre that wins none stays."""
     offsets = -centres.square().sum(1) / 2
-    nearest = team.map(lambda part: torch.addmm(offsets, part, centres.T).argmax(1), patches, 2048)
-    sums = torch.zeros_like(centres).index_add_(0, nearest, patches)
-    counts = nearest.bincount(minlength=len(centres))[:, None]
+    nearest = torch.cat([torch.addmm(offsets, p, centres.T).argmax(1) for p in patches.split(2048)])
+    sums = team.add_up(centres.new_zeros(centres.shape).index_add_(0, nearest, patches))
+    counts = team.add_up(nearest.bincount(minlength=len(centres)))[:, None]
     moved = normalize(sums) if spherical else sums / counts.clamp_min(1)
-    return team.agree(torch.where(counts > 0, moved, centres))
+    return torch.where(counts > 0, moved, centres)
