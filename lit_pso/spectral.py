@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-__all__ = ["Eigenpairs", "lanczos", "nystrom", "top_eigenpairs"]
+__all__ = ["Eigenpairs", "lanczos", "nystrom", "nystrom_weights", "top_eigenpairs"]
 
 # Up to this size a full decomposition is as fast as an iteration.
 _DIRECT_SIZE = 384
@@ -17,8 +17,8 @@ class Eigenpairs(NamedTuple):
     """The top of a symmetric matrix's spectrum.
 
     Attributes:
-        values: The eigenvalues l, in falling order, with shape (k,).
-        vectors: The orthonormal eigenvectors v, as columns, with shape (N, k).
+        values: The eigenvalues l, in falling order, with shape (..., k).
+        vectors: The orthonormal eigenvectors v, as columns, with shape (..., N, k).
     """
 
     values: Tensor
@@ -27,27 +27,27 @@ class Eigenpairs(NamedTuple):
     @property
     def resolved(self) -> Tensor:
         """Which eigenvalues stand above the rounding of the largest. The rest are noise."""
-        return self.values > 4 * torch.finfo(self.values.dtype).eps * self.values[0]
+        return self.values > 4 * torch.finfo(self.values.dtype).eps * self.values[..., :1]
 
 
 def top_eigenpairs(matrix: Tensor, k: int | None = None) -> Eigenpairs:
     """Return the k largest eigenpairs of a positive semi-definite matrix.
 
-    A few pairs of a large matrix come from `lanczos`, the rest from a full decomposition.
+    A few pairs of one large matrix come from `lanczos`, the rest from a full decomposition.
 
     Args:
-        matrix: The matrix, with shape (N, N).
+        matrix: The matrix, with shape (..., N, N).
         k: How many pairs, at most N. By default all.
 
     Example:
         >>> top_eigenpairs(torch.diag(torch.tensor([1.0, 3.0, 2.0])), k=2).values
         tensor([3., 2.])
     """
-    size = len(matrix)
-    if k is not None and size > max(_DIRECT_SIZE, 10 * k):
+    size = matrix.shape[-1]
+    if k is not None and matrix.ndim == 2 and size > max(_DIRECT_SIZE, 10 * k):
         return lanczos(matrix.matmul, size, k, like=matrix)
     values, vectors = torch.linalg.eigh(matrix)
-    return Eigenpairs(values.flip(0)[:k].clamp(min=0), vectors.flip(1)[:, :k])
+    return Eigenpairs(values.flip(-1)[..., :k].clamp(min=0), vectors.flip(-1)[..., :k])
 
 
 def lanczos(
@@ -124,6 +124,12 @@ def nystrom(cross: Tensor | Callable[[Tensor], Tensor], pairs: Eigenpairs) -> Te
         >>> nystrom(torch.tensor([[3.0]]) @ x.T, top_eigenpairs(x @ x.T, k=1)).abs()
         tensor([[3.0000]])
     """
-    values, vectors, resolved = pairs.values, pairs.vectors, pairs.resolved
-    weights = vectors * resolved * math.sqrt(len(vectors)) / values.where(resolved, 1)
+    weights = nystrom_weights(pairs)
     return cross(weights) if callable(cross) else cross @ weights
+
+
+def nystrom_weights(pairs: Eigenpairs) -> Tensor:
+    """Return the (..., N, k) matrix W for which the eigenfunctions of `nystrom` are g(x, X) W."""
+    values, vectors, resolved = pairs.values, pairs.vectors, pairs.resolved
+    factors = resolved.to(values) * math.sqrt(vectors.shape[-2]) / values.where(resolved, 1)
+    return vectors * factors[..., None, :]
