@@ -76,11 +76,17 @@ def cli_error(cli, capsys):
 
 @pytest.fixture(scope="session")
 def cifar_root(tmp_path_factory):
-    """A folder in CIFAR-10's binary layout, with 20 random images to a file."""
+    """A folder in the binary layouts: 20 random images to a CIFAR-10 file, 200 to a CIFAR-100."""
     root, rng = tmp_path_factory.mktemp("cifar"), np.random.default_rng(0)
     (root / "cifar-10-batches-bin").mkdir()
     for name in [*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"]:
         records = rng.integers(0, 256, (20, 3073), np.uint8)
         records[:, 0] = np.arange(20) % 10
         records.tofile(root / f"cifar-10-batches-bin/{name}.bin")
+    (hundred := root / "cifar-100-binary").mkdir()
+    (hundred / "fine_label_names.txt").write_text("".join(f"kind_{i}\n" for i in range(100)))
+    for name in ("train", "test"):
+        records = rng.integers(0, 256, (200, 3074), np.uint8)
+        records[:, 0], records[:, 1] = np.arange(200) % 20, np.arange(200) % 100
+        records.tofile(hundred / f"{name}.bin")
     return root
