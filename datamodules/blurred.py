@@ -6,7 +6,7 @@ import torch
 from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
-from datamodules.cifar10 import CIFAR10
+from datamodules.cifar import CIFAR10
 from lit_pso.data import Schema, TwoSamples
 from lit_pso.errors import require_positive
 

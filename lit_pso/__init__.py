@@ -16,7 +16,9 @@ if TYPE_CHECKING:
         nets,
         ntk,
         plots,
+        priors,
         pso,
+        score,
         sklearn,
         training,
     )
@@ -34,7 +36,9 @@ __all__ = [
     "nets",
     "ntk",
     "plots",
+    "priors",
     "pso",
+    "score",
     "sklearn",
     "training",
 ]

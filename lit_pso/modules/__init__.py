@@ -4,6 +4,7 @@ from lit_pso.modules.conditional_density import ConditionalDensity
 from lit_pso.modules.conv_gp import ConvGP
 from lit_pso.modules.deep_conv_gp import DeepConvGP
 from lit_pso.modules.density import Density
+from lit_pso.modules.functional_bnn import FunctionalBNN
 from lit_pso.modules.generator import Generator
 from lit_pso.modules.gp_classification import GPClassification
 from lit_pso.modules.gp_regression import GPRegression
@@ -12,6 +13,7 @@ from lit_pso.modules.optimizer import AdamW, AdversarialAdam
 from lit_pso.modules.phased import PhasedModule
 from lit_pso.modules.ratio import Ratio
 from lit_pso.modules.regression import Regression
+from lit_pso.modules.score import KernelScore, SlicedScoreMatching
 from lit_pso.phase import Phase
 
 __all__ = [
@@ -21,12 +23,15 @@ __all__ = [
     "ConvGP",
     "DeepConvGP",
     "Density",
+    "FunctionalBNN",
     "GPClassification",
     "GPRegression",
     "Generator",
+    "KernelScore",
     "MutualInformation",
     "Phase",
     "PhasedModule",
     "Ratio",
     "Regression",
+    "SlicedScoreMatching",
 ]

@@ -1,11 +1,14 @@
 """Surfaces and their layers. A surface takes `in_features` first and maps (N, d) to (N,)."""
 
+from lit_pso.nets.bayesian import BayesianNet
 from lit_pso.nets.convolutional import ConvolutionalSurface
 from lit_pso.nets.layers import BlockLinear, PeriodicFeatures
 from lit_pso.nets.rkhs import RKHSSurface
+from lit_pso.nets.smooth import SmoothSurface
 from lit_pso.nets.surfaces import BlockDiagonalSurface, DenseSurface, SmoothSurface
 
 __all__ = [
+    "BayesianNet",
     "BlockDiagonalSurface",
     "BlockLinear",
     "ConvolutionalSurface",

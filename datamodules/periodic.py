@@ -1,0 +1,47 @@
+"""A toy regression that asks a model to carry a pattern beyond its data."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_pso.data import Batch, Column, InMemoryDataModule, Schema
+from lit_pso.data.datamodule import Split
+from lit_pso.errors import require_positive
+from lit_pso.seeding import generator
+
+_HELD_OUT_ROWS = 500
+
+
+class Periodic(InMemoryDataModule):
+    """y = 2 sin(4 x) plus noise of standard deviation 0.2 (Sun et al., 2019).
+
+    Training and validation rows lie in [-2, -0.5] and [0.5, 2]. Test rows cover [-5, 5].
+
+    Args:
+        rows: The number of training rows.
+
+    Example:
+        >>> bool(Periodic().split("train").x.abs().max() < 2 < Periodic().split("test").x.max())
+        True
+    """
+
+    def __init__(self, rows: int = 20, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        require_positive(rows=rows)
+        self.rows = rows
+
+    @staticmethod
+    def function(x: Tensor) -> Tensor:
+        """The target without its noise."""
+        return 2 * (4 * x).sin()
+
+    def make_schema(self) -> Schema:
+        return Schema([Column("x")], [Column("y")])
+
+    def make_split(self, name: Split) -> Batch:
+        noise, count = generator(self.seed, name), self.rows if name == "train" else _HELD_OUT_ROWS
+        low, high = (0, 5) if name == "test" else (0.5, 2)
+        x = torch.empty(count, 1, dtype=torch.float64).uniform_(low, high, generator=noise)
+        x[::2] *= -1
+        return Batch(x, torch.normal(self.function(x), 0.2, generator=noise))

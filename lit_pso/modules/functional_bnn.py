@@ -1,0 +1,217 @@
+"""A Bayesian neural network with a prior over functions."""
+
+import math
+from collections.abc import Callable
+from typing import ClassVar
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+from torch.distributions import Normal
+from torchmetrics import Metric
+
+from lit_pso.data import Batch, Schema, Standardiser
+from lit_pso.data.batch import as_tensor
+from lit_pso.errors import UserError, require_positive
+from lit_pso.metrics import RMSE, IntervalCoverage, LogLikelihood
+from lit_pso.modules.gathering import all_rows, own_rows
+from lit_pso.modules.phased import PhasedModule
+from lit_pso.nets import BayesianNet
+from lit_pso.phase import Phase
+from lit_pso.priors import FunctionPrior, GPPrior
+from lit_pso.score import kl_surrogate
+from lit_pso.seeding import generator
+
+_ROUNDS = 10
+_PRIOR_ROWS = 512
+_PREDICTION_DRAWS, _PREDICTION_ROWS = 256, 128
+_FIRST_JITTER = 0.3
+_LEAST_NOISE = 1e-6
+
+
+class FunctionalBNN(PhasedModule):
+    """y = f(x) + Gaussian noise, where f is a network with random weights (Sun et al., 2019).
+
+    It maximises the log-likelihood less KL(q(f_X) || p(f_X)), where X is the batch and some random
+    measurement points. SSGE gives the gradient of q's entropy, and of an implicit prior's term.
+
+    Args:
+        prior: Makes the prior over functions, given the number of inputs.
+        net: Makes the network, given the number of inputs.
+        steps: The network's gradient steps.
+        lr: Their peak learning rate.
+        functions: Functions drawn in a step, on all devices together.
+        measurement_points: Random points in a step.
+        margin: They are uniform on the box around the data, widened on each side by this share of
+            its width. The prior holds only that far.
+        jitter: The standard deviation of the noise on the function values, in the target's. It
+            keeps the KL finite, and starts larger.
+        prior_steps: Gradient steps on a GP prior's evidence, which set its kernel and the noise.
+            With an implicit prior, or with none of them, the noise is learnt with the network.
+    """
+
+    adjustable = frozenset({"steps", "lr", "functions", "measurement_points", "margin", "jitter"})
+    charts: ClassVar = {
+        "Fit": {"log-likelihood": ["val/log_likelihood"], "RMSE": ["val/rmse"]},
+        "Calibration": {"coverage of the 95% interval": ["val/coverage"]},
+        "Training": {"prior's evidence": ["train/evidence"], "noise": ["train/noise"]},
+    }
+    box: Tensor
+
+    def __init__(
+        self,
+        prior: Callable[[int], FunctionPrior] = GPPrior,
+        net: Callable[[int], BayesianNet] = BayesianNet,
+        steps: int = 1500,
+        lr: float = 0.03,
+        functions: int = 100,
+        measurement_points: int = 40,
+        margin: float = 0.25,
+        jitter: float = 0.01,
+        prior_steps: int = 100,
+    ) -> None:
+        super().__init__()
+        require_positive(steps=steps, lr=lr, measurement_points=measurement_points, jitter=jitter)
+        if functions < 2:
+            raise UserError(f"functions is {functions}, but their entropy needs two or more.")
+        self._make_prior, self._make_net = prior, net
+        self.steps, self.lr, self.prior_steps = steps, lr, prior_steps
+        self.functions, self.measurement_points = functions, measurement_points
+        self.margin, self.jitter = margin, jitter
+
+    def build(self, schema: Schema) -> None:
+        if len(schema.targets) != 1 or schema.targets[0].categories:
+            raise UserError(
+                "A functional BNN needs one numeric target. Use datamodules.RegressionTable with "
+                "--data.target."
+            )
+        self.input_scaling, self.target_scaling = Standardiser(schema.features), Standardiser(1)
+        self.prior, self.net = self._make_prior(schema.features), self._make_net(schema.features)
+        self.log_noise = nn.Parameter(torch.tensor(math.log(0.05), dtype=torch.float64))
+        self.register_buffer("box", torch.zeros(2, schema.features, dtype=torch.float64))
+
+    def initialise(self, train: Batch) -> None:
+        assert train.y is not None
+        self.input_scaling.fit(train.x)
+        self.target_scaling.fit(train.y)
+        self.box.copy_(torch.stack(self.input_scaling(train.x).aminmax(dim=0)))
+
+    @property
+    def noise(self) -> Tensor:
+        """The variance of the noise, in standardised units."""
+        return self.log_noise.exp() + _LEAST_NOISE
+
+    def sample_posterior(self, x: Tensor | ArrayLike, count: int = _PREDICTION_DRAWS) -> Tensor:
+        """The (count, N) values of f at N rows. Every call draws the same functions."""
+        require_positive(count=count)
+        x = as_tensor(x).to(self.device)
+        if x.shape[1:] != (self.schema.features,):
+            names = ", ".join(self.schema.feature_names)
+            raise UserError(f"Expected rows with the columns {names}, not {tuple(x.shape)}.")
+        noise = torch.randn(count, self.net.size, generator=generator("functions"), device="cpu")
+        noise = noise.to(self.net.mean)
+        blocks = self.input_scaling(x).to(noise).split(_PREDICTION_ROWS)
+        return self.target_scaling.inverse(torch.cat([self.net(z, noise) for z in blocks], 1))
+
+    def latent(self, x: Tensor | ArrayLike) -> Normal:
+        """The (N,) mean and spread of f, without the noise, in the data's units."""
+        values = self.sample_posterior(x)
+        return Normal(values.mean(0), (values - values.mean(0)).square().mean(0).sqrt(), False)
+
+    def forward(self, x: Tensor | ArrayLike) -> Normal:
+        """The (N,) prediction, noise included, in the data's units."""
+        return self._with_noise(self.latent(x))
+
+    def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
+        latent = self.latent(x)
+        std = self._with_noise(latent).stddev
+        return {"mean": latent.mean, "std": std, "latent_std": latent.stddev}
+
+    def training_input(self, batch: Batch) -> Tensor:
+        """The standardised rows of all devices, with the target last."""
+        return all_rows(self._standardised(batch))
+
+    def phases(self) -> list[Phase]:
+        prior_phases = self._prior_phases()
+        learnt = [*self.net.parameters(), *([] if prior_phases else [self.log_noise])]
+        network = Phase(
+            "network",
+            self.steps,
+            self._negative_elbo,
+            lambda: [torch.optim.Adam(learnt, self.lr, betas=(0.9, 0.99), fused=True)],
+            shared_noise=True,
+            round_steps=math.ceil(self.steps / _ROUNDS),
+        )
+        return [*prior_phases, network]
+
+    def make_metrics(self) -> dict[str, Metric]:
+        return {"log_likelihood": LogLikelihood(), "rmse": RMSE(), "coverage": IntervalCoverage()}
+
+    def evaluate(self, batch: Batch, metrics: dict[str, Metric]) -> None:
+        assert batch.y is not None
+        predicted, y = self(batch.x), batch.y[:, 0]
+        metrics["log_likelihood"].update(predicted.log_prob(y))
+        metrics["rmse"].update(y - predicted.mean)
+        metrics["coverage"].update(y - predicted.mean, predicted.stddev)
+
+    def _with_noise(self, latent: Normal) -> Normal:
+        variance = latent.variance + self.noise * self.target_scaling.std.square()
+        return Normal(latent.mean, variance.sqrt(), validate_args=False)
+
+    def _standardised(self, batch: Batch) -> Tensor:
+        return torch.cat([self.input_scaling(batch.x), self.target_scaling(batch.y)], 1)
+
+    def _prior_phases(self) -> list[Phase]:
+        prior = self.prior
+        if not isinstance(prior, GPPrior) or not self.prior_steps:
+            return []
+
+        def start() -> None:
+            rows = self._standardised(self.data.split("train")[:_PRIOR_ROWS].to(self.device))
+            prior.start(rows[:, :-1], rows[:, -1], self.noise)
+
+        def negative_evidence(rows: Tensor, index: int) -> Tensor:
+            rows = rows.unique(dim=0)  # A row given twice would look like proof of no noise.
+            evidence = prior.distribution(rows[:, :-1], self.noise).log_prob(rows[:, -1]) / len(
+                rows
+            )
+            self.report({"evidence": evidence.detach()})
+            return -evidence
+
+        def optimizers() -> list[torch.optim.Optimizer]:
+            # A step as long as the others' would throw a period off its narrow peak.
+            named = [*prior.named_parameters(), ("noise", self.log_noise)]
+            groups = [{"params": [p], "lr": 0.002 if "period" in n else 0.1} for n, p in named]
+            return [torch.optim.Adam(groups)]
+
+        size = math.ceil(_PRIOR_ROWS / self.trainer.world_size)
+        return [
+            Phase(
+                "prior",
+                self.prior_steps,
+                negative_evidence,
+                optimizers,
+                batch_size=size,
+                start=start,
+            )
+        ]
+
+    def _negative_elbo(self, rows: Tensor, index: int) -> Tensor:
+        x, y = rows[:, :-1], rows[:, -1]
+        low, high = self.box
+        shares = x.new_empty(self.measurement_points, len(low)).uniform_(
+            -self.margin, 1 + self.margin
+        )
+        points = torch.cat([x, low + (high - low) * shares])
+        noise = self.net.mean.new_empty(self.functions, self.net.size).normal_()
+        values = all_rows(self.net(points.to(noise), own_rows(noise))).double()
+
+        # Against a narrow jitter the first steps would only chase the prior's stiffest directions.
+        jitter = self.jitter * max(1, _FIRST_JITTER / self.jitter) ** max(
+            0, 1 - 2 * index / self.steps
+        )
+        blurred = values + jitter * torch.randn_like(values)
+        kl = kl_surrogate(blurred, self.prior.marginal(points, jitter))
+        fit = Normal(values[:, : len(x)], self.noise.sqrt(), validate_args=False).log_prob(y).mean()
+        self.report({"log_likelihood": fit.detach(), "noise": self.noise.detach()})
+        return kl / len(self.data.split("train")) - fit

@@ -1,0 +1,195 @@
+"""The score of a table's density, by a kernel estimator or by a network."""
+
+import logging
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from typing import ClassVar
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lit_pso.data import Batch, Schema, Standardiser
+from lit_pso.data.batch import as_tensor
+from lit_pso.errors import UserError, require_positive
+from lit_pso.metrics import RowMean
+from lit_pso.modules.optimizer import AdamW
+from lit_pso.modules.phased import PhasedModule
+from lit_pso.nets import SmoothSurface
+from lit_pso.phase import Phase
+from lit_pso.score import SSGE, ScoreEstimator, score_matching_loss
+from lit_pso.score.geometry import whitening
+
+_EXACT_COLUMNS = 32  # Beyond this many columns, the metrics' divergence is sliced.
+_ROUNDS = 20
+_KINKED = nn.ReLU, nn.LeakyReLU
+
+log = logging.getLogger("lit_pso.score")
+
+
+class ScoreModule(PhasedModule):
+    """A model of grad log q in the data's own units. A subclass gives it for standardised rows.
+
+    The monitor is the loss in standardised units, since in the data's own the column with the
+    smallest unit would decide alone.
+    """
+
+    monitor = "val/standardised_loss"
+    mode = "min"
+    charts: ClassVar = {
+        "Fit": {
+            "score-matching loss": ["val/score_matching_loss"],
+            "squared error": ["val/score_error"],
+        }
+    }
+
+    @abstractmethod
+    def standardised_score(self, z: Tensor) -> Tensor:
+        """The score of the standardised rows' density, from and to (N, d) in float64."""
+
+    def build(self, schema: Schema) -> None:
+        if not schema.features or schema.targets:
+            raise UserError("A score needs rows of numbers and no target. Use datamodules.Table.")
+        self.scaling = Standardiser(schema.features)
+
+    def initialise(self, train: Batch) -> None:
+        if (constant := train.x.amax(0) == train.x.amin(0)).any():
+            name = self.schema.feature_names[int(constant.nonzero()[0])]
+            raise UserError(f"Column {name!r} is constant, so it has no score. Leave it out.")
+        self.scaling.fit(train.x)
+
+    def forward(self, x: Tensor | ArrayLike) -> Tensor:
+        """The scores at (N, d) points in the data's units, in float64 and differentiable in `x`."""
+        x = as_tensor(x).to(self.device)
+        if x.shape[1:] != (self.schema.features,):
+            names = ", ".join(self.schema.feature_names)
+            raise UserError(f"Expected rows with the columns {names}, not {tuple(x.shape)}.")
+        return self.standardised_score(self.scaling(x)) / self.scaling.std
+
+    def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
+        names = [f"score_{name}" for name in self.schema.feature_names]
+        return dict(zip(names, self(x).T, strict=True))
+
+    def make_metrics(self) -> dict[str, Metric]:
+        return {n: RowMean() for n in ("score_matching_loss", "standardised_loss", "score_error")}
+
+    def evaluate(self, batch: Batch, metrics: dict[str, Metric]) -> None:
+        slices = None if self.schema.features <= _EXACT_COLUMNS else _EXACT_COLUMNS
+        z = self.scaling(batch.x)
+        metrics["score_matching_loss"].update(score_matching_loss(self, batch.x, slices))
+        metrics["standardised_loss"].update(score_matching_loss(self.standardised_score, z, slices))
+        if log_prob := getattr(self.data, "log_prob", None):
+            truth = torch.func.grad(lambda x: log_prob(x).sum())(batch.x)
+            metrics["score_error"].update((self(batch.x) - truth).square().mean(1))
+
+
+class KernelScore(ScoreModule):
+    """One of the estimators of `lit_pso.score`, fitted to the training rows in a single step.
+
+    Args:
+        estimator: Makes the estimator. Settings that it is not given are tuned.
+
+    Example:
+        >>> from functools import partial
+        >>> from lit_pso.score import NuMethod
+        >>> model = KernelScore(partial(NuMethod, steps=30))
+    """
+
+    def __init__(self, estimator: Callable[[], ScoreEstimator] = SSGE) -> None:
+        super().__init__()
+        self._make_estimator = estimator
+
+    def build(self, schema: Schema) -> None:
+        super().build(schema)
+        self.estimator = self._make_estimator()
+
+    def standardised_score(self, z: Tensor) -> Tensor:
+        return self.estimator(z) if self.estimator.is_fitted else -z
+
+    def phases(self) -> list[Phase]:
+        return [Phase("estimator", 1, self._fit_estimator)]
+
+    def _fit_estimator(self, batch: Batch, index: int) -> None:
+        rows, estimator = self.data.split("train").x.to(self.device), self.estimator
+        estimator.fit(self.scaling(rows))
+        if self.trainer.is_global_zero:
+            used = min(len(rows), estimator.max_samples or len(rows))
+            settings = ", ".join(f"{name} {value}" for name, value in estimator.settings.items())
+            log.info(f"{type(estimator).__name__} on {used:,} of {len(rows):,} rows: {settings}.")
+
+
+class SlicedScoreMatching(ScoreModule):
+    """The gradient of a surface, trained by sliced score matching (Song et al., 2019).
+
+    The surface sees whitened rows and is added to a Gaussian fit's log-density. The estimate is
+    curl-free, and a step's cost does not depend on the number of rows.
+
+    Args:
+        surface: Makes the network, given the dimension. It must have second derivatives.
+        optimizer: Makes its optimiser. Its rate follows a warm-up and a cosine decay.
+        steps: The gradient steps at most. Small tables take fewer: see `epochs`.
+        epochs: The passes over the training rows at most.
+        slices: Random directions for each row in a step.
+    """
+
+    adjustable = frozenset({"optimizer", "steps", "epochs", "slices"})
+    whitening: Tensor
+
+    def __init__(
+        self,
+        surface: Callable[[int], nn.Module] = SmoothSurface,
+        optimizer: Callable[[Iterable], torch.optim.Optimizer] = AdamW,
+        steps: int = 3000,
+        epochs: int = 200,
+        slices: int = 1,
+    ) -> None:
+        super().__init__()
+        require_positive(steps=steps, epochs=epochs, slices=slices)
+        self._make_surface, self._make_optimizer = surface, optimizer
+        self.steps, self.epochs, self.slices = steps, epochs, slices
+
+    def build(self, schema: Schema) -> None:
+        super().build(schema)
+        self.register_buffer("whitening", torch.eye(schema.features, dtype=torch.float64))
+        self.surface = self._make_surface(schema.features)
+        if any(isinstance(layer, _KINKED) for layer in self.surface.modules()):
+            raise UserError(
+                "Score matching takes second derivatives, which miss the kinks of a ReLU. Pass "
+                "--model.surface.activation silu."
+            )
+
+    def initialise(self, train: Batch) -> None:
+        super().initialise(train)
+        self.whitening.copy_(whitening(self.scaling(train.x)))
+
+    def standardised_score(self, z: Tensor) -> Tensor:
+        return self._white_score((z @ self.whitening).to(self.dtype)).double() @ self.whitening.T
+
+    def training_input(self, batch: Batch) -> Tensor:
+        return (self.scaling(batch.x) @ self.whitening).to(self.dtype)
+
+    def phases(self) -> list[Phase]:
+        rows = len(self.data.split("train"))
+        together = min(rows, self.data.batch_size * self.trainer.world_size)
+        steps = min(self.steps, math.ceil(self.epochs * rows / together))
+        return [
+            Phase(
+                "surface",
+                steps,
+                self._loss,
+                lambda: [self._make_optimizer(self.surface.parameters())],
+                max_grad_norm=1.0,
+                round_steps=math.ceil(steps / _ROUNDS),
+                keep_best=True,
+            )
+        ]
+
+    def _white_score(self, u: Tensor) -> Tensor:
+        return torch.func.grad(lambda u: self.surface(u).sum())(u) - u
+
+    def _loss(self, u: Tensor, index: int) -> Tensor:
+        loss = score_matching_loss(self._white_score, u, self.slices).mean()
+        self.report({"sliced_loss": loss.detach()})
+        return loss

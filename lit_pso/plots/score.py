@@ -1,0 +1,41 @@
+"""Figures of a score. Column names are drawn as text, never as maths."""
+
+from collections.abc import Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from torch import Tensor
+
+_ARROWS, _DATA = "#1f78b4", "#d95f02"
+
+
+def draw_field(panel: Axes, points: Tensor, scores: Tensor, data: Tensor, reach: float) -> None:
+    """Draw (Q, 2) scores as arrows from their points, over (N, 2) samples.
+
+    The picture is that of the standardised columns, so arrows cross the density's contours at
+    right angles in any units. One of standardised length `reach` or more is drawn at full length.
+    """
+    spread = data.std(0)
+    arrows = scores * spread / reach
+    arrows = arrows / arrows.norm(dim=1, keepdim=True).clamp(min=1) * spread
+    panel.scatter(*data.numpy().T, s=6, color=_DATA, alpha=0.6, linewidths=0)
+    style = {"angles": "xy", "scale_units": "xy", "scale": 5, "width": 0.003, "pivot": "mid"}
+    panel.quiver(*points.numpy().T, *arrows.numpy().T, color=_ARROWS, **style)
+    panel.set_aspect(float(spread[0] / spread[1]))
+
+
+def field_figure(points: Tensor, scores: Tensor, data: Tensor, names: Sequence[str]) -> Figure:
+    """The first two columns of the scores at (Q, d) points, or for d = 1, a curve."""
+    figure = Figure(figsize=(5.5, 5.2), layout="constrained")
+    panel = figure.subplots()
+    if len(names) == 1:
+        panel.axhline(0, color="0.8")
+        panel.plot(data, 0 * data, "|", color=_DATA, alpha=0.2)
+        panel.plot(points, scores, color=_ARROWS)
+    else:
+        reach = (scores * data.std(0))[:, :2].norm(dim=1).median()
+        draw_field(panel, points[:, :2], scores[:, :2], data[:, :2], float(reach) or 1.0)
+    panel.set_title("estimated score, over the samples")
+    panel.set_xlabel(names[0], parse_math=False)
+    panel.set_ylabel([*names, "score"][1], parse_math=False)
+    return figure
