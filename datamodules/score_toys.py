@@ -68,8 +68,8 @@ class Banana(ToyDensity):
     """A curved density: x0 is standard normal, and x1 is (x0^2 + standard normal noise) / 2.
 
     Example:
-        >>> Banana().log_prob(torch.zeros(1, 2)).exp() * math.pi
-        tensor([1.])
+        >>> Banana().log_prob(torch.zeros(1, 2))
+        tensor([-1.1447])
     """
 
     features = 2

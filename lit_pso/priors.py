@@ -63,13 +63,11 @@ class GPPrior(FunctionPrior):
             if not isinstance(part, PeriodicKernel):
                 continue
             part.lengthscale = torch.full_like(part.lengthscale, 2.0)  # It is not in x's units.
-            evidence = {}
-            for frequency in torch.linspace(0.25, 8, _PERIODS, device="cpu").tolist():
-                part.period_length = torch.full_like(part.period_length, 1 / frequency)
-                evidence[1 / frequency] = float(self.distribution(x, noise).log_prob(y))
-            part.period_length = torch.full_like(
-                part.period_length, max(evidence, key=evidence.get)
-            )  # type: ignore[arg-type]
+            periods, evidence = 1 / torch.linspace(0.25, 8, _PERIODS, device=x.device), []
+            for period in periods:
+                part.period_length = period
+                evidence.append(self.distribution(x, noise).log_prob(y))
+            part.period_length = periods[torch.stack(evidence).argmax()]
 
 
 class ImplicitPrior(FunctionPrior):

@@ -111,13 +111,15 @@ class KernelScore(ScoreModule):
     def phases(self) -> list[Phase]:
         return [Phase("estimator", 1, self._fit_estimator)]
 
-    def _fit_estimator(self, batch: Batch, index: int) -> None:
-        rows, estimator = self.data.split("train").x.to(self.device), self.estimator
-        estimator.fit(self.scaling(rows))
-        if self.trainer.is_global_zero:
-            used = min(len(rows), estimator.max_samples or len(rows))
+    def on_fit_end(self) -> None:
+        if self.trainer.is_global_zero and (estimator := self.estimator).is_fitted:
+            rows = len(self.data.split("train"))
+            used = min(rows, estimator.max_samples or rows)
             settings = ", ".join(f"{name} {value}" for name, value in estimator.settings.items())
-            log.info(f"{type(estimator).__name__} on {used:,} of {len(rows):,} rows: {settings}.")
+            log.info(f"{type(estimator).__name__} on {used:,} of {rows:,} rows: {settings}.")
+
+    def _fit_estimator(self, batch: Batch, index: int) -> None:
+        self.estimator.fit(self.scaling(self.data.split("train").x.to(self.device)))
 
 
 class SlicedScoreMatching(ScoreModule):

@@ -5,15 +5,17 @@ import math
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from lit_pso.errors import require_positive
 
 
 class BayesianNet(nn.Module):
-    """A dense network with an independent Gaussian for each weight, which draws whole functions.
+    """A dense network with Gaussian weights, which draws whole functions.
 
     Its first layer is of sines with random frequencies, so that it starts out able to follow a
-    stationary prior as well far from the data as near them.
+    stationary prior as well far from the data as near them. The last layer's weights are
+    correlated. Independent ones could not be sure at the data and in doubt elsewhere.
 
     Args:
         in_features: The dimension d of a point.
@@ -44,11 +46,14 @@ class BayesianNet(nn.Module):
         means[-1].zero_()
         self.mean = nn.Parameter(torch.cat([mean.flatten() for mean in means]))
         self.log_std = nn.Parameter(torch.full_like(self.mean, -3.0))
+        self.mixing = nn.Parameter(torch.zeros(width + 1, width + 1))
         self.size = len(self.mean)
 
     def forward(self, x: Tensor, noise: Tensor) -> Tensor:
         """The (S, N) values at (N, d) points of the functions that (S, size) normal noise picks."""
-        weights = self.mean + self.log_std.exp() * noise
+        last = len(self.mixing)
+        shared = noise[:, -last:] @ self.mixing / math.sqrt(last)
+        weights = self.mean + self.log_std.exp() * noise + pad(shared, (self.size - last, 0))
         layers = weights.split([math.prod(shape) for shape in self.shapes], -1)
         hidden = x.expand(len(noise), -1, -1)
         for index, (flat, shape) in enumerate(zip(layers, self.shapes, strict=True)):

@@ -1,12 +1,14 @@
 """Figures of a score. Column names are drawn as text, never as maths."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
 _ARROWS, _DATA = "#1f78b4", "#d95f02"
+_STYLE: dict[str, Any] = {"angles": "xy", "scale_units": "xy", "scale": 6, "pivot": "mid"}
 
 
 def draw_field(panel: Axes, points: Tensor, scores: Tensor, data: Tensor, reach: float) -> None:
@@ -18,9 +20,8 @@ def draw_field(panel: Axes, points: Tensor, scores: Tensor, data: Tensor, reach:
     spread = data.std(0)
     arrows = scores * spread / reach
     arrows = arrows / arrows.norm(dim=1, keepdim=True).clamp(min=1) * spread
-    panel.scatter(*data.numpy().T, s=6, color=_DATA, alpha=0.6, linewidths=0)
-    style = {"angles": "xy", "scale_units": "xy", "scale": 5, "width": 0.003, "pivot": "mid"}
-    panel.quiver(*points.numpy().T, *arrows.numpy().T, color=_ARROWS, **style)
+    panel.scatter(data[:, 0], data[:, 1], s=9, color=_DATA, alpha=0.7, linewidths=0)
+    panel.quiver(*points.numpy().T, *arrows.numpy().T, color=_ARROWS, **_STYLE)
     panel.set_aspect(float(spread[0] / spread[1]))
 
 

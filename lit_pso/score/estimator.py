@@ -87,9 +87,11 @@ class ScoreEstimator(nn.Module, ABC):
         grid = torch.cartesian_prod(*map(x.new_tensor, options.values()))
         if self._tunes:
             losses = self._cross_validate(x[..., : self._tuning_samples, :], *options.values())
-            self.chosen = grid[tuning.choose(losses)]
+            count = min(len(grid), self._averaged(x.shape[-2]))
+            self.chosen = grid[tuning.choose(losses, count)]
         else:
-            self.chosen = grid[0].repeat(*x.shape[:-2], 1)
+            self.chosen = grid.repeat(*x.shape[:-2], 1, 1)
+        x = x.unsqueeze(-3)  # This axis holds the estimates to average.
         self._fit(x, self._frame(x), *self.chosen[..., None, None, :].unbind(-1))
         return self
 
@@ -110,12 +112,14 @@ class ScoreEstimator(nn.Module, ABC):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The last fit's settings, as arguments that fix them. A batch gives nested lists."""
+        """The last fit's best settings, as arguments that fix them. A batch gives lists."""
         self._require_fit()
         options = self.candidates(*self.centres.shape[-2:]).items()
         return {
             name: np.asarray(chosen.numpy(force=True), type(values[0])).tolist()
-            for (name, values), chosen in zip(options, self.chosen.unbind(-1), strict=True)
+            for (name, values), chosen in zip(
+                options, self.chosen[..., 0, :].unbind(-1), strict=True
+            )
         }
 
     def candidates(self, samples: int, features: int) -> dict[str, Sequence[float]]:
@@ -123,7 +127,7 @@ class ScoreEstimator(nn.Module, ABC):
         # A kernel that is far narrower than the gaps between the samples sees nothing.
         widths = [width for width in _WIDTHS if width > 0.3 * samples ** (-1 / features)]
         starts = [True, False] if self._tunes and self.whiten else [self.whiten]
-        settings = {
+        settings: dict[str, tuple[float | None, Sequence[float]]] = {
             "width": (self.width, widths),
             "gaussian": (self.gaussian, starts),
             self._regulariser_name: (self.regulariser, self._regularisers(samples, features)),
@@ -133,6 +137,10 @@ class ScoreEstimator(nn.Module, ABC):
     @property
     def _tunes(self) -> bool:
         return self.width is None or self.regulariser is None
+
+    def _averaged(self, samples: int) -> int:
+        """How many of the best candidates a tuned estimate is the mean of."""
+        return 1
 
     def _unshuffled_limit(self, features: int) -> float:
         """The most samples that a fit takes without picking some of them."""
@@ -199,13 +207,13 @@ class ScoreEstimator(nn.Module, ABC):
 
     def _answer(self, queries: Tensor | ArrayLike, function: Callable[[Any], Tensor]) -> Tensor:
         self._require_fit()
-        x, features, sets = _floats(queries), self.mean.shape[-1], self.mean.shape[:-2]
+        x, features, sets = _floats(queries), self.mean.shape[-1], self.mean.shape[:-3]
         pairs = zip(reversed(x.shape[:-2]), reversed(sets), strict=False)
         if x.ndim < 2 or x.shape[-1] != features or any(1 != a != b != 1 for a, b in pairs):
             expected = ", ".join(map(str, [*sets, "Q", features]))
             raise UserError(f"Expected queries of shape ({expected}), not {tuple(x.shape)}.")
         _require_finite("queries", x)
-        return self._in_blocks(x.to(self.mean.device), function).to(x.dtype)
+        return self._in_blocks(x.to(self.mean.device).unsqueeze(-3), function).mean(-3).to(x.dtype)
 
     def _require_fit(self) -> None:
         if not self.is_fitted:

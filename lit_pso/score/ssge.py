@@ -15,12 +15,16 @@ from lit_pso.spectral import Eigenpairs, nystrom_weights, top_eigenpairs
 
 _FLOOR = 1e-10  # Eigenvalues below this share of the largest give eigenfunctions full of rounding.
 _BLOCK = 2048
+_AVERAGED, _PLENTY = 6, 5000
 
 
 class SSGE(ScoreEstimator):
     """The score as a series in the kernel's eigenfunctions psi_j (Shi, Sun and Zhu, 2018).
 
         score(x) = -sum over j <= J of psi_j(x) mean_m grad psi_j(x_m)
+
+    The error jumps about as J changes, so no single choice is safe. On up to 5,000 samples a tuned
+    estimate is therefore the mean of the six best candidates.
 
     Args:
         width: The kernel's width, in median distances between the samples. None tunes it.
@@ -65,6 +69,9 @@ class SSGE(ScoreEstimator):
         most = min(samples * (features if self.kernel.curl_free else 1), self.max_centres)
         counts = {round(2 ** (i / 3)) for i in range(int(3 * math.log2(most)) + 1)}
         return sorted(counts | {0, min(most, features + 1)})
+
+    def _averaged(self, samples: int) -> int:
+        return _AVERAGED if samples <= _PLENTY else 1
 
     def _unshuffled_limit(self, features: int) -> int:
         return max(1, self.max_centres // features) if self.kernel.curl_free else self.max_centres

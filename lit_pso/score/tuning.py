@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 _FOLDS = 5
+_ROUNDING = 1e-9
 _ENOUGH_HELD_OUT = 4000
-_CAUTION = 1.5  # In standard errors.
+_CAUTION, _PROOF = 2, 3  # Standard errors: to rank a gain, and to believe that there is any.
 
 
 def folds(samples: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -19,12 +20,15 @@ def folds(samples: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
             return
 
 
-def choose(losses: Tensor) -> Tensor:
-    """Return the index of the best candidate, from (candidates, ..., N) losses of held-out rows.
+def choose(losses: Tensor, count: int) -> Tensor:
+    """Return the (..., count) best candidates, from (candidates, ..., N) losses of held-out rows.
 
-    The best is the one whose gain over the first is surest. The lowest mean alone would often be
-    a lucky draw of a rough estimate, whose loss varies most.
+    The best are those whose gain over the first is surest. The lowest mean alone would often be a
+    lucky draw of a rough estimate, whose loss varies most. If no gain is sure, all are the first.
     """
-    gains = losses - losses[:1]
-    bound = gains.mean(-1) + _CAUTION * gains.std(-1) / gains.shape[-1] ** 0.5
-    return bound.nan_to_num(torch.inf).argmin(0)
+    excess = losses - losses[:1]
+    mean, error = excess.mean(-1), excess.std(-1) / excess.shape[-1] ** 0.5
+    bounds = (mean + _CAUTION * error).nan_to_num(torch.inf).movedim(0, -1)
+    bounds, best = bounds.topk(count, largest=False)
+    proven = (mean + _PROOF * error < -_ROUNDING).any(0)
+    return best.where(proven[..., None] & (bounds < -_ROUNDING), 0)

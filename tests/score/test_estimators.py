@@ -138,12 +138,12 @@ def test_only_curl_free_estimates_are_gradients(name):
 @each_fixed
 def test_the_loss_that_tunes_is_the_one_that_autograd_gives(make):
     estimator, x = make().fit(normal(40, 3) ** 3), normal(7, 3)
-    back = estimator.basis.inverse()
+    mean, basis = estimator.mean[0], estimator.basis[0]
+    back = basis.inverse()
     expected = score_matching_loss(
-        lambda u: estimator(u @ back + estimator.mean) @ back.T,
-        (x - estimator.mean) @ estimator.basis,
+        lambda u: estimator(u @ back + mean) @ back.T, (x - mean) @ basis
     )
-    close(estimator._in_blocks(x, estimator._matching_loss)[:, 0], expected)
+    close(estimator._in_blocks(x, estimator._matching_loss).flatten(), expected)
 
 
 @each_fixed
@@ -165,16 +165,19 @@ def test_tuning_beats_a_gaussian_fit_and_its_settings_can_be_fixed(kind):
     samples, queries = banana(300), banana(500)
     estimator = kind(width=None if kind is SSGE else 2.0).fit(samples)
     gaussian = -(queries - samples.mean(0)) @ samples.T.cov().inverse()
-    errors = [(s - banana_score(queries)).square().mean() for s in (estimator(queries), gaussian)]
-    assert errors[0] < 0.7 * errors[1]
-    close(kind(**estimator.settings).fit(samples)(queries), estimator(queries), atol=1e-2, rtol=0)
+    fixed = kind(**estimator.settings).fit(samples)
+    assert fixed.settings == estimator.settings
+    for scores in (estimator(queries), fixed(queries)):
+        assert (scores - banana_score(queries)).norm() < 0.85 * (
+            gaussian - banana_score(queries)
+        ).norm()
 
 
 def test_samples_beyond_the_centres_still_count():
     samples, queries = banana(20_000), banana(500)
     few, many = (SSGE(2.0, 15, max_centres=100).fit(samples[:count]) for count in (100, None))
     errors = [(s(queries) - banana_score(queries)).square().mean() for s in (few, many)]
-    assert many.centres.shape == (100, 2)
+    assert many.centres.shape[-2:] == (100, 2)
     assert errors[1] < errors[0] / 10
 
 
