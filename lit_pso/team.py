@@ -47,6 +47,24 @@ class Team:
         parts = [function(part) for part in self.share(rows).split(chunk)]
         return self.gather(torch.cat(parts), len(rows))
 
+    def deal(self, rows: Tensor) -> Tensor:
+        """This device's part of rows that all have, dealt out in turn as a batch's rows are."""
+        return rows[self.rank :: self.size]
+
+    def join(self, own: Tensor) -> Tensor:
+        """Undo `deal`, for a loss that couples the rows.
+
+        The gradient reaches this device's rows alone, times the number of devices. So if all take
+        the same loss of the result, their mean gradient is that of a single process.
+        """
+        if self.size == 1:
+            return own
+        count = self.add_up(torch.tensor(len(own), device=own.device))
+        fixed, rows = own.detach(), own.new_zeros(int(count), *own.shape[1:])
+        rows[self.rank :: self.size] = fixed
+        self.add_up(rows)[self.rank :: self.size] = fixed + self.size * (own - fixed)
+        return rows
+
     def add_up(self, tensor: Tensor) -> Tensor:
         """Replace a tensor by its sum over the devices."""
         if self.size > 1:

@@ -8,11 +8,13 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torchmetrics import Metric
 
 from lit_pso import checkpoint as checkpoints
 from lit_pso.data import Batch, InMemoryDataModule, Schema
+from lit_pso.data.batch import as_tensor
 from lit_pso.errors import UserError
 from lit_pso.precision import full_precision
 from lit_pso.seeding import reseed
@@ -83,6 +85,22 @@ class BaseModule(Recorded, LightningModule, ABC):
     def is_built(self) -> bool:
         """Whether the layers exist, from a fit or from a checkpoint."""
         return "schema" in vars(self)
+
+    def require_spread(self, x: Tensor, skip: int = 0) -> None:
+        """Refuse a constant among the modelled columns, which come after the first `skip`."""
+        for name, constant in list(
+            zip(self.schema.feature_names, x.amax(0) == x.amin(0), strict=True)
+        )[skip:]:
+            if constant:
+                raise UserError(f"Column {name!r} is constant, so it has no density. Leave it out.")
+
+    def rows(self, x: Tensor | ArrayLike, names: list[str]) -> Tensor:
+        """A caller's (..., columns) points as a tensor on the model's device."""
+        x = as_tensor(x).to(self.device)
+        if x.shape[-1:] != (len(names),):
+            columns = ", ".join(names)
+            raise UserError(f"Expected points with the columns {columns}, not {tuple(x.shape)}.")
+        return x
 
     def setup(self, stage: str) -> None:
         if self.is_built or stage != "fit":

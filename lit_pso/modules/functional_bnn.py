@@ -11,10 +11,8 @@ from torch.distributions import Normal
 from torchmetrics import Metric
 
 from lit_pso.data import Batch, Schema, Standardiser
-from lit_pso.data.batch import as_tensor
 from lit_pso.errors import UserError, require_positive
 from lit_pso.metrics import RMSE, IntervalCoverage, LogLikelihood
-from lit_pso.modules.gathering import all_rows, own_rows
 from lit_pso.modules.phased import PhasedModule
 from lit_pso.nets import BayesianNet
 from lit_pso.phase import Phase
@@ -23,7 +21,7 @@ from lit_pso.score import kl_surrogate
 from lit_pso.seeding import generator
 
 _ROUNDS = 10
-_PRIOR_ROWS = 512
+_PRIOR_ROWS = 256
 _PREDICTION_DRAWS, _PREDICTION_ROWS = 256, 128
 _FIRST_JITTER = 0.3
 _LEAST_NOISE = 1e-6
@@ -56,6 +54,7 @@ class FunctionalBNN(PhasedModule):
         "Calibration": {"coverage of the 95% interval": ["val/coverage"]},
         "Training": {"prior's evidence": ["train/evidence"], "noise": ["train/noise"]},
     }
+    needs_full_precision = True
     box: Tensor
 
     def __init__(
@@ -104,10 +103,7 @@ class FunctionalBNN(PhasedModule):
     def sample_posterior(self, x: Tensor | ArrayLike, count: int = _PREDICTION_DRAWS) -> Tensor:
         """The (count, N) values of f at N rows. Every call draws the same functions."""
         require_positive(count=count)
-        x = as_tensor(x).to(self.device)
-        if x.shape[1:] != (self.schema.features,):
-            names = ", ".join(self.schema.feature_names)
-            raise UserError(f"Expected rows with the columns {names}, not {tuple(x.shape)}.")
+        x = self.rows(x, self.schema.feature_names).reshape(-1, self.schema.features)
         noise = torch.randn(count, self.net.size, generator=generator("functions"), device="cpu")
         noise = noise.to(self.net.mean)
         blocks = self.input_scaling(x).to(noise).split(_PREDICTION_ROWS)
@@ -128,8 +124,8 @@ class FunctionalBNN(PhasedModule):
         return {"mean": latent.mean, "std": std, "latent_std": latent.stddev}
 
     def training_input(self, batch: Batch) -> Tensor:
-        """The standardised rows of all devices, with the target last."""
-        return all_rows(self._standardised(batch))
+        """The standardised rows, with the target last."""
+        return torch.cat([self.input_scaling(batch.x), self.target_scaling(batch.y)], 1)
 
     def phases(self) -> list[Phase]:
         prior_phases = self._prior_phases()
@@ -158,16 +154,13 @@ class FunctionalBNN(PhasedModule):
         variance = latent.variance + self.noise * self.target_scaling.std.square()
         return Normal(latent.mean, variance.sqrt(), validate_args=False)
 
-    def _standardised(self, batch: Batch) -> Tensor:
-        return torch.cat([self.input_scaling(batch.x), self.target_scaling(batch.y)], 1)
-
     def _prior_phases(self) -> list[Phase]:
         prior = self.prior
         if not isinstance(prior, GPPrior) or not self.prior_steps:
             return []
 
         def start() -> None:
-            rows = self._standardised(self.data.split("train")[:_PRIOR_ROWS].to(self.device))
+            rows = self.training_input(self.data.split("train")[:_PRIOR_ROWS].to(self.device))
             prior.start(rows[:, :-1], rows[:, -1], self.noise)
 
         def negative_evidence(rows: Tensor, index: int) -> Tensor:
@@ -184,19 +177,12 @@ class FunctionalBNN(PhasedModule):
             groups = [{"params": [p], "lr": 0.002 if "period" in n else 0.1} for n, p in named]
             return [torch.optim.Adam(groups)]
 
-        size = math.ceil(_PRIOR_ROWS / self.trainer.world_size)
-        return [
-            Phase(
-                "prior",
-                self.prior_steps,
-                negative_evidence,
-                optimizers,
-                batch_size=size,
-                start=start,
-            )
-        ]
+        phase = Phase("prior", self.prior_steps, negative_evidence, optimizers, start=start)
+        phase.batch_size, phase.shared_rows = _PRIOR_ROWS, True
+        return [phase]
 
     def _negative_elbo(self, rows: Tensor, index: int) -> Tensor:
+        rows = self.team.join(rows)
         x, y = rows[:, :-1], rows[:, -1]
         low, high = self.box
         shares = x.new_empty(self.measurement_points, len(low)).uniform_(
@@ -204,7 +190,7 @@ class FunctionalBNN(PhasedModule):
         )
         points = torch.cat([x, low + (high - low) * shares])
         noise = self.net.mean.new_empty(self.functions, self.net.size).normal_()
-        values = all_rows(self.net(points.to(noise), own_rows(noise))).double()
+        values = self.team.join(self.net(points.to(noise), self.team.deal(noise))).double()
 
         # Against a narrow jitter the first steps would only chase the prior's stiffest directions.
         jitter = self.jitter * max(1, _FIRST_JITTER / self.jitter) ** max(

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lit_pso.data import Batch, Schema, Standardiser
-from lit_pso.data.batch import as_tensor
 from lit_pso.errors import UserError, require_positive
 from lit_pso.metrics import RowMean
 from lit_pso.modules.optimizer import AdamW
@@ -50,23 +49,24 @@ class ScoreModule(PhasedModule):
         """The score of the standardised rows' density, from and to (N, d) in float64."""
 
     def build(self, schema: Schema) -> None:
-        if not schema.features or schema.targets:
-            raise UserError("A score needs rows of numbers and no target. Use datamodules.Table.")
+        if not schema.features or schema.targets or schema.given:
+            raise UserError(
+                "A score needs a datamodules.Table, with no target and no --data.given."
+            )
         self.scaling = Standardiser(schema.features)
 
     def initialise(self, train: Batch) -> None:
-        if (constant := train.x.amax(0) == train.x.amin(0)).any():
-            name = self.schema.feature_names[int(constant.nonzero()[0])]
-            raise UserError(f"Column {name!r} is constant, so it has no score. Leave it out.")
+        self.require_spread(train.x)
         self.scaling.fit(train.x)
 
-    def forward(self, x: Tensor | ArrayLike) -> Tensor:
-        """The scores at (N, d) points in the data's units, in float64 and differentiable in `x`."""
-        x = as_tensor(x).to(self.device)
-        if x.shape[1:] != (self.schema.features,):
-            names = ", ".join(self.schema.feature_names)
-            raise UserError(f"Expected rows with the columns {names}, not {tuple(x.shape)}.")
-        return self.standardised_score(self.scaling(x)) / self.scaling.std
+    def score(self, x: Tensor | ArrayLike) -> Tensor:
+        """The scores at (..., d) points in the data's units, in float64 and differentiable."""
+        x = self.rows(x, self.schema.feature_names)
+        scores = self.standardised_score(self.scaling(x).reshape(-1, x.shape[-1]))
+        return (scores / self.scaling.std).reshape(x.shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.score(x)
 
     def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
         names = [f"score_{name}" for name in self.schema.feature_names]
@@ -104,12 +104,13 @@ class KernelScore(ScoreModule):
     def build(self, schema: Schema) -> None:
         super().build(schema)
         self.estimator = self._make_estimator()
+        self.placeholder = nn.Parameter(torch.zeros(()))  # DDP refuses a model with none.
 
     def standardised_score(self, z: Tensor) -> Tensor:
         return self.estimator(z) if self.estimator.is_fitted else -z
 
     def phases(self) -> list[Phase]:
-        return [Phase("estimator", 1, self._fit_estimator)]
+        return [Phase("estimator", 1, self._fit_estimator, shared_noise=True)]
 
     def on_fit_end(self) -> None:
         if self.trainer.is_global_zero and (estimator := self.estimator).is_fitted:

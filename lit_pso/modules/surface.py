@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 from torch.optim import Optimizer
@@ -14,7 +13,6 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from lit_pso import pso
 from lit_pso.data import Schema
-from lit_pso.data.batch import as_tensor
 from lit_pso.errors import UserError, require_positive
 from lit_pso.modules.phased import PhasedModule
 from lit_pso.ntk import KernelProbe
@@ -89,22 +87,6 @@ class SurfaceModule(PhasedModule):
                 f"A {type(self).__name__} model takes a table of 1 to {MAX_COLUMNS} columns, not "
                 f"{d}. Choose with --data.columns."
             )
-
-    def require_spread(self, x: Tensor, skip: int = 0) -> None:
-        """Refuse a constant among the modelled columns, which come after the first `skip`."""
-        for name, constant in list(
-            zip(self.schema.feature_names, x.amax(0) == x.amin(0), strict=True)
-        )[skip:]:
-            if constant:
-                raise UserError(f"Column {name!r} is constant, so it has no density. Leave it out.")
-
-    def rows(self, x: Tensor | ArrayLike, names: list[str]) -> Tensor:
-        """A caller's (..., columns) points as a tensor on the model's device."""
-        x = as_tensor(x).to(self.device)
-        if x.shape[-1:] != (len(names),):
-            columns = ", ".join(names)
-            raise UserError(f"Expected points with the columns {columns}, not {tuple(x.shape)}.")
-        return x
 
     def scaled(self, x: Tensor) -> Tensor:
         """Points in the coordinates that the network works in."""

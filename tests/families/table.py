@@ -9,8 +9,8 @@ import pandas as pd
 from torch.optim import Adam
 
 import datamodules
-from lit_pso import modules, pso
-from lit_pso.nets import BlockDiagonalSurface, DenseSurface
+from lit_pso import modules, priors, pso, score
+from lit_pso.nets import BayesianNet, BlockDiagonalSurface, DenseSurface, SmoothSurface
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ _DENSE = partial(DenseSurface, width=8, depth=2)
 _NETWORK = partial(pso.Autoregressive, members=2, width=4, depth=2, components=2, steps=3)
 _DOWN = partial(pso.Blend, mixture=partial(pso.GaussianMixture, max_components=1), network=_NETWORK)
 _GP = {"inducing": [8, 8], "hyper_steps": 3, "hyper_rows": 64, "steps": 8}
+_BNN = {"net": partial(BayesianNet, width=8), "steps": 11, "functions": 9, "prior_steps": 3}
 _IMAGES = partial(datamodules.Images, "images.npz", test_path="new.npz")
 
 FAMILIES = {
@@ -77,6 +78,22 @@ FAMILIES = {
     ),
     "generator": Family(
         partial(modules.Generator, _DENSE, _DENSE, steps=6), _table(datamodules.Table, "ab"), None
+    ),
+    "kernel_score": Family(
+        partial(modules.KernelScore, partial(score.SSGE, width=1.0)),
+        _table(datamodules.Table, "ab"),
+    ),
+    "sliced_score": Family(
+        partial(modules.SlicedScoreMatching, partial(SmoothSurface, width=8, depth=2), steps=21),
+        _table(datamodules.Table, "ab"),
+    ),
+    "bnn": Family(
+        partial(modules.FunctionalBNN, **_BNN),
+        _table(datamodules.RegressionTable, "ab", target="c"),
+    ),
+    "bnn_implicit": Family(
+        partial(modules.FunctionalBNN, partial(priors.PiecewisePrior, draws=16), **_BNN),
+        _table(datamodules.RegressionTable, "ab", target="c"),
     ),
     "regression": Family(
         partial(modules.Regression, _DENSE, partial(Adam, lr=0.01), steps=21),

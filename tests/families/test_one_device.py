@@ -30,7 +30,7 @@ def test_the_table_has_every_family():
 def test_a_fit_stopped_in_every_phase_ends_as_an_unbroken_one(name, unbroken, exactly, tmp_path):
     _, stops = fit_with_stops(name, tmp_path)
     resumed = lit_pso.load(tmp_path / "checkpoints/best.ckpt")
-    assert stops
+    assert stops or name == "kernel_score"  # Its fit is a single step.
     assert_close(resumed.state_dict(), unbroken.state_dict(), **exactly)
 
 
@@ -89,7 +89,7 @@ def test_mixed_precision_and_tf32_reach_surfaces_and_no_gp(name, unbroken, exact
         wrap_phases(model, watched)
 
     model = fit(name, prepare=prepare, precision="bf16-mixed")
-    if "gp" in name:
+    if "gp" in name or "bnn" in name:
         assert (True, "tf32") not in seen
         assert_close(model.state_dict(), unbroken.state_dict(), **exactly)
     else:
