@@ -5,7 +5,6 @@ be differentiable. On first use it is tried over a range of values, and refused 
 have no stable balance.
 """
 
-import math
 from abc import abstractmethod
 from collections.abc import Callable
 
@@ -161,11 +160,10 @@ class Magnitudes(_Own):
         rise, within = log_ratio.diff(), log_ratio[1:].abs() < _SPAN
         falls = "R = M^D / M^U falls as f passes {}, so the forces drive the surface away."
         _refuse(rise < -1e-9, f[1:], falls)
+        ends = torch.stack([*log_ratio[~log_ratio.isnan()].aminmax()])
+        short = torch.stack([ends[0] > -1, ends[1] < 1])
+        _refuse(short, ends.exp(), "R = M^D / M^U stops at {}, and ratios go beyond that.")
         _refuse((rise <= 0) & within, f[1:], "R = M^D / M^U is flat around f = {}, and must rise.")
-        ends = log_ratio[~log_ratio.isnan()].aminmax()
-        short = torch.stack([ends.min > -1, ends.max < 1])
-        reach = f"R = M^D / M^U stops at {{}}, and must cover 1/{math.e:.1f} to {math.e:.1f}."
-        _refuse(short, torch.stack([*ends]).exp(), reach)
 
 
 def _one(x: Tensor, surface: Tensor) -> Tensor:

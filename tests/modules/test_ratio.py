@@ -1,0 +1,215 @@
+import functools
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import integrate, stats
+
+import lit_pso
+from lit_pso import UserError, pso
+from lit_pso.data import TensorData, TwoTensors
+from lit_pso.data.splitting import split_together
+from lit_pso.metrics import Divergence
+from lit_pso.modules import MutualInformation, Ratio
+from lit_pso.nets import ConvolutionalSurface, SmoothSurface
+from lit_pso.training import make_trainer
+
+SMALL = functools.partial(SmoothSurface, width=32)
+QUICK = ["--config", "configs/ratio.yaml", "--model.steps", 60, "--trainer.callbacks", "[]"]
+
+
+def fit(model, data):
+    trainer = make_trainer(enable_progress_bar=False)
+    trainer.fit(model, datamodule=data)
+    metrics = trainer.test(model, data, verbose=False)[0]
+    return model.eval().requires_grad_(False), metrics
+
+
+def share_of_numerator(x, z):
+    return z / (1 + z)
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    """Two tables that differ in a number and in a text column, and have them in another order."""
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    up = {"a": rng.normal(0.7, 1, 600), "kind": rng.choice(["p", "q"], 600, p=[0.7, 0.3])}
+    down = {"Kind": rng.choice(["p", "q"], 900), "label": 1, "a": rng.normal(size=900)}
+    pd.DataFrame(up).to_csv("up.csv", index=False)
+    pd.DataFrame(down).to_csv("down.csv", index=False, sep=";")
+    return ["--data.numerator", "up.csv", "--data.denominator", "down.csv"]
+
+
+BEST = ["--ckpt_path", "runs/ratio/version_0/checkpoints/best.ckpt"]
+
+
+def test_two_files_give_weights_that_average_one_under_any_clip(cli, files):
+    cli("fit", *QUICK, *files, "--data.exclude", "label")
+    for clip in ("null", 1.5):
+        cli("predict", *BEST, "--input", "down.csv", "--output", "w.csv", "--model.clip", clip)
+        written = pd.read_csv("w.csv")
+        assert list(written) == ["log_ratio", "weight"]
+        assert written.weight.mean() == pytest.approx(1, abs=1e-4)
+    assert written.weight.max() == pytest.approx(1.5)
+    a = pd.read_csv("down.csv", sep=";").a
+    assert np.corrcoef(written.log_ratio, a)[0, 1] > 0.7
+    held_out = ["--data.numerator_test_path", "up.csv", "--data.denominator_test_path", "down.csv"]
+    cli("test", *BEST, *held_out, "--output", "m.json")
+    metrics = json.loads(Path("m.json").read_text())
+    assert metrics["test/reverse_kl"] == pytest.approx(-written.log_ratio.mean(), abs=1e-5)
+
+
+def test_files_whose_columns_differ_are_refused(cli_error, files):
+    message = cli_error("fit", *QUICK, *files)
+    assert "down.csv has 'label', which up.csv lacks" in message
+    assert "--data.exclude '[label]'" in message
+    np.save("wide.npy", np.ones((50, 4)))
+    assert "wide.npy has 4" in cli_error("fit", *QUICK, *files, "--data.denominator", "wide.npy")
+    assert "--data.denominator" in cli_error("fit", *QUICK, *files[:2])
+
+
+def test_a_users_target_is_written_and_imported_only_when_trusted(cli, cli_error, files):
+    own = "--model.instance=lit_pso.pso.Target", "--model.instance.function"
+    cli("fit", *QUICK, *files, "--data.exclude=label", *own, f"{__name__}.share_of_numerator")
+    predict = "predict", *BEST, "--input", "up.csv", "--output", "out.csv"
+    assert "share_of_numerator" in cli_error(*predict)
+    with pytest.raises(UserError, match="trust"):
+        lit_pso.load(BEST[1])
+    cli(*predict, "--trust", "true")
+    written = pd.read_csv("out.csv")
+    np.testing.assert_allclose(written.surface, 1 / (1 + np.exp(-written.log_ratio)), rtol=1e-5)
+
+
+def test_an_instance_that_needs_the_down_density_is_refused():
+    with pytest.raises(UserError, match="DeepPDF needs the down density"):
+        Ratio(instance=pso.DeepPDF())
+
+
+@pytest.mark.parametrize("instance", [pso.Logistic(), pso.KLIEP()], ids=["logistic", "KLIEP"])
+def test_the_surface_alone_learns_a_known_log_ratio(instance):
+    model = Ratio(surface=SMALL, instance=instance, steps=300, gaussian_start=False)
+    model, _ = fit(model, TwoTensors(0.6 * torch.randn(4000, 1), torch.randn(6000, 1)))
+    x = torch.linspace(-1, 1, 20)
+    truth = x**2 / 2 - (x / 0.6) ** 2 / 2 - math.log(0.6)
+    torch.testing.assert_close(model.log_ratio(x[:, None]), truth, atol=0.15, rtol=0)
+    assert model.overlap_warning is None
+
+
+def test_two_samples_of_one_distribution_have_no_divergence():
+    up, down = torch.randn(2, 3000, 5).exp()
+    model, metrics = fit(Ratio(surface=SMALL, steps=100), TwoTensors(up, down))
+    assert abs(metrics["test/kl"]) < 0.02
+    assert model.efficiency > 0.95
+
+
+def test_far_apart_samples_get_bridges_and_a_warning(caplog):
+    data = TwoTensors(torch.randn(4000, 10) + 2, torch.randn(4000, 10))
+    model, metrics = fit(Ratio(surface=SMALL, steps=60), data)
+    assert model.ratio.bridges == 8
+    assert metrics["test/kl"] == pytest.approx(20, rel=0.1)
+    assert "overlap too poorly" in caplog.text
+
+
+def test_waymarks_step_evenly_and_keep_few_valued_columns_whole():
+    up = torch.stack([2 * torch.randn(40_000) + 4, torch.ones(40_000)], 1)
+    down = torch.stack([torch.randn(40_000), torch.zeros(40_000)], 1)
+    ratio = pso.TelescopedRatio(SMALL(2), 2, bridges=2)
+    ratio.survey(up, down)
+    first, middle, middle_again, last = ratio.pairs(up, down).x.chunk(4)
+    torch.testing.assert_close((first, last), (up[:20_000], down[20_000:]))
+    for points in (middle, middle_again):
+        assert points.mean(0).tolist() == pytest.approx([2, 0.5], abs=0.05)
+        assert float(points[:, 0].var()) == pytest.approx(2.5, abs=0.1)
+        assert points[:, 1].unique().tolist() == [0, 1]
+
+
+def test_wine_weights_close_a_mild_shift_and_a_wild_one_is_warned_of(real_data):
+    white, red = (
+        pd.read_csv(real_data / f"tables/winequality-{colour}.csv", sep=";")
+        for colour in ("white", "red")
+    )
+    good, white, red = (t.drop(columns="quality") for t in (white[white.quality >= 7], white, red))
+    data = TwoTensors(good, white, test_fraction=0.3)
+    model, _ = fit(Ratio(steps=100), data)
+    up, down = model.sides(data.split("test"))
+    weighted = model.weights(down) @ down / model.weights(down).sum()
+    before, after = (((up.mean(0) - m) / down.std(0)).norm() for m in (down.mean(0), weighted))
+    assert after < before / 2
+    assert model.overlap_warning is None
+    assert fit(Ratio(steps=100), TwoTensors(red, white))[0].overlap_warning
+
+
+def test_a_convolutional_surface_tells_noisy_images_from_smooth_ones():
+    smooth = torch.rand(600, 1, 1, 1).expand(-1, 1, 6, 6) / 2 + 0.25
+    data = TwoTensors(smooth[:300] + 0.1 * torch.randn(300, 1, 6, 6), smooth[300:], batch_size=32)
+    surface = functools.partial(ConvolutionalSurface, widths=[8, 8])
+    model, _ = fit(Ratio(surface=surface, steps=120), data)
+    up, down = map(model.log_ratio, model.sides(data.split("test")))
+    assert up.quantile(0.2) > 0 > down.quantile(0.8)
+    with pytest.raises(UserError, match=r"image_ratio\.yaml"):
+        fit(Ratio(), data)
+
+
+@pytest.mark.parametrize(("nats", "tolerance"), [(0, 0.03), (1, 0.1), (4, 0.4)])
+def test_the_mutual_information_of_gaussians(nats, tolerance):
+    correlation, (x, noise) = math.sqrt(1 - math.exp(-nats / 5)), torch.randn(2, 20_000, 10)
+    data = TensorData(correlation * x + math.sqrt(1 - correlation**2) * noise, given=x)
+    _, metrics = fit(MutualInformation(surface=SMALL, steps=20), data)
+    assert metrics["test/mutual_information"] == pytest.approx(nats, abs=tolerance)
+
+
+def test_the_mutual_information_of_a_label_that_no_correlation_shows():
+    x = torch.randn(6000, 1)
+    data = TensorData(x, given=(x.abs() > 0.6745).double())
+    _, metrics = fit(MutualInformation(surface=SMALL, steps=500), data)
+    assert metrics["test/mutual_information"] == pytest.approx(math.log(2), rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("name", "generator"),
+    [
+        ("kl", lambda z: z * np.log(z)),
+        ("reverse_kl", lambda z: -np.log(z)),
+        ("jensen_shannon", lambda z: (z * np.log(z) - (1 + z) * np.log((1 + z) / 2)) / 2),
+        ("squared_hellinger", lambda z: (np.sqrt(z) - 1) ** 2 / 2),
+        ("total_variation", lambda z: abs(z - 1) / 2),
+        ("chi_squared", lambda z: (z - 1) ** 2),
+    ],
+)
+def test_a_divergence_and_its_error_match_quadrature_and_repeats(name, generator):
+    def log_ratio(x):
+        return 0.5 * x - 0.125
+
+    truth = integrate.quad(lambda x: stats.norm.pdf(x) * generator(np.exp(log_ratio(x))), -9, 9)[0]
+    draws = [(log_ratio(torch.randn(300) + 0.5), log_ratio(torch.randn(500))) for _ in range(150)]
+    estimates = torch.stack([Divergence(name)(*pair) for pair in draws])
+    error = float(Divergence(name, standard_error=True)(*draws[0]))
+    assert float(estimates.mean()) == pytest.approx(truth, abs=error / 3)
+    assert float(estimates.std()) == pytest.approx(error, rel=0.3)
+
+
+@given(st.integers(5, 6000), st.floats(1.1, 50))
+def test_clipped_weights_average_one(rows, clip):
+    weighting, log_ratio = pso.ImportanceWeights(), 3 * torch.randn(rows)
+    weighting.fit(log_ratio)
+    assert float(weighting(log_ratio, clip).exp().mean()) == pytest.approx(1, abs=0.005)
+
+
+@given(*[st.lists(st.integers(0, 60), min_size=1, max_size=80)] * 2)
+def test_a_row_in_both_samples_stays_in_one_split(first, second):
+    samples = [np.array(first), np.array(second)]
+    shares = split_together(samples, 0.2, 0.2, seed=0)
+    for rows, share in zip(samples, shares, strict=True):
+        assert sorted(torch.cat(list(share.values())).tolist()) == list(range(len(rows)))
+    values = [
+        {v for rows, share in zip(samples, shares, strict=True) for v in rows[share[name].numpy()]}
+        for name in shares[0]
+    ]
+    assert sum(map(len, values)) == len({*first, *second})
