@@ -69,8 +69,8 @@ def kde(train: Tensor, val: Tensor, seconds: float) -> LogProb:
 
 
 def _flows(kind: str) -> list[tuple[bool, Callable[..., LogProb]]]:
-    small = {"transforms": 3, "hidden_features": (64, 64)}
-    large = {"transforms": 5, "hidden_features": (96, 96)}
+    small: dict[str, Any] = {"transforms": 3, "hidden_features": (64, 64)}
+    large: dict[str, Any] = {"transforms": 5, "hidden_features": (96, 96)}
     return [
         (False, partial(flow, kind, lr=0.01, decay=0.5, **small)),
         (False, partial(flow, kind, lr=0.01, decay=0.03, **large)),

@@ -40,7 +40,7 @@ def ring() -> None:
         means, stds = data.components()
         shares = (torch.cdist(model.sample(20_000), means) < 3 * stds).double().mean(0)
         print(
-            f"ring, seed {seed}: shares {shares.min():.3f} to {shares.max():.3f}, {shares.sum():.3f} "
+            f"ring {seed}: shares {shares.min():.3f} to {shares.max():.3f}, {shares.sum():.3f} "
             f"in all, MMD {tested(model, data)['test/mmd']:.4f}, {seconds:.0f} s",
             flush=True,
         )
@@ -60,7 +60,7 @@ def conditional() -> None:
     masses = [0.01 * model.log_prob(grid, [v]).exp().sum() for v in torch.linspace(0, 1, 11)]
     y, x = data.split("test").x.chunk(2, 1)
     error = (model.log_prob(x, y) - modes(y).log_prob(x).exp().mean(1).log()).square().mean()
-    print(f"conditional: mass {min(masses):.3f} to {max(masses):.3f}, LSQR {error:.4f}, {seconds:.0f} s")
+    print(f"mass {min(masses):.3f} to {max(masses):.3f}, LSQR {error:.4f}, {seconds:.0f} s")
 
 
 TOYS = {toy.__name__: toy for toy in (spiral, columns, ring, conditional)}

@@ -45,7 +45,7 @@ def rmse() -> None:
                 peer = densratio(*samples, method="uLSIF", verbose=False, **grid)
                 theirs = torch.tensor(peer.compute_density_ratio(x.numpy())).clamp_min(1e-3).log()
                 errors = [(h - truth).square().mean().sqrt() for h in (model.log_ratio(x), theirs)]
-                rows.append([*errors, seconds, time.process_time() - start])
+                rows.append([*map(float, errors), seconds, time.process_time() - start])
             ours, other, *times = np.mean(rows, 0)
             print(
                 f"{make.__name__} {d}-D: {ours:.3f} in {times[0]:.0f} s, densratio {other:.3f} in "
@@ -73,8 +73,10 @@ def kl() -> None:
 
 
 def wine() -> None:
-    """The share of the gap between held-out column means, in standard deviations, that is closed."""
-    white, red = (pd.read_csv(DATA / f"tables/winequality-{c}.csv", sep=";") for c in ("white", "red"))
+    """The gap between held-out column means, in standard deviations, before and after."""
+    white, red = (
+        pd.read_csv(DATA / f"tables/winequality-{c}.csv", sep=";") for c in ("white", "red")
+    )
     good, white, red = (t.drop(columns="quality") for t in (white[white.quality >= 7], white, red))
     for seed in range(5):
         data = TwoTensors(good, white, test_fraction=0.4, seed=seed)
@@ -87,7 +89,7 @@ def wine() -> None:
 
         before, after = gap(down.mean(0)), gap(weights @ down / weights.sum())
         print(
-            f"good wines, seed {seed}: {before:.2f} to {after:.2f}, {1 - after / before:.0%} closed, "
+            f"good wines {seed}: {before:.2f} to {after:.2f}, {1 - after / before:.0%} closed, "
             f"effective share {model.efficiency:.2f}, warning {model.overlap_warning}",
             flush=True,
         )

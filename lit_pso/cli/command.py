@@ -1,6 +1,7 @@
 """What the commands share: settings layered as checkpoint, then configs, then flags."""
 
 import json
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -19,11 +20,14 @@ from lit_pso.errors import UserError
 from lit_pso.modules import PhasedModule
 from lit_pso.training import DEFAULTS, make_trainer
 
+# The lines in which the parser reports the types that it tried on its way to the cause.
+_NOISE = re.compile("--help` lists|Union subtypes|NoneType|Expected a path but|^ *Given value")
+
 
 class _Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Report the cause alone, without pages of usage."""
-        lines = [line for line in message.splitlines() if line.strip()]
+        lines = [line for line in message.splitlines() if line.strip() and not _NOISE.search(line)]
         raise UserError(
             "\n".join(lines[:2] + lines[2:][-5:]) + f"\n`{self.prog} --help` lists the flags."
         ) from ex

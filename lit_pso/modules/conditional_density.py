@@ -29,7 +29,7 @@ class ConditionalDensity(SurfaceModule):
     Up samples are the rows. Down samples keep a row's y, and draw x from P^D(x | y).
 
     Args:
-        down: Makes the down density, given the dimension and the number of conditions.
+        down: Makes the down density, given the dimension. Its `given` is set from the data.
         draws: The down samples that normalise each row's density.
     """
 
@@ -43,7 +43,7 @@ class ConditionalDensity(SurfaceModule):
     def __init__(
         self,
         surface: Callable[[int], nn.Module] = DenseSurface,
-        down: Callable[[int, int], pso.Autoregressive] = pso.Autoregressive,
+        down: Callable[[int], pso.Autoregressive] = pso.Autoregressive,
         instance: pso.Instance = LDE(alpha=1.0),  # noqa: B008
         optimizer: Callable[[Iterable], torch.optim.Optimizer] = AdamW,
         steps: int = 1000,

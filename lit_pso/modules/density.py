@@ -39,8 +39,8 @@ class Density(SurfaceModule):
         down_per_up: Down samples in a step for each up sample.
         smoothing: Up and down samples alike get Gaussian noise of this times N^(-2 / (d + 4))
             standard deviations, for N rows. It smooths the surface, and not the down density.
-        blur: Learn the density of the rows plus Gaussian noise of so many standard deviations, added
-            after an asinh of each column. That lowers the likelihood, and ranks outliers better.
+        blur: Learn the density of the rows plus Gaussian noise of so many standard deviations,
+            added after an asinh of each column. It lowers the likelihood, and ranks outliers well.
     """
 
     adjustable = SurfaceModule.adjustable | {"down_per_up", "smoothing"}

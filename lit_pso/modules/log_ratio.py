@@ -15,7 +15,7 @@ from lit_pso.data.scaling import PixelScaling, Warp
 from lit_pso.errors import UserError, require_positive
 from lit_pso.modules.optimizer import AdamW
 from lit_pso.modules.surface import SurfaceModule
-from lit_pso.nets import SmoothSurface
+from lit_pso.nets import ShallowSurface
 from lit_pso.phase import Phase
 from lit_pso.pso import Logistic
 from lit_pso.seeding import seeded
@@ -36,7 +36,7 @@ class LogRatioModule(SurfaceModule):
 
     def __init__(
         self,
-        surface: Callable[[int], nn.Module] = SmoothSurface,
+        surface: Callable[[int], nn.Module] = ShallowSurface,
         instance: pso.Instance = Logistic(),  # noqa: B008
         optimizer: Callable[[Iterable], torch.optim.Optimizer] = AdamW,
         steps: int = 3000,

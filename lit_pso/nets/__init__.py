@@ -5,7 +5,7 @@ from lit_pso.nets.convolutional import ConvolutionalSurface
 from lit_pso.nets.layers import BlockLinear, PeriodicFeatures
 from lit_pso.nets.rkhs import RKHSSurface
 from lit_pso.nets.smooth import SmoothSurface
-from lit_pso.nets.surfaces import BlockDiagonalSurface, DenseSurface, SmoothSurface
+from lit_pso.nets.surfaces import BlockDiagonalSurface, DenseSurface, ShallowSurface
 
 __all__ = [
     "BayesianNet",
@@ -15,5 +15,6 @@ __all__ = [
     "DenseSurface",
     "PeriodicFeatures",
     "RKHSSurface",
+    "ShallowSurface",
     "SmoothSurface",
 ]

@@ -73,7 +73,7 @@ class DenseSurface(_Stack):
         super().__init__(in_features, width, inner, activation, frequencies, amplitude)
 
 
-class SmoothSurface(DenseSurface):
+class ShallowSurface(DenseSurface):
     """A shallow `DenseSurface` with smooth units, as suits most ratios."""
 
     def __init__(

@@ -7,6 +7,7 @@ have no stable balance.
 
 from abc import abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,8 @@ from torch.nn.functional import logsigmoid
 from lit_pso.errors import UserError
 from lit_pso.pso.instance import ANYWHERE, Instance, Logistic, Points
 
-_Function = Callable[[Tensor, Tensor], Tensor]
+# With Tensor as its result, the parser would refuse a function that has no annotations.
+_Function = Callable[[Tensor, Tensor], Any]
 
 _SEARCHED = 45.0  # Roots are sought between plus and minus this.
 _HALVINGS = 56
@@ -80,7 +82,7 @@ class Target(_Own):
         (tensor([0.2000]), tensor([0.8000]))
     """
 
-    def __init__(self, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+    def __init__(self, function: _Function) -> None:
         super().__init__()
         self.function = function
 
@@ -122,8 +124,8 @@ class Magnitudes(_Own):
 
     def __init__(
         self,
-        up: Callable[[Tensor, Tensor], Tensor],
-        down: Callable[[Tensor, Tensor], Tensor],
+        up: _Function,
+        down: _Function,
         low: float | None = None,
         high: float | None = None,
         bounded: bool = False,
@@ -181,7 +183,7 @@ class InverseTarget(Magnitudes):
 
     def __init__(
         self,
-        function: Callable[[Tensor, Tensor], Tensor],
+        function: _Function,
         low: float | None = None,
         high: float | None = None,
     ) -> None:

@@ -50,7 +50,7 @@ class Estimator(BaseEstimator):
         **arguments: Any,
     ) -> None:
         seed = _seed(self.random_state)
-        options = {"enable_progress_bar": False} | (self.trainer_options or {})
+        options: dict[str, Any] = {"enable_progress_bar": False} | (self.trainer_options or {})
         folder = options.pop("folder", None)
         with quiet_lightning(), seeded(torch.device("cpu"), seed), torch.enable_grad():
             model = module(**(arguments | (self.model_options or {})))

@@ -17,10 +17,10 @@ from lit_pso.data import TensorData, TwoTensors
 from lit_pso.data.splitting import split_together
 from lit_pso.metrics import Divergence
 from lit_pso.modules import MutualInformation, Ratio
-from lit_pso.nets import ConvolutionalSurface, SmoothSurface
+from lit_pso.nets import ConvolutionalSurface, ShallowSurface
 from lit_pso.training import make_trainer
 
-SMALL = functools.partial(SmoothSurface, width=32)
+SMALL = functools.partial(ShallowSurface, width=32)
 QUICK = ["--config", "configs/ratio.yaml", "--model.steps", 60, "--trainer.callbacks", "[]"]
 
 
@@ -136,8 +136,8 @@ def test_wine_weights_close_a_mild_shift_and_a_wild_one_is_warned_of(real_data):
         for colour in ("white", "red")
     )
     good, white, red = (t.drop(columns="quality") for t in (white[white.quality >= 7], white, red))
-    data = TwoTensors(good, white, test_fraction=0.3)
-    model, _ = fit(Ratio(steps=100), data)
+    data = TwoTensors(good, white, test_fraction=0.4)
+    model, _ = fit(Ratio(), data)
     up, down = model.sides(data.split("test"))
     weighted = model.weights(down) @ down / model.weights(down).sum()
     before, after = (((up.mean(0) - m) / down.std(0)).norm() for m in (down.mean(0), weighted))

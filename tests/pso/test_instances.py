@@ -110,7 +110,9 @@ def test_its_gradient_is_that_of_its_textbook_loss(instance, target, textbook):
         force_loss(instance, f[UP], f[DOWN], at(UP), at(DOWN)),
         force_loss(linked, output[UP], output[DOWN], where(UP), where(DOWN)),
     )
-    wanted, direct, through_link = (torch.autograd.grad(v, output, retain_graph=True) for v in losses)
+    wanted, direct, through_link = (
+        torch.autograd.grad(v, output, retain_graph=True) for v in losses
+    )
     torch.testing.assert_close(direct, wanted)
     torch.testing.assert_close(through_link, wanted, rtol=1e-3, atol=0)
 
