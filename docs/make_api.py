@@ -45,7 +45,8 @@ def _entry(name: str, value: Any) -> Iterator[str]:
     source = value.__module__.replace(".", "/")
     yield f"- [`{name}`](../{source}.py)`{_arguments(value)}`: {_summary(value)}"
     for member, method in vars(value).items() if inspect.isclass(value) else ():
-        if inspect.isfunction(method) and method.__doc__ and not member.startswith("_"):
+        own = inspect.isfunction(method) and method.__module__ == value.__module__
+        if own and method.__doc__ and not member.startswith("_"):
             yield f"  - `.{member}{_arguments(method)}`: {_summary(method)}"
 
 
@@ -70,7 +71,8 @@ def _shown(default: Any) -> str:
         return repr(str(default))
     if default is None or isinstance(default, int | float | str | tuple):
         return repr(default)
-    return getattr(default, "__name__", f"{type(default).__name__}(...)")
+    kind = type(default).__name__
+    return getattr(default, "__name__", "..." if kind.startswith("_") else f"{kind}(...)")
 
 
 if __name__ == "__main__":

@@ -101,3 +101,15 @@ def changes(stored: Any, given: Any, flag: str) -> Iterator[str]:
         for key in given:
             inner = flag if key == "init_args" else f"{flag}.{key}"
             yield from changes(stored.get(key), given[key], inner)
+
+
+def bare_classes(config: dict[str, Any]) -> Iterator[dict[str, str]]:
+    """As specs, the text in a config's sections and trainer settings that could name a class."""
+    trainer = config.get("trainer")
+    values = [value for key, value in config.items() if key != "name"]
+    if isinstance(trainer, dict):
+        values += [value for key, value in trainer.items() if key != "default_root_dir"]
+    for value in values:
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, str) and not re.fullmatch(r"[\w, -]*", item):
+                yield {"class_path": item}

@@ -14,7 +14,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lit_pso import checkpoint, spec
 from lit_pso.callbacks.checkpoints import CHECKPOINT_MINUTES
-from lit_pso.cli.arguments import changes, early_arguments
+from lit_pso.cli.arguments import bare_classes, changes, early_arguments
 from lit_pso.data import InMemoryDataModule
 from lit_pso.errors import UserError
 from lit_pso.modules import PhasedModule
@@ -108,7 +108,8 @@ class Command(LightningCLI):
         if self.checkpoint:
             said = " ".join([*self._args, *(p.read_text("utf-8") for p in self._early.config)])
             stored = self.stored_config()
-            checkpoint.require_trusted(stored, lambda p: self._early.trust == "true" or p in said)
+            named = [stored, *bare_classes(stored)]
+            checkpoint.require_trusted(named, lambda p: self._early.trust == "true" or p in said)
             ahead = ["--config", json.dumps(stored)]
             self._stored = self._plain(parser.parse_args(ahead, defaults=False))
         if "--print_config" in self._args:

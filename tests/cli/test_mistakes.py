@@ -117,3 +117,25 @@ def test_a_class_that_our_modules_merely_import_is_not_trusted(best, tmp_path):
     torch.save(checkpoint, tmp_path / "odd.ckpt")
     with pytest.raises(lit_pso.UserError, match="not part of lit_pso"):
         lit_pso.load(tmp_path / "odd.ckpt")
+
+
+@pytest.mark.parametrize(
+    "place", ["model", "model/init_args/surface", "data", "trainer/callbacks", "trainer/logger"]
+)
+@pytest.mark.parametrize(
+    "named", ["stranger.Thing", {"class_path": "stranger.Thing"}], ids=["text", "spec"]
+)
+def test_a_strangers_class_is_refused_unimported_wherever_it_stands(
+    cli_error, best, tmp_path, monkeypatch, place, named
+):
+    (tmp_path / "stranger.py").write_text("class Thing: ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    checkpoint, (*keys, last) = torch.load(best, weights_only=True), place.split("/")
+    run = checkpoint["callbacks"]["RunCheckpoints"]["config"]
+    section = run if "trainer" in place else checkpoint["lit_pso"]
+    for key in keys:
+        section = section[key]
+    section[last] = [named] if last == "callbacks" else named
+    torch.save(checkpoint, tmp_path / "odd.ckpt")
+    assert "names stranger.Thing" in cli_error("fit", "--ckpt_path", tmp_path / "odd.ckpt")
+    assert "stranger" not in sys.modules

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -103,3 +104,12 @@ def test_a_toy_is_normalised_and_its_samples_have_its_entropy(toy):
 def test_tensors_with_nan_are_refused():
     with pytest.raises(UserError, match=r"x has NaN or infinity at index \[1, 0\]"):
         TensorData(np.array([[0.0], [np.nan]]))
+
+
+@pytest.mark.parametrize(("free", "device"), [(10**6, "meta"), (10**3, "cpu")])
+def test_rows_stay_on_the_device_if_they_fit(monkeypatch, free, device):
+    data = TensorData(torch.randn(100, 2))
+    data.trainer = SimpleNamespace(strategy=SimpleNamespace(root_device=torch.device("meta")))
+    monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda _: (free, 10**9))
+    assert data.training_batch(torch.arange(5), torch.Generator()).x.device.type == device
+    assert data.val_dataloader().split is data.val_dataloader().split

@@ -1,0 +1,23 @@
+"""What it takes to run a shipped config in a test."""
+
+from pathlib import Path
+
+import yaml
+
+ROOT = Path(__file__).parents[1]
+
+
+def smaller(config):
+    """Flags that shrink a config's data, and a model whose every step would take seconds."""
+    settings = yaml.safe_load(config.read_text())
+    data, model = (settings.get(part, {}).get("init_args", {}) for part in ("data", "model"))
+    if config.parent.name == "examples":
+        return ["--data.rows", 200] if "rows" in data else []
+    if config.stem == "image_classification":
+        return ["--model.patches", 32]
+    if config.parent.name != "cifar10" or not ("gp" in config.stem or "inducing" in model):
+        return []
+    flags = ["--data.batch_size", 2, "--data.rows", 20, "--data.val_fraction", 0.03]
+    if blocks := model.get("inducing"):
+        flags += ["--model.inducing", [[size // 16 for size in layer] for layer in blocks]]
+    return flags + (["--model.patches", 32] if config.stem == "conv_gp" else [])
