@@ -21,7 +21,7 @@ arguments, as `help()` does. `make api` writes this page, and a test keeps it up
 def public_modules() -> list[ModuleType]:
     """The modules whose `__all__` is the public interface."""
     packages = [m.name for m in pkgutil.walk_packages(lit_pso.__path__, "lit_pso.") if m.ispkg]
-    names = ["lit_pso", *sorted([*packages, "lit_pso.training"]), "datamodules"]
+    names = ["lit_pso", *sorted([*packages, "lit_pso.priors", "lit_pso.training"]), "datamodules"]
     return [module for module in map(importlib.import_module, names) if module.__all__]
 
 

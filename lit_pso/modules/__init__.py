@@ -8,6 +8,7 @@ from lit_pso.modules.functional_bnn import FunctionalBNN
 from lit_pso.modules.generator import Generator
 from lit_pso.modules.gp_classification import GPClassification
 from lit_pso.modules.gp_regression import GPRegression
+from lit_pso.modules.infomax import MIGE, CriticInfoMax
 from lit_pso.modules.mutual_information import MutualInformation
 from lit_pso.modules.optimizer import AdamW, AdversarialAdam
 from lit_pso.modules.phased import PhasedModule
@@ -17,10 +18,12 @@ from lit_pso.modules.score import KernelScore, SlicedScoreMatching
 from lit_pso.phase import Phase
 
 __all__ = [
+    "MIGE",
     "AdamW",
     "AdversarialAdam",
     "ConditionalDensity",
     "ConvGP",
+    "CriticInfoMax",
     "DeepConvGP",
     "Density",
     "FunctionalBNN",

@@ -1,8 +1,5 @@
 """What the GPs on images share."""
 
-from collections.abc import Sequence
-
-import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -31,12 +28,7 @@ class ImageGP(Classifier):
 
     def flattened(self, images: Tensor | ArrayLike) -> Tensor:
         """(N, C, H, W) images, as bytes or as floats in [0, 1], in the form that kernels take."""
-        images = torch.as_tensor(images, device=self.device)
-        shape: Sequence[int] = self.schema.image_shape
-        if list(images.shape[1:]) != shape:
-            raise UserError(f"Expected images of shape (N, *{shape}), not {tuple(images.shape)}.")
-        pixels = images.flatten(1).to(self.dtype)
-        return pixels if images.is_floating_point() else pixels / 255
+        return self.pixels(images).flatten(1)
 
     def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The (N, classes) mean and variance of the last layer's functions, at its inputs."""

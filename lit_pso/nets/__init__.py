@@ -2,6 +2,7 @@
 
 from lit_pso.nets.bayesian import BayesianNet
 from lit_pso.nets.convolutional import ConvolutionalSurface
+from lit_pso.nets.encoder import Encoder, RandomFilters, RandomProjection, Sketch
 from lit_pso.nets.layers import BlockLinear, PeriodicFeatures
 from lit_pso.nets.rkhs import RKHSSurface
 from lit_pso.nets.smooth import SmoothSurface
@@ -13,8 +14,12 @@ __all__ = [
     "BlockLinear",
     "ConvolutionalSurface",
     "DenseSurface",
+    "Encoder",
     "PeriodicFeatures",
     "RKHSSurface",
+    "RandomFilters",
+    "RandomProjection",
     "ShallowSurface",
+    "Sketch",
     "SmoothSurface",
 ]

@@ -10,7 +10,15 @@ from torch.optim import Adam
 
 import datamodules
 from lit_pso import modules, priors, pso, score
-from lit_pso.nets import BayesianNet, BlockDiagonalSurface, DenseSurface, SmoothSurface
+from lit_pso.nets import (
+    BayesianNet,
+    BlockDiagonalSurface,
+    DenseSurface,
+    Encoder,
+    RandomFilters,
+    RandomProjection,
+    SmoothSurface,
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,11 @@ _NETWORK = partial(pso.Autoregressive, members=2, width=4, depth=2, components=2
 _DOWN = partial(pso.Blend, mixture=partial(pso.GaussianMixture, max_components=1), network=_NETWORK)
 _GP = {"inducing": [8, 8], "hyper_steps": 3, "hyper_rows": 64, "steps": 8}
 _BNN = {"net": partial(BayesianNet, width=8), "steps": 11, "functions": 9, "prior_steps": 3}
+_ENCODER = {
+    "encoder": partial(Encoder, channels=2, hidden=8, code=3),
+    "steps": 6,
+    "classifier_epochs": 1,
+}
 _IMAGES = partial(datamodules.Images, "images.npz", test_path="new.npz")
 
 FAMILIES = {
@@ -105,6 +118,18 @@ FAMILIES = {
     "gp_classification": Family(
         partial(modules.GPClassification, **_GP),
         _table(datamodules.ClassificationTable, "ab", target="side"),
+    ),
+    "mige": Family(
+        partial(modules.MIGE, sketch=partial(RandomFilters, size=4, filters=2), **_ENCODER),
+        _IMAGES,
+        "new.npz",
+    ),
+    "critic_infomax": Family(
+        partial(
+            modules.CriticInfoMax, sketch=partial(RandomProjection, size=4), mirror=True, **_ENCODER
+        ),
+        _IMAGES,
+        "new.npz",
     ),
     "conv_gp": Family(
         partial(modules.ConvGP, patches=6, grid=3, patch_size=3, noises=(0.1, 0.01)),

@@ -1,0 +1,188 @@
+"""Features of images, learnt without labels and scored by classifiers."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torchmetrics import Metric
+
+from lit_pso.data import Batch, Schema, Standardiser
+from lit_pso.errors import UserError, require_positive
+from lit_pso.metrics import RowMean
+from lit_pso.modules.classifier import Classifier
+from lit_pso.modules.optimizer import AdamW
+from lit_pso.nets import Encoder, RandomFilters, Sketch
+from lit_pso.phase import Phase
+
+_ROUNDS = 5
+_SAMPLE_ROWS = 4096
+_CLASSIFIER_ROWS = 256  # In a step, on all devices together.
+
+
+class _Probe(nn.Module):
+    """A classifier with one hidden layer of 200 units, on standardised features."""
+
+    def __init__(self, features: int, classes: int) -> None:
+        super().__init__()
+        self.scaling = Standardiser(features)
+        self.hidden, self.output = nn.Linear(features, 200), nn.Linear(200, classes)
+
+    def restart(self, features: Tensor) -> None:
+        """Forget all training, and standardise by these rows."""
+        self.scaling.fit(features)
+        # A unit that is almost never active would be blown up where it is.
+        self.scaling.std.clamp_(min=0.3 * features.std(0, correction=0).mean())
+        self.hidden.reset_parameters()
+        self.output.reset_parameters()
+
+    def forward(self, features: Tensor) -> Tensor:
+        scaled = self.scaling(features.detach()).to(self.hidden.weight.dtype)
+        return self.output(self.hidden(scaled).relu())
+
+
+class Representation(Classifier):
+    """An encoder whose code is trained to hold information about a fixed sketch of the image.
+
+    A subclass gives the loss. Labels reach only the classifiers that score each layer. Those are
+    trained alongside, to show progress, and then afresh on the frozen encoder. The model's own
+    predictions, and `accuracy`, are those of the code's classifier.
+
+    Args:
+        encoder: Makes the encoder, given the images' shape.
+        sketch: Makes the sketch, given the images' shape.
+        mirror: Show the encoder half of the images flipped, and the sketch none.
+        steps: The encoder's gradient steps at most. With 0 it stays untrained, as a baseline.
+        epochs: Its passes over the training images at most.
+        lr: Its peak learning rate.
+        classifier_epochs: The classifiers' passes over the frozen features.
+    """
+
+    adjustable = frozenset({"lr", "classifier_epochs"})
+    monitor = "val/accuracy"
+    charts: ClassVar = {"Fit": {"accuracy by layer": ["val/accuracy"]}}
+
+    def __init__(
+        self,
+        encoder: Callable[[Sequence[int]], Encoder] = Encoder,
+        sketch: Callable[[Sequence[int]], Sketch] = RandomFilters,
+        mirror: bool = False,
+        steps: int = 1000,
+        epochs: int = 100,
+        lr: float = 0.002,
+        classifier_epochs: int = 12,
+    ) -> None:
+        super().__init__()
+        require_positive(epochs=epochs, lr=lr, classifier_epochs=classifier_epochs)
+        self._make_encoder, self._make_sketch, self.mirror = encoder, sketch, mirror
+        self.steps, self.epochs, self.lr = steps, epochs, lr
+        self.classifier_epochs = classifier_epochs
+        self._frozen: dict[str, Tensor] = {}
+
+    @abstractmethod
+    def information_loss(self, codes: Tensor, sketches: Tensor) -> Tensor:
+        """A loss whose descent raises the information, given the rows of all devices."""
+
+    def build(self, schema: Schema) -> None:
+        if not schema.image_shape:
+            raise UserError("An encoder needs images, from datamodules.Images or a CIFAR.")
+        super().build(schema)
+        self.encoder = self._make_encoder(schema.image_shape)
+        self.sketch = self._make_sketch(schema.image_shape)
+        widths = self.encoder.widths | {"sketch": self.sketch.size}
+        self.probes = nn.ModuleDict({k: _Probe(n, len(self.classes)) for k, n in widths.items()})
+
+    def initialise(self, train: Batch) -> None:
+        self.sketch.fit(self._centred(train.x[:_SAMPLE_ROWS]))
+
+    def features(self, images: Tensor | ArrayLike) -> dict[str, Tensor]:
+        """The layers `conv`, `hidden` and `code`, and the `sketch`, of (N, C, H, W) images."""
+        x = self._centred(images)
+        return {**self.encoder(x), "sketch": self.sketch(x)}
+
+    def log_probs(self, x: Tensor | ArrayLike) -> Tensor:
+        return self.probes["code"](self.features(x)["code"]).double().log_softmax(1)
+
+    def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
+        codes = self.features(x)["code"].double()
+        return super().predict(x) | {f"code_{i}": column for i, column in enumerate(codes.T)}
+
+    def phases(self) -> list[Phase]:
+        rows = len(self.data.split("train"))
+        together = min(rows, self.data.batch_size * self.trainer.world_size)
+        if together < 2:
+            raise UserError("Information is measured across a batch. Raise --data.batch_size.")
+        steps = min(self.steps, math.ceil(self.epochs * rows / together))
+        encoder = Phase(
+            "encoder",
+            steps,
+            self._encoder_loss,
+            lambda: [AdamW(self.parameters(), self.lr, weight_decay=0.05)],
+            round_steps=max(2, math.ceil(steps / _ROUNDS)),
+        )
+        classifiers = Phase(
+            "classifiers",
+            self.classifier_epochs * max(10, rows // _CLASSIFIER_ROWS),
+            self._frozen_loss,
+            lambda: [AdamW(self.probes.parameters(), 0.005, weight_decay=0.5)],
+            batch_size=1,  # It draws its own rows, from the frozen features.
+            start=self._restart_probes,
+            settle=lambda: self.recalibrate(self.data.split("val")[:_SAMPLE_ROWS].to(self.device)),
+        )
+        return [encoder, classifiers] if steps > 0 else [classifiers]
+
+    def make_metrics(self) -> dict[str, Metric]:
+        others = {f"accuracy_{name}": RowMean() for name in self.probes if name != "code"}
+        return super().make_metrics() | others
+
+    def evaluate(self, batch: Batch, metrics: dict[str, Metric]) -> None:
+        super().evaluate(batch, metrics)
+        for name, features in self.features(batch.x).items():
+            if name != "code":
+                metrics[f"accuracy_{name}"].update(self.probes[name](features).argmax(1) == batch.y)
+
+    def teardown(self, stage: str) -> None:
+        super().teardown(stage)
+        self._frozen = {}
+
+    def _centred(self, images: Tensor | ArrayLike) -> Tensor:
+        return 4 * self.pixels(images) - 2
+
+    def _encoder_loss(self, batch: Batch, index: int) -> Tensor:
+        seen = x = self._centred(batch.x)
+        if self.mirror:
+            seen = x.where(x.new_empty(len(x), 1, 1, 1).uniform_() < 0.5, x.flip(-1))
+        features = {**self.encoder(seen), "sketch": self.sketch(x)}
+        codes, sketches = (self.team.join(features[name].to(x)) for name in ("code", "sketch"))
+        # Information ignores the code's scale, so errors in its gradient must not move that.
+        codes = (codes - codes.mean(0)) / (codes.var(0) + 1e-12).sqrt()
+        assert batch.y is not None
+        return self.information_loss(codes, sketches) + self._probe_loss(features, batch.y)
+
+    def _frozen_features(self) -> dict[str, Tensor]:
+        if not self._frozen:
+            with torch.no_grad():
+                parts = [self.features(x) for x in self.data.split("train").x.split(256)]
+            self._frozen = {name: torch.cat([p.pop(name) for p in parts]) for name in self.probes}
+        return self._frozen
+
+    def _restart_probes(self) -> None:
+        for name, probe in self.probes.items():
+            assert isinstance(probe, _Probe)
+            probe.restart(self._frozen_features()[name][:_SAMPLE_ROWS])
+
+    def _frozen_loss(self, batch: Batch, index: int) -> Tensor:
+        labels, count = self.data.split("train").y, math.ceil(_CLASSIFIER_ROWS / self.team.size)
+        assert labels is not None
+        rows = torch.randint(len(labels), (count,), device=self.device)
+        features = {name: values[rows] for name, values in self._frozen_features().items()}
+        return self._probe_loss(features, labels[rows.cpu()].to(self.device))
+
+    def _probe_loss(self, features: dict[str, Tensor], labels: Tensor) -> Tensor:
+        losses = {k: cross_entropy(probe(features[k]), labels) for k, probe in self.probes.items()}
+        self.report({f"cross_entropy_{name}": loss.detach() for name, loss in losses.items()})
+        return torch.stack(list(losses.values())).sum()
