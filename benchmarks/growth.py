@@ -16,10 +16,17 @@ from pyarrow import csv, table
 from benchmarks.processes import Cost, python
 
 TABLE_FITS = {
-    "density": "",
-    "gp_regression": "--data.target y --model.inducing [512,512]",
+    "density": "--data.path={0}",
+    "gp_regression": "--data.path={0} --data.target y --model.inducing [512,512]",
+    "score": "--data.path={0}",
+    # The others take a capped number of steps. With few, what the rows cost stands out.
+    "conditional_density": "--data.path={0} --data.given a --model.steps 50 --model.down.steps 50",
+    "ratio": "--data.numerator={0} --data.denominator={0} --model.steps 50",
+    "mutual_information": "--data.path={0} --data.given a --model.steps 50",
+    "generator": "--data.path={0} --model.steps 50",
+    "functional_bnn": "--data.path={0} --data.target y --model.steps 50",
 }
-TABLE_ROWS, IMAGES, PREDICTED_ROWS = 20_000, 2000, 500_000
+TABLE_ROWS, IMAGES, PREDICTED_ROWS = 10_000, 2000, 500_000
 
 
 def write_table(path: Path, rows: int) -> None:
@@ -41,8 +48,9 @@ def command(*args: object) -> Cost:
 def fit_table(config: str, rows: int, folder: Path, *flags: object) -> Cost:
     """Fit a generated table."""
     write_table(path := folder / "table.csv", rows)
-    task = "--config", f"configs/{config}.yaml", *TABLE_FITS[config].split()
-    return command("fit", *task, "--data.path", path, "--trainer.default_root_dir", folder, *flags)
+    own = [word.format(path) for word in TABLE_FITS[config].split()]
+    task = "--config", f"configs/{config}.yaml", *own, *flags
+    return command("fit", *task, "--trainer.default_root_dir", folder)
 
 
 def measure(name: str, times: int, folder: Path) -> tuple[int, Cost]:
