@@ -56,7 +56,7 @@ def data_flags(config, cifar_root):
 def test_a_shipped_config_runs_from_any_folder(cli, config, cifar_root, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     steps = 5 if "3layer" in config else 3  # Placing each layer's points takes a step.
-    flags = *data_flags(config, cifar_root), *smaller(ROOT / config)
+    flags = *data_flags(config, cifar_root), *smaller(ROOT / config), "--trainer.devices", 1
     cli("fit", "--config", config, *flags, "--trainer.max_steps", steps)
     (best,) = tmp_path.glob("runs/*/version_0/checkpoints/best.ckpt")
     model = lit_pso.load(best)

@@ -1,6 +1,7 @@
 """Stopping on Ctrl-C, or on a scheduler's signal, with a usable model."""
 
 import signal
+import sys
 import threading
 from types import FrameType
 from typing import Any
@@ -33,6 +34,11 @@ class GracefulInterrupt(Callback):
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         if trainer.strategy.reduce_boolean_decision(bool(self.received), all=False):
             trainer.should_stop = True
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Lightning catches SIGTERM, and would then predict to the end of the file."""
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._release()

@@ -17,6 +17,7 @@ from lit_pso.data import Batch
 from lit_pso.data.batches import Piece
 from lit_pso.data.tables.writing import extend_csv
 from lit_pso.files import replacing
+from lit_pso.modules.trainer_checks import check_predictor
 
 
 def write_predictions(
@@ -27,6 +28,7 @@ def write_predictions(
     The batches are the same however many devices share them out, and so is the file. A row that
     is not usable gets empty predictions.
     """
+    check_predictor(trainer)
     pieces = itertools.chain([next(pieces)], pieces)  # Most mistakes show before devices start.
     with replacing(path) if trainer.is_global_zero else nullcontext(path) as scratch:
         writer = _Writer(scratch)

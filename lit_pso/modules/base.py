@@ -1,6 +1,8 @@
 """What every model shares: being built from a schema, checkpoints, and evaluation."""
 
 import dataclasses
+import itertools
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
@@ -144,7 +146,8 @@ class BaseModule(Recorded, LightningModule, ABC):
         self._metrics = {name: m.to(self.device) for name, m in self.make_metrics().items()}
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self._compute(self.evaluate, batch, self._metrics)
+        if len(batch):  # There may be fewer rows than devices.
+            self._compute(self.evaluate, batch, self._metrics)
 
     def on_validation_epoch_end(self) -> None:
         self._log_metrics("val")
@@ -153,7 +156,7 @@ class BaseModule(Recorded, LightningModule, ABC):
         BaseModule.on_validation_epoch_start(self)
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self._compute(self.evaluate, batch, self._metrics)
+        BaseModule.validation_step(self, batch, batch_idx)
 
     def on_test_epoch_end(self) -> None:
         self._log_metrics("test")
@@ -177,8 +180,12 @@ class BaseModule(Recorded, LightningModule, ABC):
             raise UserError(f"The model's arguments do not fit together: {error}") from error
 
     def _log_metrics(self, stage: str) -> dict[str, float]:
-        used = {name: metric for name, metric in self._metrics.items() if metric.update_called}
-        values = {f"{stage}/{name}": float(metric.compute()) for name, metric in used.items()}
+        updated = [int(metric.update_called) for metric in self._metrics.values()]
+        anywhere = self.team.add_up(torch.tensor(updated, device=self.device)).tolist()
+        with warnings.catch_warnings():  # A device that had no rows still takes part.
+            warnings.filterwarnings("ignore", ".*was called before the ``update``")
+            used = itertools.compress(self._metrics.items(), anywhere)
+            values = {f"{stage}/{name}": float(metric.compute()) for name, metric in used}
         self._metrics = {}
         self.log_dict(values, sync_dist=True, reduce_fx="max")  # They are equal on all devices.
         return values

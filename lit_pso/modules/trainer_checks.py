@@ -1,4 +1,4 @@
-"""Trainer settings that cannot work with a fit in phases, each refused by name."""
+"""Trainer settings that cannot work with a fit in phases or with predict, each refused by name."""
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
@@ -40,6 +40,15 @@ def check_trainer(trainer: Trainer) -> None:
     for name, (refused, remedy) in refusals.items():
         if refused:
             raise UserError(f"This value of --trainer.{name} is not supported. {remedy}")
+
+
+def check_predictor(trainer: Trainer) -> None:
+    """Raise for a setting that would leave rows out of the prediction file."""
+    if not _is_whole(trainer.limit_predict_batches):
+        raise UserError(
+            "predict writes every row. Leave out --trainer.limit_predict_batches and "
+            "--trainer.fast_dev_run."
+        )
 
 
 def _is_whole(share: float | None) -> bool:

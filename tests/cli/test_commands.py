@@ -24,11 +24,11 @@ def test_a_run_has_its_files_and_its_dashboard(run):
     assert "custom_scalars__config__" in tags["tensors"]
 
 
-def test_the_saved_config_repeats_the_run(cli, run, best, tmp_path, capsys):
+def test_the_saved_config_repeats_the_run(cli, run, best, tmp_path, capsys, exactly):
     quicker = ["--trainer.default_root_dir", tmp_path, "--trainer.callbacks", "[]"]
     cli("fit", "--config", run / "config.yaml", *quicker)
     again = tmp_path / "density/version_0/checkpoints/best.ckpt"
-    torch.testing.assert_close(weights(again), weights(best), atol=0, rtol=0)
+    torch.testing.assert_close(weights(again), weights(best), **exactly)
     said = capsys.readouterr()
     assert f"predict --ckpt_path {again}" in said.out
     assert "'y' by 0.01 (rounded)" in said.err
@@ -108,14 +108,16 @@ def test_predict_writes_each_piece_before_it_reads_far_ahead(
     pd.testing.assert_frame_equal(*files, atol=1e-4)
 
 
-def test_a_run_stopped_in_every_phase_ends_as_an_unbroken_one(cli, fit_args, best, tmp_path):
+def test_a_run_stopped_in_every_phase_ends_as_an_unbroken_one(
+    cli, fit_args, best, tmp_path, exactly
+):
     last = tmp_path / "density/version_0/checkpoints/last.ckpt"
     cli(*fit_args(tmp_path, "--trainer.max_steps", 10))
     for steps in (13, 18, 50):
         cli("fit", "--ckpt_path", last, "--trainer.max_steps", steps)
         assert torch.load(last, weights_only=True)["global_step"] == steps
     cli("fit", "--ckpt_path", last)
-    torch.testing.assert_close(weights(last.with_name("best.ckpt")), weights(best), atol=0, rtol=0)
+    torch.testing.assert_close(weights(last.with_name("best.ckpt")), weights(best), **exactly)
 
 
 def test_a_new_learning_rate_counts_on_resuming(cli, fit_args, tmp_path):

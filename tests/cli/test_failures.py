@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import lit_pso
+from lit_pso.modules import Density
 from lit_pso.training import new_run_folder
 from tests.processes import TWO_DEVICES, Process, command, meeting_place, start_pair, wait_until
 
@@ -49,6 +50,15 @@ def test_a_schedulers_signal_to_one_rank_stops_both_with_a_checkpoint(fit_args, 
     second.finish(status=128 + number)
     assert f"Stopped after {step_of(tmp_path / LAST)} steps" in first.finish()
     assert lit_pso.load(tmp_path / LAST).progress.step > 0
+
+
+def test_sigterm_ends_a_prediction_and_leaves_no_file(cli, best, table, tmp_path, monkeypatch):
+    monkeypatch.setattr(Density, "on_predict_batch_end", lambda *_: signal.raise_signal(15))
+    before = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(SystemExit, match="143"):
+        cli("predict", "--ckpt_path", best, "--input", table, "--output", tmp_path / "out.csv")
+    assert list(tmp_path.iterdir()) == []
+    assert signal.getsignal(signal.SIGTERM) is before
 
 
 @pytest.mark.parametrize("victim", [0, 1])

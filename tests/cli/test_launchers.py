@@ -86,10 +86,10 @@ def test_devices_that_are_not_the_launchers_are_refused(cli_error, fit_args, tmp
     assert "world size (2)" in cli_error(*fit_args(tmp_path, *ON_CPU, "--trainer.devices", 3))
 
 
-@pytest.mark.parametrize("action", ["test", "predict"])
-def test_a_command_on_two_ranks_writes_what_one_does(cli, best, table, tmp_path, action):
-    source = ["--input", table] if action == "predict" else ["--data.test_path", table]
-    args = [action, "--ckpt_path", best, *source, "--data.eval_batch_size", 100]
+@pytest.mark.parametrize(("action", "flag"), [("test", "--data.test_path"), ("predict", "--input")])
+def test_two_ranks_write_what_one_does_even_for_a_single_row(cli, best, tmp_path, action, flag):
+    (tmp_path / "row.csv").write_text("$x_$,y\n0.9,0.1\n")
+    args = [action, "--ckpt_path", best, flag, tmp_path / "row.csv"]
     cli(*args, "--output", tmp_path / "one")
     for rank in start_pair(tmp_path, command, *args, *TWO_DEVICES, "--output", tmp_path / "two"):
         rank.finish()

@@ -75,6 +75,9 @@ def test_mistakes_beside_a_checkpoint(cli_error, best, table):
     assert "--output" in cli_error("sample", "--ckpt_path", best)
     assert "overwrite" in cli_error("sample", "--ckpt_path", best, "--output", table)
     assert "Cannot write" in cli_error("sample", "--ckpt_path", best, "--output", table / "x.csv")
+    files = "--input", table, "--output", table.with_name("out.csv")
+    limited = "predict", "--ckpt_path", best, *files, "--trainer.limit_predict_batches", 1
+    assert "every row" in cli_error(*limited)
     assert "finished" in cli_error("fit", "--ckpt_path", best, "--model.steps", 999)
     for flag in ("--model.surface.depth", "--data.seed"):
         assert f"{flag} differs" in cli_error("test", "--ckpt_path", best, flag, 3)

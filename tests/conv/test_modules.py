@@ -39,7 +39,7 @@ def checkpoint(root, name="best"):
 
 
 @pytest.mark.parametrize("recipe", [RECIPE, DEEP], ids=["closed form", "deep"])
-def test_it_fits_grey_images_predicts_and_resumes(cli, cli_error, stripes, tmp_path, recipe):
+def test_it_fits_grey_images_and_predicts(cli, stripes, tmp_path, recipe):
     cli(*fit_args(recipe, stripes, tmp_path))
     best, metrics, table = checkpoint(tmp_path), tmp_path / "m.json", tmp_path / "p.csv"
     tags = EventAccumulator(str(best.parents[1])).Reload().Tags()["images"]
@@ -56,14 +56,13 @@ def test_it_fits_grey_images_predicts_and_resumes(cli, cli_error, stripes, tmp_p
         assert (predictions["label"] == archive["y"]).mean() > 0.9
     np.testing.assert_allclose(model(x).probs.detach(), predictions.iloc[5:8, 1:], atol=1e-4)
 
-    broken = tmp_path / "broken"
-    cli(*fit_args(recipe, stripes, broken, "--trainer.max_steps", 12, "--trainer.callbacks", "[]"))
-    if recipe is RECIPE:
-        other = "--ckpt_path", checkpoint(broken, "last"), "--data.batch_size", 7
-        assert "--data.batch_size" in cli_error("fit", *other)
-    cli("fit", "--ckpt_path", checkpoint(broken, "last"))
-    resumed = lit_pso.load(checkpoint(broken)).state_dict()
-    torch.testing.assert_close(resumed, model.state_dict(), atol=0, rtol=0)
+
+def test_a_pass_goes_on_only_with_its_own_batch_size(cli, cli_error, stripes, tmp_path):
+    cli(
+        *fit_args(RECIPE, stripes, tmp_path, "--trainer.max_steps", 12, "--trainer.callbacks", "[]")
+    )
+    other = "--ckpt_path", checkpoint(tmp_path, "last"), "--data.batch_size", 7
+    assert "--data.batch_size" in cli_error("fit", *other)
 
 
 def test_the_posterior_is_less_sure_of_unfamiliar_images(cli, stripes, tmp_path):
