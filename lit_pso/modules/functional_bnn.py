@@ -165,9 +165,8 @@ class FunctionalBNN(PhasedModule):
 
         def negative_evidence(rows: Tensor, index: int) -> Tensor:
             rows = rows.unique(dim=0)  # A row given twice would look like proof of no noise.
-            evidence = prior.distribution(rows[:, :-1], self.noise).log_prob(rows[:, -1]) / len(
-                rows
-            )
+            x, y = rows[:, :-1], rows[:, -1]
+            evidence = prior.distribution(x, self.noise).log_prob(y) / len(y)
             self.report({"evidence": evidence.detach()})
             return -evidence
 
@@ -185,17 +184,15 @@ class FunctionalBNN(PhasedModule):
         rows = self.team.join(rows)
         x, y = rows[:, :-1], rows[:, -1]
         low, high = self.box
-        shares = x.new_empty(self.measurement_points, len(low)).uniform_(
-            -self.margin, 1 + self.margin
-        )
+        shares = x.new_empty(self.measurement_points, len(low))
+        shares.uniform_(-self.margin, 1 + self.margin)
         points = torch.cat([x, low + (high - low) * shares])
         noise = self.net.mean.new_empty(self.functions, self.net.size).normal_()
         values = self.team.join(self.net(points.to(noise), self.team.deal(noise))).double()
 
         # Against a narrow jitter the first steps would only chase the prior's stiffest directions.
-        jitter = self.jitter * max(1, _FIRST_JITTER / self.jitter) ** max(
-            0, 1 - 2 * index / self.steps
-        )
+        early = max(0, 1 - 2 * index / self.steps)
+        jitter = self.jitter * max(1, _FIRST_JITTER / self.jitter) ** early
         blurred = values + jitter * torch.randn_like(values)
         kl = kl_surrogate(blurred, self.prior.marginal(points, jitter))
         fit = Normal(values[:, : len(x)], self.noise.sqrt(), validate_args=False).log_prob(y).mean()

@@ -11,15 +11,15 @@ _ARROWS, _DATA = "#1f78b4", "#d95f02"
 _STYLE: dict[str, Any] = {"angles": "xy", "scale_units": "xy", "scale": 6, "pivot": "mid"}
 
 
-def draw_field(panel: Axes, points: Tensor, scores: Tensor, data: Tensor, reach: float) -> None:
+def draw_field(panel: Axes, points: Tensor, scores: Tensor, data: Tensor) -> None:
     """Draw (Q, 2) scores as arrows from their points, over (N, 2) samples.
 
     The picture is that of the standardised columns, so arrows cross the density's contours at
-    right angles in any units. One of standardised length `reach` or more is drawn at full length.
+    right angles in any units. The longer half of them are cut to one length.
     """
     spread = data.std(0)
-    arrows = scores * spread / reach
-    arrows = arrows / arrows.norm(dim=1, keepdim=True).clamp(min=1) * spread
+    lengths = (scores * spread).norm(dim=1, keepdim=True)
+    arrows = scores * spread.square() / lengths.clamp(min=float(lengths.median()) or 1.0)
     panel.scatter(data[:, 0], data[:, 1], s=9, color=_DATA, alpha=0.7, linewidths=0)
     panel.quiver(*points.numpy().T, *arrows.numpy().T, color=_ARROWS, **_STYLE)
     panel.set_aspect(float(spread[0] / spread[1]))
@@ -34,8 +34,7 @@ def field_figure(points: Tensor, scores: Tensor, data: Tensor, names: Sequence[s
         panel.plot(data, 0 * data, "|", color=_DATA, alpha=0.2)
         panel.plot(points, scores, color=_ARROWS)
     else:
-        reach = (scores * data.std(0))[:, :2].norm(dim=1).median()
-        draw_field(panel, points[:, :2], scores[:, :2], data[:, :2], float(reach) or 1.0)
+        draw_field(panel, points[:, :2], scores[:, :2], data[:, :2])
     panel.set_title("estimated score, over the samples")
     panel.set_xlabel(names[0], parse_math=False)
     panel.set_ylabel([*names, "score"][1], parse_math=False)

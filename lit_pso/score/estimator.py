@@ -115,11 +115,10 @@ class ScoreEstimator(nn.Module, ABC):
         """The last fit's best settings, as arguments that fix them. A batch gives lists."""
         self._require_fit()
         options = self.candidates(*self.centres.shape[-2:]).items()
+        best = self.chosen[..., 0, :].numpy(force=True)
         return {
-            name: np.asarray(chosen.numpy(force=True), type(values[0])).tolist()
-            for (name, values), chosen in zip(
-                options, self.chosen[..., 0, :].unbind(-1), strict=True
-            )
+            name: best[..., index].astype(type(values[0])).tolist()
+            for index, (name, values) in enumerate(options)
         }
 
     def candidates(self, samples: int, features: int) -> dict[str, Sequence[float]]:
@@ -202,7 +201,7 @@ class ScoreEstimator(nn.Module, ABC):
         return dot(scores, scores) / 2 + self._divergence(gram, scores)
 
     def _in_blocks(self, x: Tensor, function: Callable[[Any], Tensor]) -> Tensor:
-        blocks = ((block.double() - self.mean) @ self.basis for block in x.split(_BLOCK, -2))
+        blocks = ((block.to(self.mean) - self.mean) @ self.basis for block in x.split(_BLOCK, -2))
         return torch.cat([function(Gram.of(self.kernel, u, self.centres)) for u in blocks], -2)
 
     def _answer(self, queries: Tensor | ArrayLike, function: Callable[[Any], Tensor]) -> Tensor:
@@ -213,7 +212,7 @@ class ScoreEstimator(nn.Module, ABC):
             expected = ", ".join(map(str, [*sets, "Q", features]))
             raise UserError(f"Expected queries of shape ({expected}), not {tuple(x.shape)}.")
         _require_finite("queries", x)
-        return self._in_blocks(x.to(self.mean.device).unsqueeze(-3), function).mean(-3).to(x.dtype)
+        return self._in_blocks(x.unsqueeze(-3), function).mean(-3).to(x.dtype)
 
     def _require_fit(self) -> None:
         if not self.is_fitted:

@@ -15,7 +15,7 @@ from lit_pso.spectral import Eigenpairs, nystrom_weights, top_eigenpairs
 
 _FLOOR = 1e-10  # Eigenvalues below this share of the largest give eigenfunctions full of rounding.
 _BLOCK = 2048
-_AVERAGED, _PLENTY = 6, 5000
+_AVERAGED, _PLENTY = 8, 5000
 
 
 class SSGE(ScoreEstimator):
@@ -24,7 +24,7 @@ class SSGE(ScoreEstimator):
         score(x) = -sum over j <= J of psi_j(x) mean_m grad psi_j(x_m)
 
     The error jumps about as J changes, so no single choice is safe. On up to 5,000 samples a tuned
-    estimate is therefore the mean of the six best candidates.
+    estimate is therefore the mean of the eight best candidates.
 
     Args:
         width: The kernel's width, in median distances between the samples. None tunes it.

@@ -43,7 +43,13 @@ def cross_entropy_surrogate(
         estimator: As in `entropy_surrogate`.
     """
     if callable(other):
-        term = -other(samples).mean(-1)
+        log_prob = other(samples)
+        if log_prob.shape != samples.shape[:-1]:
+            raise UserError(
+                f"log p must give one number a sample, in shape {tuple(samples.shape[:-1])}, "
+                f"not {tuple(log_prob.shape)}. Sum it over the last axis."
+            )
+        term = -log_prob.mean(-1)
         return term - term.detach()
     fixed = samples.detach()
     scores = (estimator or SSGE(width=1.0, eigenfunctions=0.999)).fit(other)(fixed)

@@ -8,7 +8,7 @@ from torch import Tensor
 _FOLDS = 5
 _ROUNDING = 1e-9
 _ENOUGH_HELD_OUT = 4000
-_CAUTION, _PROOF = 2, 3  # Standard errors: to rank a gain, and to believe that there is any.
+_CAUTION, _PROOF = 1.5, 3  # Standard errors: to rank a gain, and to believe that there is any.
 
 
 def folds(samples: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

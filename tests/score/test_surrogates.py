@@ -55,3 +55,8 @@ def test_the_kl_gradient_of_gaussians(known):
     mean, std = parameters
     exact = kl_divergence(MultivariateNormal(mean, scale_tril=std.diag()), p)
     assert relative_error(found, gradient(exact, parameters)) < 0.15
+
+
+def test_a_log_density_that_is_not_summed_is_refused():
+    with pytest.raises(UserError, match="Sum it over the last axis"):
+        score.kl_surrogate(torch.randn(20, 3), Normal(0, 1).log_prob)
