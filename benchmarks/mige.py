@@ -16,7 +16,7 @@ RUNS = {
     "mige": "--config configs/cifar10/mige.yaml",
     "untrained": "--config configs/cifar10/mige.yaml --model.steps 0",
     "pso": "--config configs/cifar10/pso_infomax.yaml",
-    "projection": "--config configs/cifar10/mige_projection.yaml",
+    "projection": "--config configs/cifar10/mige_projection.yaml --model.steps 300",
 }
 
 if __name__ == "__main__":

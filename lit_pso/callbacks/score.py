@@ -9,7 +9,7 @@ from lit_pso.callbacks.dashboard import Figures
 from lit_pso.modules.score import ScoreModule
 from lit_pso.plots.score import field_figure
 
-_SAMPLES, _ARROWS = 2000, 400
+_SAMPLES, _ARROWS = 1000, 400
 _GRIDS = {1: 300, 2: 26}  # Points along each axis, by the number of columns.
 
 

@@ -12,6 +12,7 @@ from torchmetrics import Metric
 
 from lit_pso.data import Batch, Schema, Standardiser
 from lit_pso.errors import UserError, require_positive
+from lit_pso.gp.calibration import variance_scale
 from lit_pso.metrics import RMSE, IntervalCoverage, LogLikelihood
 from lit_pso.modules.phased import PhasedModule
 from lit_pso.nets import BayesianNet
@@ -21,7 +22,7 @@ from lit_pso.score import kl_surrogate
 from lit_pso.seeding import generator
 
 _ROUNDS = 10
-_PRIOR_ROWS = 256
+_PRIOR_ROWS, _CALIBRATION_ROWS = 256, 2048
 _PREDICTION_DRAWS, _PREDICTION_ROWS = 256, 128
 _FIRST_JITTER = 0.3
 _LEAST_NOISE = 1e-6
@@ -45,7 +46,10 @@ class FunctionalBNN(PhasedModule):
         jitter: The standard deviation of the noise on the function values, in the target's. It
             keeps the KL finite, and starts larger.
         prior_steps: Gradient steps on a GP prior's evidence, which set its kernel and the noise.
-            With an implicit prior, or with none of them, the noise is learnt with the network.
+            The noise is then learnt with the network, unless a batch holds all the rows.
+
+    Attributes:
+        variance_scale: A factor on the predictions' variance, fitted on validation rows.
     """
 
     adjustable = frozenset({"steps", "lr", "functions", "measurement_points", "margin", "jitter"})
@@ -56,6 +60,7 @@ class FunctionalBNN(PhasedModule):
     }
     needs_full_precision = True
     box: Tensor
+    variance_scale: Tensor
 
     def __init__(
         self,
@@ -87,6 +92,7 @@ class FunctionalBNN(PhasedModule):
         self.input_scaling, self.target_scaling = Standardiser(schema.features), Standardiser(1)
         self.prior, self.net = self._make_prior(schema.features), self._make_net(schema.features)
         self.log_noise = nn.Parameter(torch.tensor(math.log(0.05), dtype=torch.float64))
+        self.register_buffer("variance_scale", torch.ones((), dtype=torch.float64))
         self.register_buffer("box", torch.zeros(2, schema.features, dtype=torch.float64))
 
     def initialise(self, train: Batch) -> None:
@@ -129,13 +135,18 @@ class FunctionalBNN(PhasedModule):
 
     def phases(self) -> list[Phase]:
         prior_phases = self._prior_phases()
-        learnt = [*self.net.parameters(), *([] if prior_phases else [self.log_noise])]
+        # The evidence's noise suits the exact posterior, which is the aim only if X has all rows.
+        exact = (
+            prior_phases and len(self.data.split("train")) <= self.data.batch_size * self.team.size
+        )
+        learnt = [*self.net.parameters(), *([] if exact else [self.log_noise])]
         network = Phase(
             "network",
             self.steps,
             self._negative_elbo,
             lambda: [torch.optim.Adam(learnt, self.lr, betas=(0.9, 0.99), fused=True)],
             shared_noise=True,
+            settle=self._calibrate,
             round_steps=math.ceil(self.steps / _ROUNDS),
         )
         return [*prior_phases, network]
@@ -152,7 +163,16 @@ class FunctionalBNN(PhasedModule):
 
     def _with_noise(self, latent: Normal) -> Normal:
         variance = latent.variance + self.noise * self.target_scaling.std.square()
-        return Normal(latent.mean, variance.sqrt(), validate_args=False)
+        return Normal(latent.mean, (self.variance_scale * variance).sqrt(), validate_args=False)
+
+    @torch.no_grad()
+    def _calibrate(self) -> None:
+        held_out = self.data.split("val")[:_CALIBRATION_ROWS].to(self.device)
+        assert held_out.y is not None
+        self.variance_scale.fill_(1)
+        predicted = self(held_out.x)
+        errors = held_out.y[:, 0] - predicted.mean
+        self.variance_scale.copy_(variance_scale(errors, predicted.variance))
 
     def _prior_phases(self) -> list[Phase]:
         prior = self.prior

@@ -8,19 +8,26 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 _ARROWS, _DATA = "#1f78b4", "#d95f02"
-_STYLE: dict[str, Any] = {"angles": "xy", "scale_units": "xy", "scale": 6, "pivot": "mid"}
+_STYLE: dict[str, Any] = {"angles": "xy", "scale_units": "xy", "scale": 22, "width": 0.003}
 
 
 def draw_field(panel: Axes, points: Tensor, scores: Tensor, data: Tensor) -> None:
     """Draw (Q, 2) scores as arrows from their points, over (N, 2) samples.
 
-    The picture is that of the standardised columns, so arrows cross the density's contours at
+    The picture is that of columns scaled to one range, so arrows cross the density's contours at
     right angles in any units. The longer half of them are cut to one length.
     """
-    spread = data.std(0)
+    spread = data.amax(0) - data.amin(0)
     lengths = (scores * spread).norm(dim=1, keepdim=True)
     arrows = scores * spread.square() / lengths.clamp(min=float(lengths.median()) or 1.0)
-    panel.scatter(data[:, 0], data[:, 1], s=9, color=_DATA, alpha=0.7, linewidths=0)
+    panel.scatter(
+        data[:, 0],
+        data[:, 1],
+        s=9,
+        color=_DATA,
+        alpha=0.7 if len(data) < 500 else 0.25,
+        linewidths=0,
+    )
     panel.quiver(*points.numpy().T, *arrows.numpy().T, color=_ARROWS, **_STYLE)
     panel.set_aspect(float(spread[0] / spread[1]))
 
