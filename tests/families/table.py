@@ -87,7 +87,7 @@ FAMILIES = {
     ),
     "mutual_information": Family(
         partial(modules.MutualInformation, _DENSE, steps=6),
-        _table(datamodules.Table, "c", given=["a"]),
+        _table(datamodules.Table, "b", given=["a"], val_fraction=0.4),
     ),
     "generator": Family(
         partial(modules.Generator, _DENSE, _DENSE, steps=6), _table(datamodules.Table, "ab"), None
