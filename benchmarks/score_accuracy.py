@@ -1,22 +1,19 @@
 """Score estimates from 512 samples against the truth, as squared error per dimension.
 
-python -m benchmarks.score_accuracy [ssge | family]
+python -m benchmarks.score_accuracy
 """
 
 import statistics
-import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from datamodules import Banana, Grid, OneArmSpiral, ToyDensity
-from lit_pso.modules import SlicedScoreMatching
-from lit_pso.score import SSGE, NuMethod, Stein, Tikhonov
-from lit_pso.training import make_trainer, quiet_lightning
+from lit_pso.score import SSGE
 
 TARGETS: dict[str, Callable[..., ToyDensity]] = {
     **{f"grid, d = {d}": partial(Grid, d) for d in (2, 8, 32, 128)},
@@ -68,50 +65,30 @@ def gaussian_fit(problem: Problem) -> float:
     return problem.error((x.mean(0) - problem.queries) @ x.T.cov().inverse())
 
 
-def sliced(problem: Problem) -> float:
-    """The error of the network, which also has 2,000 validation samples to stop by."""
-    torch.manual_seed(0)
-    model = SlicedScoreMatching()
-    with quiet_lightning():
-        make_trainer(enable_progress_bar=False).fit(model, datamodule=problem.data)
-    return problem.error(model(problem.queries).detach())
-
-
-Methods = dict[str, Callable[[Problem], float]]
-SSGE_METHODS: Methods = {
+METHODS: dict[str, Callable[[Problem], float]] = {
     "Gaussian fit": gaussian_fit,
     "usual": lambda problem: problem.error_of(usual),
     "tuned": lambda problem: problem.error_of(SSGE),
     "best": lambda problem: min(Oracle(whiten=w).least_error(problem) for w in (True, False)),
 }
-FAMILY: Methods = {
-    **{
-        kind.__name__: partial(Problem.error_of, make=kind)
-        for kind in (SSGE, Stein, Tikhonov, NuMethod)
-    },
-    "sliced": sliced,
-}
 
 
-def compare(methods: Methods, targets: Iterable[str], seeds: int) -> None:
+def compare(seeds: int) -> None:
     """Print each method's mean error and CPU seconds on each target."""
-    for name in targets:
+    for name, target in TARGETS.items():
         errors, seconds = defaultdict(list), defaultdict(list)
         for seed in range(seeds):
-            problem = Problem(TARGETS[name], seed)
-            for method, run in methods.items():
+            problem = Problem(target, seed)
+            for method, run in METHODS.items():
                 start = time.process_time()
                 errors[method].append(run(problem))
                 seconds[method].append(time.process_time() - start)
         cells = (
             f"{m} {statistics.mean(errors[m]):.4f} ({statistics.mean(seconds[m]):.1f} s)"
-            for m in methods
+            for m in METHODS
         )
         print(f"{name}: {', '.join(cells)}", flush=True)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["family"]:
-        compare(FAMILY, ["grid, d = 8", "banana", "spiral"], seeds=2)
-    else:
-        compare(SSGE_METHODS, TARGETS, seeds=8)
+    compare(seeds=8)
