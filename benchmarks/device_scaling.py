@@ -19,7 +19,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from benchmarks.processes import python
 
 DATA = os.environ.get("LIT_PSO_DATA", "data")
-GPUS = torch.cuda.device_count()
+GPUS, CORES = torch.cuda.device_count(), sorted(os.sched_getaffinity(0))
 BATCHES = {"conv_gp": 1000, "deep_conv_gp": 64}
 ON_CPUS = {
     "conv_gp": "--model.patches 384",
@@ -28,7 +28,14 @@ ON_CPUS = {
 
 
 class Stopwatch(Callback):
-    """Prints the time of a fit, from its first step to its last checkpoint."""
+    """Prints the time of a fit, from its first step to its last checkpoint.
+
+    On a CPU it also gives each rank a core of its own, as a GPU's rank has its GPU.
+    """
+
+    def __init__(self) -> None:
+        if not GPUS:
+            os.sched_setaffinity(0, {CORES[int(os.environ.get("LOCAL_RANK", 0))]})
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.start = time.perf_counter()
@@ -56,7 +63,7 @@ def measure(recipe: str, devices: int) -> tuple[float, float, float]:
 
 
 if __name__ == "__main__":
-    counts = [count for count in (1, 2, 4, 8) if count <= (GPUS or os.cpu_count() or 1)]
+    counts = [count for count in (1, 2, 4, 8) if count <= (GPUS or len(CORES))]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipes", nargs="*", default=list(BATCHES))
     parser.add_argument("--devices", type=int, nargs="+", default=counts)
