@@ -12,7 +12,7 @@ from torchmetrics import Metric
 from lit_pso import pso
 from lit_pso.data import Batch, Schema
 from lit_pso.data.scaling import DensityScaling
-from lit_pso.errors import UserError, require_positive
+from lit_pso.errors import require_positive
 from lit_pso.metrics import LogLikelihood
 from lit_pso.modules.optimizer import AdamW
 from lit_pso.modules.surface import SurfaceModule
@@ -38,7 +38,7 @@ class ConditionalDensity(SurfaceModule):
         "Fit": {"log-likelihood": ["val/(down_)?log_likelihood"]},
         **SurfaceModule.charts,
     }
-    knows_down_density = True
+    knows_down_density = needs_given = True
 
     def __init__(
         self,
@@ -56,8 +56,6 @@ class ConditionalDensity(SurfaceModule):
 
     def build(self, schema: Schema) -> None:
         self.require_columns(schema)
-        if not schema.given:
-            raise UserError("Name the columns to condition on with --data.given '[a,b]'.")
         d, self._given = schema.features, schema.conditions.features
         self.scaling = DensityScaling(d, self._given)
         down = self._make_down(d, given=self._given)  # type: ignore[call-arg]

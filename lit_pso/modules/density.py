@@ -14,7 +14,7 @@ from lit_pso import pso
 from lit_pso.data import Batch, Schema
 from lit_pso.data.datamodule import Split
 from lit_pso.data.scaling import DensityScaling
-from lit_pso.errors import UserError, require_positive
+from lit_pso.errors import require_positive
 from lit_pso.metrics import LSQR, EffectiveSampleSize, LogLikelihood, LogNormaliser, RowMean
 from lit_pso.modules.optimizer import AdamW
 from lit_pso.modules.surface import SurfaceModule
@@ -74,8 +74,6 @@ class Density(SurfaceModule):
 
     def build(self, schema: Schema) -> None:
         self.require_columns(schema)
-        if schema.given:
-            raise UserError("--data.given needs configs/conditional_density.yaml.")
         self.scaling = DensityScaling(d := schema.features)
         self.density = pso.TiltedDensity(self._make_down(d), self._make_surface(d))
         self.pushed = copy.deepcopy(self.density.tilt.surface)

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lit_pso.data import Batch, Schema
-from lit_pso.errors import UserError
+from lit_pso.data import Batch
 from lit_pso.metrics import Divergence
 from lit_pso.modules.log_ratio import LogRatioModule
 
@@ -25,11 +24,7 @@ class MutualInformation(LogRatioModule):
         "Fit": {"mutual information": ["val/mutual_information$"]},
         **LogRatioModule.charts,
     }
-
-    def build(self, schema: Schema) -> None:
-        if not schema.given:
-            raise UserError("Name one of the two groups of columns with --data.given '[a,b]'.")
-        super().build(schema)
+    needs_given = True
 
     def sides(self, batch: Batch) -> tuple[Tensor, Tensor]:
         x, given = batch.x, self.schema.conditions.features

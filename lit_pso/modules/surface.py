@@ -49,6 +49,8 @@ class SurfaceModule(PhasedModule):
     }
     # Whether P^D's density is known, as some instances need.
     knows_down_density: ClassVar[bool] = False
+    # Whether some of the columns are conditions for the others.
+    needs_given: ClassVar[bool] = False
 
     scaling: Any
     pushed: nn.Module
@@ -81,7 +83,11 @@ class SurfaceModule(PhasedModule):
         return 0.0
 
     def require_columns(self, schema: Schema) -> None:
-        """Refuse images, and tables that are too wide."""
+        """Refuse images, tables that are too wide, and conditions that are missing or unwanted."""
+        if self.needs_given and not schema.given:
+            raise UserError("Name the given columns, as in --data.given '[a,b]'.")
+        if schema.given and not self.needs_given:
+            raise UserError("--data.given needs configs/conditional_density.yaml.")
         if not 0 < (d := schema.features) <= MAX_COLUMNS:
             raise UserError(
                 f"A {type(self).__name__} model takes a table of 1 to {MAX_COLUMNS} columns, not "
