@@ -67,8 +67,11 @@ class TableFiles(InMemoryDataModule):
         name = places[0][0].names[places[0][1]]
         if not any(holds_text(*place) for place in places):
             return Column(name)
-        found = (find_categories(*place, self._exclusion(name)) for place in places)
+        text_first = sorted(places, key=lambda place: not holds_text(*place))
+        found = [find_categories(*place, self._exclusion(name)) for place in text_first]
         categories = list(dict.fromkeys(value for values in found for value in values))
+        if lone := [value for value in categories if not all(value in values for values in found)]:
+            log.warning(f"Column {name!r}: {lone[:6]} occur in only one of the files.")
         log.info(f"One-hot encoding the {len(categories)} values of the text column {name!r}.")
         return Column(name, categories)
 

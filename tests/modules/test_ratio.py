@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 
 import lit_pso
+from datamodules import TwoTables
 from lit_pso import UserError, pso
 from lit_pso.data import TensorData, TwoTensors
 from lit_pso.data.splitting import split_together
@@ -73,6 +74,12 @@ def test_files_whose_columns_differ_are_refused(cli_error, files):
     np.save("wide.npy", np.ones((50, 4)))
     assert "wide.npy has 4" in cli_error("fit", *QUICK, *files, "--data.denominator", "wide.npy")
     assert "--data.denominator" in cli_error("fit", *QUICK, *files[:2])
+
+
+def test_a_value_in_only_one_file_is_named(files, caplog):
+    Path("other.csv").write_text(Path("up.csv").read_text().replace(",q", ",Q"))
+    assert TwoTables("up.csv", "other.csv").schema.features == 4
+    assert "['q', 'Q'] occur in only one" in caplog.text
 
 
 def test_a_users_target_is_written_and_imported_only_when_trusted(cli, cli_error, files):
