@@ -43,7 +43,10 @@ def test_the_python_on_a_page_runs(page, tmp_path, monkeypatch):
 
 
 def write_stand_ins(page):
-    """Images, and a table with every column that the page's commands name."""
+    """The page's modules, images, and a table with every column that its commands name."""
+    for block in blocks(page, "python"):
+        if module := re.match(r"# (\w+\.py)", block):
+            Path(module[1]).write_text(block)
     rng = np.random.default_rng(0)
     np.savez("images.npz", X=rng.random((30, 8, 8)), y=np.arange(30) % 2)
     named = ",".join(re.findall(COLUMN_FLAGS, "".join(blocks(page, "sh|bash")))).split(",")
