@@ -5,8 +5,7 @@ from lit_pso.nets.convolutional import ConvolutionalSurface
 from lit_pso.nets.encoder import Encoder, RandomFilters, RandomProjection, Sketch
 from lit_pso.nets.layers import BlockLinear, PeriodicFeatures
 from lit_pso.nets.rkhs import RKHSSurface
-from lit_pso.nets.smooth import SmoothSurface
-from lit_pso.nets.surfaces import BlockDiagonalSurface, DenseSurface, ShallowSurface
+from lit_pso.nets.surfaces import BlockDiagonalSurface, DenseSurface, ShallowSurface, SmoothSurface
 
 __all__ = [
     "BayesianNet",

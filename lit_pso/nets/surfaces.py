@@ -88,6 +88,22 @@ class ShallowSurface(DenseSurface):
         super().__init__(in_features, width, depth, activation, frequencies, amplitude)
 
 
+class SmoothSurface(DenseSurface):
+    """A `DenseSurface` with the defaults that suit score matching.
+
+    Args:
+        in_features: The dimension d of a point.
+        width: Units in each hidden layer.
+        depth: The number of hidden layers.
+        activation: The nonlinearity after each hidden layer.
+    """
+
+    def __init__(
+        self, in_features: int, width: int = 96, depth: int = 3, activation: Activation = "gelu"
+    ) -> None:
+        super().__init__(in_features, width, depth, activation)
+
+
 class BlockDiagonalSurface(_Stack):
     """A dense first layer, then layers of independent blocks, then a dense output.
 

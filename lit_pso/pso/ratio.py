@@ -124,7 +124,8 @@ class TelescopedRatio(nn.Module):
         """Set the factor on the surface that suits the held-out rows, and give their loss."""
         pairs = self._held_out(*val)
         start, heads = map(pairs.pick, (self.start(pairs.x), self._heads(self.surface, pairs.x)))
-        factors = torch.linspace(0, 1.1, 12, dtype=heads.dtype, device=heads.device)
+        # A bridge is judged between its waymarks but used far beyond them, so it is never enlarged.
+        factors = torch.arange(12 if self.bridges == 1 else 11, device=heads.device).to(heads) / 10
         best, loss = _choose(start + factors[:, None] * heads, val)
         self.strength.copy_(factors[best])
         return loss
