@@ -1,10 +1,8 @@
-"""The density configs as a user runs them, against a validated scikit-learn Gaussian mixture.
+"""`density.yaml` as a user runs it on small tables, against a validated Gaussian mixture.
 
-Both see the same dequantised split. Name data sets to run only those; the real ones are found
-through LIT_PSO_DATA.
+Both see the same dequantised split. The time is the whole command's, figures included.
 """
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -15,10 +13,11 @@ import numpy as np
 from sklearn.mixture import GaussianMixture
 
 import lit_pso
+from benchmarks.fitting import DATA
 from lit_pso import checkpoint, spec
 
 ROOT = Path(__file__).parents[1]
-TABLES = Path(os.environ.get("LIT_PSO_DATA", "")) / "tables"
+TABLES = DATA / "tables"
 
 
 def table(name: str, exclude: str = "[]") -> list[str]:
@@ -29,10 +28,6 @@ def table(name: str, exclude: str = "[]") -> list[str]:
 RUNS = {
     "faithful": table("faithful.csv"),
     "red": table("winequality-red.csv", "[quality]"),
-    "white": table("winequality-white.csv", "[quality]"),
-    "magic": table("magic04.data", "[-1]"),
-    "spiral": ["configs/examples/spiral.yaml"],
-    "demo": ["configs/examples/demo.yaml"],
 }
 
 
@@ -76,8 +71,6 @@ def measure(name: str) -> str:
     ours = model.log_prob(test.x)
     added = model.density.tilt(model.scaled(test.x)).mean() - model.density.log_z
     line = f"{name}: {seconds:.0f} s, log-likelihood {ours.mean():.3f}, surface adds {added:.3f}"
-    if test.truth is not None:
-        return f"{line}, LSQR {(ours - test.truth).square().mean():.4f}"
     peer = mixture_log_probs(*(data.split(part).x.numpy() for part in ("train", "val", "test")))
     gain = ours.numpy() - peer
     error = gain.std() / np.sqrt(len(gain))

@@ -78,7 +78,7 @@ class DeepConvGP(ImageGP):
         likelihood: Callable[[int], gp.ClassLikelihood] = SoftmaxLikelihood,
         steps: int = 2800,
         validate_every: int = 700,
-        lr: float = 0.003,
+        lr: float = 0.01,
         natural_lr: float | None = 0.03,
         decay_every: int | None = None,
         test_samples: int = 1,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from numpy.typing import ArrayLike
@@ -100,10 +100,6 @@ class FunctionalBNN(PhasedModule):
         self.input_scaling.fit(train.x)
         self.target_scaling.fit(train.y)
         self.box.copy_(torch.stack(self.input_scaling(train.x).aminmax(dim=0)))
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        checkpoint["state_dict"].setdefault("variance_scale", self.variance_scale)  # Uncalibrated.
 
     @property
     def noise(self) -> Tensor:

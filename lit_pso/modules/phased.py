@@ -73,6 +73,12 @@ class PhasedModule(BaseModule):
         every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         return every > 0 and self.trainer.global_step % every == 0
 
+    def steps_within(self, steps: int, epochs: int) -> int:
+        """So many steps, or fewer if they would make more than so many passes over the rows."""
+        rows = len(self.data.split("train"))
+        together = min(rows, self.data.batch_size * self.trainer.world_size)
+        return min(steps, math.ceil(epochs * rows / together))
+
     def report(self, scalars: Mapping[str, Tensor | float]) -> None:
         """Log training scalars, on this device's batch. Other steps pay nothing for them."""
         if self.reporting:

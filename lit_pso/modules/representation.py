@@ -113,10 +113,9 @@ class Representation(Classifier):
 
     def phases(self) -> list[Phase]:
         rows = len(self.data.split("train"))
-        together = min(rows, self.data.batch_size * self.trainer.world_size)
-        if together < 2:
+        if min(rows, self.data.batch_size * self.trainer.world_size) < 2:
             raise UserError("Information is measured across a batch. Raise --data.batch_size.")
-        steps = min(self.steps, math.ceil(self.epochs * rows / together))
+        steps = self.steps_within(self.steps, self.epochs)
         encoder = Phase(
             "encoder",
             steps,

@@ -174,9 +174,7 @@ class SlicedScoreMatching(ScoreModule):
         return (self.scaling(batch.x) @ self.whitening).to(self.dtype)
 
     def phases(self) -> list[Phase]:
-        rows = len(self.data.split("train"))
-        together = min(rows, self.data.batch_size * self.trainer.world_size)
-        steps = min(self.steps, math.ceil(self.epochs * rows / together))
+        steps = self.steps_within(self.steps, self.epochs)
         return [
             Phase(
                 "surface",

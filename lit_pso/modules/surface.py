@@ -143,9 +143,7 @@ class SurfaceModule(PhasedModule):
         **options: Any,
     ) -> Phase:
         """The phase that descends a loss, keeps a running average, and ends on its best round."""
-        rows = len(self.data.split("train"))
-        together = min(rows, self.data.batch_size * self.trainer.world_size)
-        steps = min(self.steps, math.ceil(self.epochs * rows / together))
+        steps = self.steps_within(self.steps, self.epochs)
         optimizer, averages, weights = self._new_optimizer(), _floats(average), _floats(trained)
         update = get_ema_multi_avg_fn(max(0, 1 - 1 / (_AVERAGED * steps)))
 
