@@ -11,7 +11,7 @@ model:
       init_args:
         lr: 0.004
         weight_decay: 0.05
-    steps: 800
+    steps: 1000
 data:
   class_path: datamodules.TwoImageSets
 trainer:

@@ -18,7 +18,7 @@ from lit_pso.metrics.divergences import DIVERGENCES
 from lit_pso.modules.log_ratio import LogRatioModule
 from lit_pso.phase import Phase
 
-_QUICK_ROWS = 2048  # Of each sample, that set the weights until the last phase sees them all.
+_QUICK_ROWS = 1024  # Of each sample, that set the weights until the last phase sees them all.
 _MOST_UNREACHED = 0.1
 _LEAST_EFFICIENCY = 0.01
 
