@@ -3,15 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
-
-
-def as_tensor(values: Tensor | ArrayLike) -> Tensor:
-    """A tensor from an array, a dataframe or a list, whose floats torch would round to float32."""
-    return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, order="C"))
 
 
 @dataclass

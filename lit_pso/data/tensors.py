@@ -6,7 +6,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from lit_pso.data.batch import Batch, as_tensor
+from lit_pso.data.batch import Batch
 from lit_pso.data.datamodule import InMemoryDataModule, Split
 from lit_pso.data.dequantising import dequantise, with_resolutions
 from lit_pso.data.schema import Column, Schema
@@ -14,6 +14,7 @@ from lit_pso.data.splitting import row_hashes, split_rows
 from lit_pso.data.two_samples import TwoSamples
 from lit_pso.errors import UserError
 from lit_pso.seeding import generator
+from lit_pso.tensors import as_tensor
 
 
 class TensorData(InMemoryDataModule):

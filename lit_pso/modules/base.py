@@ -16,12 +16,12 @@ from torchmetrics import Metric
 
 from lit_pso import checkpoint as checkpoints
 from lit_pso.data import Batch, InMemoryDataModule, Schema
-from lit_pso.data.batch import as_tensor
 from lit_pso.errors import UserError
 from lit_pso.precision import full_precision
 from lit_pso.seeding import reseed
 from lit_pso.spec import Recorded, describe
 from lit_pso.team import Team
+from lit_pso.tensors import as_tensor
 
 _T = TypeVar("_T")
 
@@ -103,6 +103,11 @@ class BaseModule(Recorded, LightningModule, ABC):
             columns = ", ".join(names)
             raise UserError(f"Expected points with the columns {columns}, not {tuple(x.shape)}.")
         return x
+
+    def require_image_shape(self, images: Tensor) -> None:
+        """Refuse a caller's images unless they have the shape of the fit's."""
+        if list(images.shape[1:]) != (shape := self.schema.image_shape):
+            raise UserError(f"Expected images of shape (N, *{shape}), not {tuple(images.shape)}.")
 
     def setup(self, stage: str) -> None:
         if self.is_built or stage != "fit":

@@ -56,9 +56,8 @@ class Classifier(PhasedModule):
 
     def pixels(self, images: Tensor | ArrayLike) -> Tensor:
         """(N, C, H, W) images, as bytes or as floats in [0, 1], as the latter on the device."""
-        images, shape = torch.as_tensor(images, device=self.device), self.schema.image_shape
-        if list(images.shape[1:]) != shape:
-            raise UserError(f"Expected images of shape (N, *{shape}), not {tuple(images.shape)}.")
+        images = torch.as_tensor(images, device=self.device)
+        self.require_image_shape(images)
         return images.to(self.dtype) / (1 if images.is_floating_point() else 255)
 
     def recalibrate(self, held_out: Batch) -> None:

@@ -12,7 +12,6 @@ from torch.optim import Adam, Optimizer
 
 from lit_pso import gp
 from lit_pso.data import Batch, Schema, Standardiser
-from lit_pso.data.batch import as_tensor
 from lit_pso.errors import UserError, require_positive
 from lit_pso.gp import KMeansPlacement
 from lit_pso.gp.blocks import Covariance, covariance_kinds
@@ -21,6 +20,7 @@ from lit_pso.gp.natural import natural_and_adam
 from lit_pso.modules.phased import PhasedModule
 from lit_pso.modules.sums import ShardedSums
 from lit_pso.phase import Phase
+from lit_pso.tensors import as_tensor
 
 Rows = tuple[Tensor, Tensor]
 

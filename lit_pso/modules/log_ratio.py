@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from lit_pso import pso
 from lit_pso.data import Batch, Schema
-from lit_pso.data.batch import as_tensor
 from lit_pso.data.scaling import PixelScaling, Warp
 from lit_pso.errors import UserError, require_positive
 from lit_pso.modules.optimizer import AdamW
@@ -19,6 +18,7 @@ from lit_pso.nets import ShallowSurface
 from lit_pso.phase import Phase
 from lit_pso.pso import Logistic
 from lit_pso.seeding import seeded
+from lit_pso.tensors import as_tensor
 
 _BRIDGES = 8
 
@@ -78,11 +78,12 @@ class LogRatioModule(SurfaceModule):
 
     def log_ratio(self, x: Tensor | ArrayLike) -> Tensor:
         """The (N,) log-ratios at N points in the data's units, differentiable in `x`."""
-        x, shape = as_tensor(x), self.schema.image_shape
-        if shape and list(x.shape[1:]) != shape:
-            raise UserError(f"Expected images of shape (N, *{shape}), not {tuple(x.shape)}.")
-        x = x if shape else torch.atleast_2d(self.rows(x, self.schema.feature_names))
-        return self.ratio(self.scaled(x))
+        points = as_tensor(x)
+        if self.schema.image_shape:
+            self.require_image_shape(points)
+        else:
+            points = torch.atleast_2d(self.rows(points, self.schema.feature_names))
+        return self.ratio(self.scaled(points))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.log_ratio(x)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from lit_pso.nets.layers import zero_output
 from lit_pso.pso.down import DownDensity
+from lit_pso.tensors import thinned
 
 _CHUNK = 8192
 _POOL = 2**18  # Candidates that are resampled at once.
@@ -48,7 +49,7 @@ class Tilt(nn.Module):
         low, high = train.aminmax(dim=0)
         self.low.copy_(low - 0.1 * (high - low))
         self.high.copy_(high + 0.1 * (high - low))
-        self.ceiling.copy_(self._heights(train[:: math.ceil(len(train) / _CHUNK)]).max() + 1)
+        self.ceiling.copy_(self._heights(thinned(train, _CHUNK)).max() + 1)
 
     @torch.no_grad()
     def temper(self, val: Tensor, down: Tensor) -> None:

@@ -12,6 +12,7 @@ from lit_pso.phase import Phase
 from lit_pso.precision import without_autocast
 from lit_pso.pso.down import DownDensity
 from lit_pso.pso.stacking import stacking_weights
+from lit_pso.tensors import thinned
 
 _CHUNK = 2**19  # Elements of the (rows, components, d) tensor that exist at once on a CPU.
 _WORK = 2e9  # A cap on rows x components x d (d + 16), which EM's iteration costs.
@@ -117,7 +118,7 @@ class GaussianMixture(DownDensity):
 
     def phases(self, train: Tensor, val: Tensor) -> list[Phase]:
         d = self.features
-        train, val = (x[:: math.ceil(len(x) / _MAX_ROWS)] for x in (train, val))
+        train, val = thinned(train, _MAX_ROWS), thinned(val, _MAX_ROWS)
         largest = self.max_components or min(256, max(12, _WORTHWHILE / (len(train) * d**3)))
         most = min(largest, len(train) / (d + 1), _WORK / (len(train) * d * (d + 16)))
         ladder = {int(base * 2**power) for base in (1, 1.5) for power in range(16)}

@@ -9,6 +9,7 @@ from torch.nn.functional import softplus
 
 from lit_pso.nets.layers import zero_output
 from lit_pso.pso.gaussian_start import GaussianStart
+from lit_pso.tensors import thinned
 
 _CHUNK = 2**18  # Input numbers that go through the surface at once.
 _FIT_ROWS = 200_000
@@ -87,7 +88,7 @@ class TelescopedRatio(nn.Module):
         low, high = pooled.aminmax(dim=0)
         self.box.copy_(torch.stack([low - 0.1 * (high - low), high + 0.1 * (high - low)]))
         self.centres.copy_(torch.stack([up.mean(0), down.mean(0)]))
-        some = _thinned(pooled, 10_000).sort(0).values
+        some = thinned(pooled, 10_000).sort(0).values
         self.continuous.copy_((some.diff(dim=0) != 0).sum(0) >= _FEW_VALUES)
 
     @torch.no_grad()
@@ -96,12 +97,12 @@ class TelescopedRatio(nn.Module):
         with self.bridges.device:
             quadratic = GaussianStart(self.features, 1)
         quadratic.coefficients.copy_(self._candidates(train, 1)[-1])
-        known = [_thinned(side, min(2000, *map(len, train))) for side in train]
+        known = [thinned(side, min(2000, *map(len, train))) for side in train]
 
         def nearer_up(x: Tensor) -> Tensor:
             return torch.cdist(x, known[1]).amin(1) - torch.cdist(x, known[0]).amin(1)
 
-        up, down = (_thinned(side, 2000) for side in val)
+        up, down = (thinned(side, 2000) for side in val)
         errors = [
             ((judge(up) <= 0).float().mean() + (judge(down) >= 0).float().mean()) / 2
             for judge in (nearer_up, lambda x: quadratic(x, 1))
@@ -148,7 +149,7 @@ class TelescopedRatio(nn.Module):
         return heads[:, : int(self.bridges)].to(x.dtype)
 
     def _candidates(self, train: tuple[Tensor, Tensor], bridges: int) -> list[Tensor]:
-        up, down = (_thinned(side, _FIT_ROWS) for side in train)
+        up, down = (thinned(side, _FIT_ROWS) for side in train)
         return GaussianStart.candidates(up, down, self.continuous, bridges)
 
     def _held_out(self, up: Tensor, down: Tensor) -> Pairs:
@@ -160,10 +161,6 @@ class TelescopedRatio(nn.Module):
 
 def _chunks(x: Tensor) -> tuple[Tensor, ...]:
     return x.split(max(1, _CHUNK // max(32, x.shape[1:].numel())))
-
-
-def _thinned(rows: Tensor, most: int) -> Tensor:
-    return rows[:: math.ceil(len(rows) / most)]
 
 
 def _choose(heights: Tensor, val: tuple[Tensor, Tensor]) -> tuple[int, float]:

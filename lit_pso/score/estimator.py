@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
@@ -13,6 +12,7 @@ from lit_pso.errors import UserError, require_positive
 from lit_pso.score import geometry, tuning
 from lit_pso.score.gram import CurlFreeGram, Gram, dot
 from lit_pso.score.kernels import Kernel
+from lit_pso.tensors import as_tensor
 
 _WIDTHS = (4.0, 2.0, 1.0, 0.5, 0.25, 0.125, 0.0625)
 _BLOCK = 1024  # Queries are answered this many at a time.
@@ -229,7 +229,7 @@ class ScoreEstimator(nn.Module, ABC):
 
 
 def _floats(values: Tensor | ArrayLike) -> Tensor:
-    x = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, order="C"))
+    x = as_tensor(values)
     return x if x.is_floating_point() else x.double()
 
 
