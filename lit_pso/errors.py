@@ -2,6 +2,11 @@
 
 __all__ = ["UserError"]
 
+LOST_PEER = (
+    "Another process of this run has ended, so this one stops too. To resume a fit, pass its "
+    "checkpoints/last.ckpt as --ckpt_path."
+)
+
 
 class UserError(ValueError):
     """A problem that the user can mend. Its message names the cause and the remedy."""

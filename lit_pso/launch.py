@@ -1,6 +1,7 @@
 """Fitting a Trainer to whatever started its processes: Lightning itself, torchrun or SLURM."""
 
 import os
+import sys
 import threading
 import time
 from typing import Any
@@ -8,7 +9,11 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 
-_PARENT = "LIT_PSO_PARENT_PID"
+from lit_pso.errors import LOST_PEER
+
+# Set by the process that starts the other ranks. Whatever else it starts inherits this too, so the
+# value names the launch, by its port, as well as the process.
+_PARENT = "LIT_PSO_PARENT"
 
 
 def with_launchers_devices(options: dict[str, Any]) -> dict[str, Any]:
@@ -25,9 +30,11 @@ def join_launch(trainer: Trainer) -> None:
         return
     environment.validate_settings(trainer.num_devices, trainer.num_nodes)
     if not environment.creates_processes_externally and os.name == "posix":
-        os.environ[_PARENT] = str(os.getpid())
-    elif environment.local_rank() and (parent := os.environ.pop(_PARENT, None)):
-        threading.Thread(target=_end_with, args=(int(parent),), daemon=True).start()
+        os.environ[_PARENT] = f"{environment.main_port}:{os.getpid()}"
+    elif environment.local_rank():
+        port, _, parent = os.environ.pop(_PARENT, "").partition(":")
+        if port == str(environment.main_port):
+            threading.Thread(target=_end_with, args=(int(parent),), daemon=True).start()
 
 
 def _end_with(parent: int) -> None:
@@ -37,4 +44,7 @@ def _end_with(parent: int) -> None:
     """
     while os.getppid() == parent:
         time.sleep(1)
-    os._exit(1)
+    try:
+        print(f"error: {LOST_PEER}", file=sys.stderr, flush=True)
+    finally:  # The parent may have taken the other end of the stream with it.
+        os._exit(1)

@@ -49,9 +49,9 @@ def command(*args):
     main([str(arg) for arg in args])
 
 
-def start_pair(folder, function, *args):
+def start_pair(folder, function, *args, env=None):
     """Two ranks of one node, as a launcher would start them."""
-    meeting = meeting_place()
+    meeting = (env or {}) | meeting_place()
     return [
         Process(folder / f"rank{rank}.log", function, *args, env=meeting | {"LOCAL_RANK": rank})
         for rank in "01"

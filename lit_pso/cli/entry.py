@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from lit_pso.errors import UserError
+from lit_pso.errors import LOST_PEER, UserError
 
 _COMMANDS = {
     "fit": "train a model, or resume a run",
@@ -18,7 +18,7 @@ _COMMANDS = {
     "predict": "write a checkpoint's predictions for a file",
     "sample": "write draws from a checkpoint",
 }
-_LOST_PEER = re.compile("gloo.*(by peer|Broken pipe)")  # gloo has no exception class for this.
+_BROKEN_LINK = re.compile("gloo.*(by peer|Broken pipe)")  # gloo has no exception class for this.
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -53,13 +53,9 @@ def main(args: Sequence[str] | None = None) -> None:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None
     except RuntimeError as error:
-        if not _LOST_PEER.search(str(error)):
+        if not _BROKEN_LINK.search(str(error)):
             raise
-        print(
-            "error: Another process of this run has ended, so this one stops too. To resume a fit, "
-            "pass its checkpoints/last.ckpt as --ckpt_path.",
-            file=sys.stderr,
-        )
+        print(f"error: {LOST_PEER}", file=sys.stderr)
         raise SystemExit(1) from None
 
 

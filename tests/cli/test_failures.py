@@ -7,14 +7,15 @@ import resource
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 
 import lit_pso
 from lit_pso.modules import Density
-from lit_pso.training import new_run_folder
-from tests.processes import TWO_DEVICES, Process, command, meeting_place, start_pair, wait_until
+from lit_pso.training import make_trainer, new_run_folder
+from tests.processes import TWO_DEVICES, Process, command, start_pair, wait_until
 
 LAST = "density/version_0/checkpoints/last.ckpt"
 ENDLESS = ["--model.down", "Gaussian", "--model.steps", 10**8, "--model.epochs", 10**8]
@@ -70,9 +71,25 @@ def test_a_killed_rank_ends_the_job(fit_args, tmp_path, victim):
     assert "Another process of this run has ended" in ranks[1 - victim].finish(status=1)
 
 
-def test_a_rank_does_not_wait_for_a_parent_that_was_killed(fit_args, tmp_path):
-    orphan = meeting_place() | {"LOCAL_RANK": "1", "LIT_PSO_PARENT_PID": "-1"}
-    Process(tmp_path / "log", command, *fit_args(tmp_path, *TWO_DEVICES), env=orphan).finish(1)
+@pytest.fixture
+def inherited():
+    """The variables that a child would get, once this process has made a Trainer for two ranks."""
+    with mock.patch.dict(os.environ):
+        launch = make_trainer(accelerator="cpu", devices=2).strategy.cluster_environment
+        return os.environ | {"MASTER_PORT": str(launch.main_port)}
+
+
+def test_a_rank_that_has_lost_its_parent_says_so_and_ends(fit_args, tmp_path, inherited):
+    args, orphan = fit_args(tmp_path, *TWO_DEVICES), inherited | {"LOCAL_RANK": "1"}
+    output = Process(tmp_path / "log", command, *args, env=orphan).finish(status=1)
+    assert "Another process of this run has ended" in output
+
+
+def test_an_earlier_trainer_does_not_end_the_ranks_of_another_launch(fit_args, tmp_path, inherited):
+    args = fit_args(tmp_path, *ENDLESS, *TWO_DEVICES, "--trainer.max_steps", 2)
+    first, second = start_pair(tmp_path, command, *args, env=inherited)
+    second.finish()
+    assert "Stopped after 2 steps" in first.finish()
 
 
 def test_twenty_kills_at_random_moments_lose_nothing(cli, fit_args, tmp_path, exactly):

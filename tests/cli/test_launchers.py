@@ -55,18 +55,25 @@ def test_two_devices_make_one_run_and_one_report(by_lightning):
 def test_torchrun_spans_two_nodes_that_share_no_folder(by_lightning, fit_args, tmp_path):
     address, port = meeting_place().values()
     torchrun = ["-m", "torch.distributed.run", "--master-addr", address, "--master-port", port]
+    logs, roots = tmp_path / "logs", tmp_path / "roots"
     nodes = [
         start_python(
             *(*torchrun, "--nnodes", 2, "--node-rank", node, "--nproc-per-node", 1),
-            *(TRAIN, *fit_args(tmp_path / f"node{node}", *ON_CPU)),
+            *("--redirects", 3, "--log-dir", logs / str(node)),
+            *(TRAIN, *fit_args(roots / f"node{node}", *ON_CPU)),
         )
         for node in (0, 1)
     ]
-    assert [finish(node).count("Finished") for node in nodes] == [1, 0]
-    assert [path.name for path in tmp_path.iterdir()] == ["node0"]
-    torch.testing.assert_close(
-        weights(tmp_path / "node0"), weights(by_lightning[0]), atol=0, rtol=0
-    )
+    for node, agent in enumerate(nodes):
+        # Only the rank's output is ours. Torchrun's agents race as they end, and one may complain.
+        complaints = agent.communicate(timeout=2 * PATIENCE)[0]
+        stdout, stderr = (
+            next((logs / str(node)).rglob(name)).read_text() for name in ("stdout.*", "stderr.*")
+        )
+        assert agent.returncode == 0, complaints + stderr
+        assert clean(stdout + stderr, 0).count("Finished") == (node == 0)
+    assert [path.name for path in roots.iterdir()] == ["node0"]
+    torch.testing.assert_close(weights(roots / "node0"), weights(by_lightning[0]), atol=0, rtol=0)
 
 
 def test_slurms_variables_place_two_nodes(by_lightning, fit_args, tmp_path):
