@@ -7,11 +7,12 @@ from typing import Any
 import matplotlib
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from lit_pso.data import Batch, Column, InMemoryDataModule, Schema
 from lit_pso.data.datamodule import Split
+from lit_pso.data.images import as_shown
 from lit_pso.errors import UserError, require_positive
 from lit_pso.seeding import generator
 
@@ -44,7 +45,8 @@ class ImageFunction(InMemoryDataModule):
     ) -> None:
         super().__init__(**kwargs)
         require_positive(rows=rows, held_out_rows=held_out_rows)
-        self.path = Path(path or Path(matplotlib.get_data_path(), "sample_data/grace_hopper.jpg"))
+        portrait = Path(matplotlib.get_data_path(), "sample_data/grace_hopper.jpg")
+        self.path = self.locate("path", path) if path else portrait
         self.rows, self.held_out_rows = rows, held_out_rows
 
     @cached_property
@@ -52,11 +54,7 @@ class ImageFunction(InMemoryDataModule):
         """The whole image, with shape (height, width) and its bottom row first."""
         try:
             with Image.open(self.path) as file:
-                image = ImageOps.exif_transpose(file)
-                if image.has_transparency_data:
-                    paper = Image.new("RGBA", image.size, "white")
-                    image = Image.alpha_composite(paper, image.convert("RGBA"))
-                values = torch.from_numpy(np.array(image.convert("F"), dtype=np.float64)).flip(0)
+                values = torch.from_numpy(np.array(as_shown(file).convert("F"), np.float64)).flip(0)
         except (OSError, ValueError, Image.DecompressionBombError) as error:
             raise UserError(
                 f"Cannot read {self.path} as an image: {error}. Set --data.path to a PNG or JPEG."

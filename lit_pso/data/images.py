@@ -57,6 +57,14 @@ def read_image_input(path: Path, shape: Sequence[int], keep: Sequence[str | int]
     return Piece(Batch(pixels, row=torch.arange(len(pixels))), copied)
 
 
+def as_shown(image: Image.Image) -> Image.Image:
+    """An image as a viewer shows it: upright, and white where it is transparent."""
+    image = ImageOps.exif_transpose(image)
+    if not image.has_transparency_data:
+        return image
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+
+
 def _check_size(source: Path, *sides: int) -> None:
     if max(sides) > MAX_SIDE:
         raise UserError(f"{source} has a side of {max(sides)} pixels, and the limit is {MAX_SIDE}.")
@@ -116,8 +124,6 @@ def _pixels(file: Path) -> np.ndarray:
             _check_size(file, *image.size)
             if image.mode.startswith(("I", "F")):
                 raise UserError(f"{file} has more than 8 bits a channel. Save it with 8.")
-            upright = ImageOps.exif_transpose(image).convert("RGBA")
-            on_white = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright)
-            return np.asarray(on_white.convert("RGB"))
+            return np.asarray(as_shown(image).convert("RGB"))
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise UserError(f"Cannot read the image {file}: {error}") from error

@@ -5,15 +5,18 @@ from collections.abc import Callable, Iterable
 from typing import ClassVar
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
-from torchmetrics import MeanSquaredError, Metric
+from torchmetrics import Metric
 
 from lit_pso.data import Batch, Schema, Standardiser
 from lit_pso.errors import UserError, require_positive
+from lit_pso.metrics import RMSE
 from lit_pso.modules.phased import PhasedModule
 from lit_pso.nets import DenseSurface
 from lit_pso.ntk import KernelProbe
 from lit_pso.phase import Phase
+from lit_pso.tensors import even_steps
 
 _ROUNDS = 20
 
@@ -69,8 +72,9 @@ class Regression(PhasedModule):
         self.input_scaling.fit(train.x)
         self.target_scaling.fit(train.y)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor | ArrayLike) -> Tensor:
         """The (N,) predictions for (N, d) points, in the data's units and in float64."""
+        x = torch.atleast_2d(self.rows(x, self.schema.feature_names))
         heights = self.surface(self.input_scaling(x).to(self.dtype))
         return self.target_scaling.inverse(heights.flatten())
 
@@ -95,17 +99,16 @@ class Regression(PhasedModule):
         ]
 
     def make_metrics(self) -> dict[str, Metric]:
-        return {"rmse": MeanSquaredError(squared=False).set_dtype(torch.float64)}
+        return {"rmse": RMSE()}
 
     def evaluate(self, batch: Batch, metrics: dict[str, Metric]) -> None:
         assert batch.y is not None
-        metrics["rmse"].update(self(batch.x), batch.y.flatten())
+        metrics["rmse"].update(self(batch.x) - batch.y.flatten())
 
     def kernel_probe(self, count: int) -> KernelProbe:
         """Training rows from all over the split, with their standardised targets."""
         train = self.data.split("train")
-        count = min(count, len(train))
-        rows = torch.arange(count, device=train.x.device) * len(train) // count
+        rows = even_steps(len(train), count, train.x.device)
         x, y = self.training_input(train[rows].to(self.device))
         names, to_units = self.schema.feature_names, self.input_scaling.inverse
         return KernelProbe(self.surface, x, y, names=names, to_units=to_units)

@@ -1,3 +1,4 @@
+import contextlib
 from functools import partial
 from pathlib import Path
 
@@ -74,9 +75,11 @@ def test_a_bad_image_is_named(write, message, tmp_path):
 
 def test_the_experiments_config_fits_an_image_and_predicts_in_its_units(cli, tmp_path):
     Image.fromarray(RAMP).save(tmp_path / "ramp.png")
-    flags = ["--data.path", tmp_path / "ramp.png", "--model.steps", 200, "--model.surface.depth", 2]
-    cli("fit", "--config", CONFIG, *flags, "--trainer.default_root_dir", tmp_path)
-    run = tmp_path / "alignment/version_0"
+    flags = ["--data.path", "ramp.png", "--model.steps", 200, "--model.surface.depth", 2]
+    with contextlib.chdir(tmp_path):
+        cli("fit", "--config", CONFIG, *flags)
+    run = tmp_path / "runs/alignment/version_0"
+    cli("test", "--ckpt_path", run / "checkpoints/best.ckpt")  # It finds the image from anywhere.
     first, last = (dict(np.load(path)) for path in sorted(run.glob("kernel/*.npz")))
     assert np.square(last["residual"]).mean() < 0.01 * np.square(first["residual"]).mean()
     assert last["grid"][[0, -1]] == pytest.approx(np.array([[0, 0], [9, 19]]), abs=1e-4)
@@ -87,7 +90,9 @@ def test_the_experiments_config_fits_an_image_and_predicts_in_its_units(cli, tmp
     cli("predict", "--ckpt_path", run / "checkpoints/best.ckpt", *files)
     assert pd.read_csv(tmp_path / "out.csv")["mean"].tolist() == pytest.approx([52, 157], abs=4)
     loaded = lit_pso.load(run / "checkpoints/best.ckpt")
-    assert loaded(torch.tensor([[2.0, 5.0]])).item() == pytest.approx(52, abs=4)
+    assert loaded([[2.0, 5.0]]).item() == pytest.approx(52, abs=4)
+    with pytest.raises(UserError, match="columns x, y"):
+        loaded([[2.0]])
 
 
 @pytest.mark.filterwarnings("ignore:No logger takes figures")
