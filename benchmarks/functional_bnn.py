@@ -15,6 +15,7 @@ from benchmarks.processes import ROOT
 from datamodules import Periodic
 from lit_pso.data import Batch
 from lit_pso.modules import FunctionalBNN
+from lit_pso.plots.colours import ORANGE
 from lit_pso.plots.functions import draw_functions
 from lit_pso.priors import GPPrior
 
@@ -59,7 +60,7 @@ if __name__ == "__main__":
         draw_functions(panel, GRID, model.sample_posterior(GRID[:, None]), rows)
         for sign, label in ((1, "95% of the exact GP"), (-1, None)):
             edge = exact.mean + sign * 1.96 * exact.stddev
-            panel.plot(GRID, edge, "--", color="#d95f02", linewidth=1, label=label)
+            panel.plot(GRID, edge, "--", color=ORANGE, linewidth=1, label=label)
         panel.set_title(name)
     legend = figure.axes[0].get_legend_handles_labels()
     figure.legend(*legend, loc="outside lower center", ncols=4, frameon=False)

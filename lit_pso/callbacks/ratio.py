@@ -20,7 +20,7 @@ class RatioFigures(Figures):
         up, down = (side[:_ROWS] for side in module.sides(module.data.split("val")))
         at_up, at_down = (module.log_ratio(side).float().cpu() for side in (up, down))
         if isinstance(module, MutualInformation):
-            yield "ratio/log_ratios", log_ratios_figure(at_up, at_down, ("joint", "deranged"))
+            yield "ratio/log_ratios", log_ratios_figure(at_up, at_down, ("joint", "independent"))
             return
         yield "ratio/log_ratios", log_ratios_figure(at_up, at_down, ("numerator", "denominator"))
         if module.schema.image_shape:

@@ -7,7 +7,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from torch import Tensor
 
-UP_COLOUR, DOWN_COLOUR, _DATA = "#d95f02", "#1f78b4", "0.8"
+from lit_pso.plots.colours import BLUE, ORANGE
+
+UP_COLOUR, DOWN_COLOUR, _DATA = ORANGE, BLUE, "0.8"
 _MAX_PANELS = 16
 
 

@@ -4,7 +4,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-_MODEL = "#1f78b4"
+from lit_pso.plots.colours import BLUE
+
+_MODEL = BLUE
 _CURVES = 8
 
 

@@ -9,7 +9,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.distributions import Normal
 
-_WHOLE, _PARALLEL, _ORTHOGONAL = "#333333", "#1f78b4", "#d95f02"
+from lit_pso.plots.colours import BLUE, ORANGE
+
+_WHOLE, _PARALLEL, _ORTHOGONAL = "#333333", BLUE, ORANGE
 
 
 def draw_posterior(

@@ -7,7 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-_ARROWS, _DATA = "#1f78b4", "#d95f02"
+from lit_pso.plots.colours import BLUE, ORANGE
+
+_ARROWS, _DATA = BLUE, ORANGE
 _STYLE: dict[str, Any] = {"angles": "xy", "scale_units": "xy", "scale": 22, "width": 0.003}
 
 
