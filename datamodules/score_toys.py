@@ -1,39 +1,17 @@
 """Smooth toy densities, whose true score is the gradient of their `log_prob`."""
 
 import math
-from abc import abstractmethod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from datamodules.toys import ToyDensity
+from datamodules.toys import RoundGaussians, ToyDensity
 from lit_pso.errors import require_positive
-from lit_pso.score.gram import square_distances
 from lit_pso.seeding import generator
 
 
-class _RoundMixture(ToyDensity):
-    """An equal mixture of round Gaussians of one width."""
-
-    std: float
-
-    @abstractmethod
-    def means(self) -> Tensor:
-        """The (components, features) centres, in float64."""
-
-    def sample(self, count: int, noise: torch.Generator) -> Tensor:
-        means = self.means()
-        chosen = torch.randint(len(means), (count,), generator=noise)
-        return torch.normal(means[chosen], self.std, generator=noise)
-
-    def log_prob(self, x: Tensor) -> Tensor:
-        each = -square_distances(x, self.means().to(x)) / (2 * self.std**2)
-        volume = self.features / 2 * math.log(2 * math.pi * self.std**2)
-        return each.logsumexp(1) - math.log(each.shape[1]) - volume
-
-
-class Grid(_RoundMixture):
+class Grid(RoundGaussians):
     """d unit Gaussians at random vertices of the unit cube (Sutherland et al., 2018).
 
     Args:
@@ -41,27 +19,25 @@ class Grid(_RoundMixture):
     """
 
     frozen = ToyDensity.frozen | {"features"}
-    std = 1.0
 
     def __init__(self, features: int = 8, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         require_positive(features=features)
         self.features = features
 
-    def means(self) -> Tensor:
+    def components(self) -> tuple[Tensor, Tensor]:
         shape, noise = (self.features, self.features), generator(self.seed, "vertices")
-        return torch.randint(2, shape, generator=noise, device="cpu").double()
+        means = torch.randint(2, shape, generator=noise, device="cpu").double()
+        return means, means.new_ones(len(means))
 
 
-class OneArmSpiral(_RoundMixture):
+class OneArmSpiral(RoundGaussians):
     """(2 t cos t - 2, 2 t sin t) plus noise of standard deviation 1 / e, for t in (3, 15)."""
 
-    features = 2
-    std = 1 / math.e
-
-    def means(self) -> Tensor:
+    def components(self) -> tuple[Tensor, Tensor]:
         t = torch.linspace(3, 15, 1500, dtype=torch.float64, device="cpu")
-        return torch.stack([2 * t * t.cos() - 2, 2 * t * t.sin()], 1)
+        means = torch.stack([2 * t * t.cos() - 2, 2 * t * t.sin()], 1)
+        return means, torch.full_like(t, 1 / math.e)
 
 
 class Banana(ToyDensity):

@@ -10,6 +10,7 @@ from torch import Tensor
 from lit_pso.data import Batch, InMemoryDataModule, Schema
 from lit_pso.data.datamodule import Split
 from lit_pso.errors import require_positive
+from lit_pso.score.gram import square_distances
 from lit_pso.seeding import generator
 
 
@@ -45,27 +46,29 @@ class ToyDensity(InMemoryDataModule):
         return Batch(x, truth=torch.cat([self.log_prob(rows) for rows in x.split(1024)]))
 
 
-class _RoundGaussians(ToyDensity):
-    """An equal mixture of round Gaussians in the plane."""
+class RoundGaussians(ToyDensity):
+    """An equal mixture of round Gaussians, in the plane unless a subclass sets `features`."""
 
     features = 2
 
     @abstractmethod
     def components(self) -> tuple[Tensor, Tensor]:
-        """Their (K, 2) means and (K,) standard deviations."""
+        """Their (K, features) means and (K,) standard deviations."""
 
     def sample(self, count: int, noise: torch.Generator) -> Tensor:
         means, stds = self.components()
         chosen = torch.randint(len(means), (count,), generator=noise)
-        return torch.normal(means[chosen], stds[chosen, None].expand(-1, 2), generator=noise)
+        spreads = stds[chosen, None].expand(-1, self.features)
+        return torch.normal(means[chosen], spreads, generator=noise)
 
     def log_prob(self, x: Tensor) -> Tensor:
         means, stds = (part.to(x) for part in self.components())
-        each = -(torch.cdist(x, means) / stds).square() / 2 - (2 * math.pi * stds**2).log()
+        volumes = self.features / 2 * (2 * math.pi * stds**2).log()
+        each = -square_distances(x, means) / (2 * stds**2) - volumes
         return each.logsumexp(1) - math.log(len(means))
 
 
-class Spiral(_RoundGaussians):
+class Spiral(RoundGaussians):
     """Two interleaved arms in the plane, each of 300 round Gaussians that widen outwards.
 
     Example:
@@ -79,7 +82,7 @@ class Spiral(_RoundGaussians):
         return torch.cat([arm, -arm]), (0.04 + 0.08 * t).repeat(2)
 
 
-class Ring(_RoundGaussians):
+class Ring(RoundGaussians):
     """Eight Gaussians of standard deviation 0.1, evenly spaced on a circle of radius 2."""
 
     def components(self) -> tuple[Tensor, Tensor]:

@@ -21,6 +21,7 @@ from lit_pso.ntk import KernelProbe
 from lit_pso.ntk.jacobian import affordable_rows
 from lit_pso.ntk.outputs import Output
 from lit_pso.ntk.snapshot import Snapshot, take_snapshot
+from lit_pso.tensors import even_steps
 
 __all__ = ["KernelAlignment"]
 
@@ -163,7 +164,7 @@ class KernelAlignment(Callback):
         target = None if probe.target is None else probe.target.to(module.device)
         if self.inputs is not None and self.points is None and len(x) > _FEWEST_INPUTS:
             count = max(_FEWEST_INPUTS, affordable_rows(probe.net, x, self.output))
-            rows = torch.arange(count, device=x.device) * len(x) // count
+            rows = even_steps(len(x), count, x.device)
             x, target = x[rows], None if target is None else target[rows]
         return replace(probe, inputs=x, target=target)
 

@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from torchmetrics import Metric
 
 from lit_pso.data import Batch, Schema, Standardiser
+from lit_pso.data.scaling import PixelScaling
 from lit_pso.errors import UserError, require_positive
 from lit_pso.metrics import RowMean
 from lit_pso.modules.classifier import Classifier
@@ -105,10 +106,10 @@ class Representation(Classifier):
         return {**self.encoder(x), "sketch": self.sketch(x)}
 
     def log_probs(self, x: Tensor | ArrayLike) -> Tensor:
-        return self.probes["code"](self.features(x)["code"]).double().log_softmax(1)
+        return self.probes["code"](self._code(x)).double().log_softmax(1)
 
     def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
-        codes = self.features(x)["code"].double()
+        codes = self._code(x).double()
         return super().predict(x) | {f"code_{i}": column for i, column in enumerate(codes.T)}
 
     def phases(self) -> list[Phase]:
@@ -149,7 +150,10 @@ class Representation(Classifier):
         self._frozen = {}
 
     def _centred(self, images: Tensor | ArrayLike) -> Tensor:
-        return 4 * self.pixels(images) - 2
+        return PixelScaling().forward(self.pixels(images))
+
+    def _code(self, images: Tensor | ArrayLike) -> Tensor:
+        return self.encoder(self._centred(images))["code"]
 
     def _encoder_loss(self, batch: Batch, index: int) -> Tensor:
         seen = x = self._centred(batch.x)

@@ -12,7 +12,7 @@ from lit_pso.phase import Phase
 from lit_pso.precision import without_autocast
 from lit_pso.pso.down import DownDensity
 from lit_pso.pso.stacking import stacking_weights
-from lit_pso.tensors import thinned
+from lit_pso.tensors import resize_buffers, thinned
 
 _CHUNK = 2**19  # Elements of the (rows, components, d) tensor that exist at once on a CPU.
 _WORK = 2e9  # A cap on rows x components x d (d + 16), which EM's iteration costs.
@@ -103,6 +103,7 @@ class GaussianMixture(DownDensity):
         self.register_buffer("log_weight", torch.zeros(1))
         self.register_buffer("mean", torch.zeros(1, features))
         self.register_buffer("whitening", torch.eye(features)[None])
+        self.register_load_state_dict_pre_hook(resize_buffers)
 
     def log_prob(self, x: Tensor) -> Tensor:
         return _Components(self.log_weight, self.mean, self.whitening).log_prob(x)
@@ -158,8 +159,3 @@ class GaussianMixture(DownDensity):
             state=state,
         )
         return [phase]
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        for name, buffer in self.named_buffers():  # The fit decides how many components there are.
-            setattr(self, name, buffer.new_empty(state_dict.get(prefix + name, buffer).shape))
-        super()._load_from_state_dict(state_dict, prefix, *args)

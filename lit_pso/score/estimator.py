@@ -12,7 +12,7 @@ from lit_pso.errors import UserError, require_positive
 from lit_pso.score import geometry, tuning
 from lit_pso.score.gram import CurlFreeGram, Gram, dot
 from lit_pso.score.kernels import Kernel
-from lit_pso.tensors import as_tensor
+from lit_pso.tensors import as_tensor, resize_buffers
 
 _WIDTHS = (4.0, 2.0, 1.0, 0.5, 0.25, 0.125, 0.0625)
 _BLOCK = 1024  # Queries are answered this many at a time.
@@ -68,6 +68,7 @@ class ScoreEstimator(nn.Module, ABC):
         self.width, self.regulariser, self.gaussian = width, regulariser, gaussian
         self.kernel, self.whiten, self.max_samples = kernel, whiten, max_samples
         self._keep("mean", "basis", "precision", "centres", "coefficients", "zeta_weight", "chosen")
+        self.register_load_state_dict_pre_hook(resize_buffers)
 
     @abstractmethod
     def _regularisers(self, samples: int, features: int) -> Sequence[float]:
@@ -221,11 +222,6 @@ class ScoreEstimator(nn.Module, ABC):
     def _keep(self, *names: str) -> None:
         for name in names:
             self.register_buffer(name, torch.empty(0, dtype=torch.float64))
-
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        for name, buffer in self.named_buffers():  # The fit decides their shapes.
-            setattr(self, name, buffer.new_empty(state.get(prefix + name, buffer).shape))
-        super()._load_from_state_dict(state, prefix, *args)
 
 
 def _floats(values: Tensor | ArrayLike) -> Tensor:

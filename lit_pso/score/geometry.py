@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lit_pso.score.gram import square_distances
 from lit_pso.seeding import generator
+from lit_pso.tensors import even_steps
 
 _LEAST_SHRINKAGE = 1e-6  # Keeps the whitening of collinear columns finite.
 _DISTANCE_ROWS = 1024
@@ -44,7 +45,7 @@ def median_distance(x: Tensor) -> Tensor:
 def spread(x: Tensor, count: int) -> Tensor:
     """Return at most `count` rows, at even steps."""
     rows = x.shape[-2]
-    return x if rows <= count else x[..., torch.arange(count, device=x.device) * rows // count, :]
+    return x if rows <= count else x[..., even_steps(rows, count, x.device), :]
 
 
 def shuffled(x: Tensor) -> Tensor:
