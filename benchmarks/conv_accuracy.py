@@ -24,7 +24,8 @@ _TWO_BY_TWO = f"{_SMALL} --model.grid 2 --model.position_lengthscale 0.35"
 _LEARNT = (
     f"{RECIPES['deep_conv_gp']} {_QUICK} --model.patch_sizes [5] --model.strides [2] "
     "--model.channels [] --model.inducing [[256]] --model.lengthscales [0.6] "
-    "--model.outputscales [200] --model.position_lengthscale null --model.steps 600"
+    "--model.outputscales [200] --model.position_lengthscale null --model.steps 600 "
+    "--model.lr 0.01"
 )
 ABLATION = {
     "raw patches": f"{_PLAIN} --model.grid 1 --model.whiten false",
