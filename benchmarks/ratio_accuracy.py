@@ -57,19 +57,21 @@ def rmse() -> None:
 def kl() -> None:
     """The `test/kl` of each seed, for equal distributions and for far-apart ones."""
     same = problems.heavy_tailed(10)[1]
-    plain, direct = {"gaussian_start": False}, {"gaussian_start": False, "bridges": 1}
-    cases: dict[str, tuple[problems.Pair, dict[str, Any]]] = {
-        "equal Gaussians": (problems.shifted(10, 0), {}),
-        "equal, heavy-tailed": ((same, same), {}),
-        "far Gaussians": (problems.shifted(10, 20), {}),
-        "  with no Gaussian start": (problems.shifted(10, 20), plain),
-        "  nor bridges": (problems.shifted(10, 20), direct),
-        "far mixture": (problems.mixture(10, 6.42), {}),
+    cases: dict[str, problems.Pair] = {
+        "equal Gaussians": problems.shifted(10, 0),
+        "equal, heavy-tailed": (same, same),
+        "far Gaussians": problems.shifted(10, 20),
+        "far mixture": problems.mixture(10, 6.42),
+        "far Laplace": problems.laplace(10, 2.95),
+        "narrow modes": problems.narrow_modes(10),
     }
-    for name, (pair, changes) in cases.items():
+    for name, pair in cases.items():
         truth = problems.log_ratio(pair, pair[0].sample((200_000,))).mean()
-        found = [tested(*fitted(pair, seed, **changes)[:2])["test/kl"] for seed in SEEDS]
-        print(f"{name}: true {truth:.2f}, estimates {np.round(found, 3)}", flush=True)
+        default, direct = (
+            np.round([tested(*fitted(pair, seed, **changes)[:2])["test/kl"] for seed in SEEDS], 3)
+            for changes in ({}, {"gaussian_start": False, "bridges": 1})
+        )
+        print(f"{name}: true {truth:.2f}, estimates {default}, surface alone {direct}", flush=True)
 
 
 def wine() -> None:

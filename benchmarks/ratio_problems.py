@@ -8,6 +8,7 @@ from torch.distributions import (
     Categorical,
     Distribution,
     Independent,
+    Laplace,
     MixtureSameFamily,
     MultivariateNormal,
     Normal,
@@ -19,6 +20,11 @@ Pair = tuple[Distribution, Distribution]
 
 def _standard(d: int) -> Distribution:
     return MultivariateNormal(torch.zeros(d), torch.eye(d))
+
+
+def _modes(means: Tensor, width: float) -> Distribution:
+    parts = Independent(Normal(means, width), 1)
+    return MixtureSameFamily(Categorical(torch.ones(len(means))), parts)
 
 
 def shifted(d: int, kl: float) -> Pair:
@@ -35,9 +41,19 @@ def gaussians(d: int) -> Pair:
 def mixture(d: int, radius: float = 1.5) -> Pair:
     """Four narrower Gaussians against one."""
     directions = torch.randn(4, d, generator=torch.Generator().manual_seed(d))
-    means = radius * directions / directions.norm(dim=1, keepdim=True)
-    parts = Independent(Normal(means, 0.75), 1)
-    return MixtureSameFamily(Categorical(torch.ones(4)), parts), _standard(d)
+    return _modes(radius * directions / directions.norm(dim=1, keepdim=True), 0.75), _standard(d)
+
+
+def narrow_modes(d: int) -> Pair:
+    """Thirty narrow Gaussians inside one, which no mean or covariance tells from it."""
+    means = torch.randn(30, d, generator=torch.Generator().manual_seed(d))
+    return _modes(means, 0.15), _standard(d)
+
+
+def laplace(d: int, shift: float) -> Pair:
+    """Laplace's distribution, shifted against itself."""
+    up, down = (Independent(Laplace(torch.full((d,), mean), 1.0), 1) for mean in (shift, 0.0))
+    return up, down
 
 
 def heavy_tailed(d: int) -> Pair:

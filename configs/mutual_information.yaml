@@ -3,6 +3,8 @@
 name: mutual_information
 model:
   class_path: lit_pso.modules.MutualInformation
+  init_args:
+    epochs: 150 # Each pass brings new down samples, so it overfits later than a ratio.
 data:
   class_path: datamodules.Table
   init_args:

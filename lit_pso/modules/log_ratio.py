@@ -20,15 +20,16 @@ from lit_pso.pso import Logistic
 from lit_pso.seeding import seeded
 from lit_pso.tensors import as_tensor
 
-_BRIDGES = 8
+_BRIDGES = 4
 
 
 class LogRatioModule(SurfaceModule):
     """log P^U / P^D from samples of both. A subclass says where in a batch they are.
 
     Args:
-        bridges: The steps from one sample to the other. By default 1, or 8 if they barely overlap.
-        gaussian_start: Start from the log-ratio of Gaussians, where validation rows favour that.
+        bridges: The steps from one sample to the other. By default 1, or 4 if they barely overlap.
+        gaussian_start: Start a lone bridge from the log-ratio of Gaussians, where validation rows
+            favour that. Several bridges always pass through Gaussians.
 
     Attributes:
         ratio: The log-ratio on scaled points, a `lit_pso.pso.TelescopedRatio`.
@@ -104,7 +105,7 @@ class LogRatioModule(SurfaceModule):
             ratio.survey(*train)
             if self.bridges is None:
                 ratio.bridge_if_apart(train, val)
-            if self.gaussian_start:
+            if self.gaussian_start or ratio.bridges > 1:
                 ratio.choose_start(train, val)
 
         def loss(samples: tuple[Tensor, Tensor], index: int) -> Tensor:
@@ -128,7 +129,7 @@ class LogRatioModule(SurfaceModule):
         return self.scaled(up[:count]), self.scaled(down[:count])
 
     def probed(self, inputs: Tensor) -> tuple[nn.Module, Tensor | float, Tensor | None]:
-        return _Total(self.pushed, int(self.ratio.bridges)), self.ratio.start(inputs).sum(1), None
+        return _Total(self.pushed, int(self.ratio.bridges)), self.ratio.start(inputs), None
 
 
 class _Total(nn.Module):

@@ -74,16 +74,19 @@ class DenseSurface(_Stack):
 
 
 class ShallowSurface(DenseSurface):
-    """A shallow `DenseSurface` with smooth units, as suits most ratios."""
+    """A shallow `DenseSurface` with smooth units, as suits most ratios.
+
+    Without its one faint frequency, samples that interleave finely can read as equal.
+    """
 
     def __init__(
         self,
         in_features: int,
         width: int = 128,
         depth: int = 2,
-        activation: Activation = "silu",
-        frequencies: Sequence[float] = (),
-        amplitude: float = 0.1,
+        activation: Activation = "gelu",
+        frequencies: Sequence[float] = (3.0,),
+        amplitude: float = 0.15,
     ) -> None:
         super().__init__(in_features, width, depth, activation, frequencies, amplitude)
 

@@ -64,7 +64,7 @@ class RatioEstimator(Estimator):
 
     Args:
         steps: The surface's gradient steps at most.
-        bridges: The steps from one sample to the other. By default 1, or 8 if they barely overlap.
+        bridges: The steps from one sample to the other. By default 1, or 4 if they barely overlap.
         clip: The largest weight.
     """
 

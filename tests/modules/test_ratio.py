@@ -105,7 +105,7 @@ def test_the_surface_alone_learns_a_known_log_ratio(instance):
     model, _ = fit(model, TwoTensors(0.6 * torch.randn(4000, 1), torch.randn(6000, 1)))
     x = torch.linspace(-1, 1, 20)
     truth = x**2 / 2 - (x / 0.6) ** 2 / 2 - math.log(0.6)
-    torch.testing.assert_close(model.log_ratio(x[:, None]), truth, atol=0.15, rtol=0)
+    assert (model.log_ratio(x[:, None]) - truth).square().mean().sqrt() < 0.1
     assert model.overlap_warning is None
 
 
@@ -116,25 +116,46 @@ def test_two_samples_of_one_distribution_have_no_divergence():
     assert model.efficiency > 0.95
 
 
+def test_samples_that_interleave_finely_are_told_apart():
+    angles = (torch.randint(8, (2, 4000)) + torch.tensor([[0], [0.5]])) * math.pi / 4
+    up, down = 2 * torch.stack([angles.cos(), angles.sin()], 2) + 0.3 * torch.randn(2, 4000, 2)
+    _, metrics = fit(Ratio(), TwoTensors(up, down))
+    assert metrics["test/kl"] == pytest.approx(1.25, rel=0.3)  # By Monte Carlo on the densities.
+
+
 def test_far_apart_samples_get_bridges_and_a_warning(caplog):
     data = TwoTensors(torch.randn(4000, 10) + 2, torch.randn(4000, 10))
     model, metrics = fit(Ratio(surface=SMALL, steps=60), data)
-    assert model.ratio.bridges == 8
+    assert model.ratio.bridges == 4
     assert metrics["test/kl"] == pytest.approx(20, rel=0.1)
     assert "overlap too poorly" in caplog.text
 
 
-def test_waymarks_step_evenly_and_keep_few_valued_columns_whole():
-    up = torch.stack([2 * torch.randn(40_000) + 4, torch.ones(40_000)], 1)
-    down = torch.stack([torch.randn(40_000), torch.zeros(40_000)], 1)
-    ratio = pso.TelescopedRatio(SMALL(2), 2, bridges=2)
+def test_bridges_add_what_the_gaussians_of_far_apart_samples_miss():
+    up, down = torch.randn(2, 4000, 3)
+    up[:, 0] += 6
+    up[:, 1:] = 0.2 * up[:, 1:] + torch.randn(4000, 2).sign()
+    two_modes = math.log(1 / 0.2) - math.log(2) + 0.2**2 / 2
+    model, _ = fit(Ratio(), TwoTensors(up, down))
+    gaussians = model.ratio.start(model.scaled(up)).mean()
+    assert float(model.log_ratio(up).mean() - gaussians) == pytest.approx(2 * two_modes, rel=0.2)
+
+
+def test_waymarks_keep_each_sides_moments_and_its_few_valued_columns_whole():
+    up = torch.stack([4 + 2 * torch.randn(80_000).sign(), torch.ones(80_000)], 1)
+    up[:, 0] += 0.01 * torch.randn(80_000)
+    down = torch.stack([torch.randn(80_000), torch.zeros(80_000)], 1)
+    ratio = pso.TelescopedRatio(SMALL(2), 2, bridges=4)
     ratio.survey(up, down)
-    first, middle, middle_again, last = ratio.pairs(up, down).x.chunk(4)
-    torch.testing.assert_close((first, last), (up[:20_000], down[20_000:]))
-    for points in (middle, middle_again):
-        assert points.mean(0).tolist() == pytest.approx([2, 0.5], abs=0.05)
-        assert float(points[:, 0].var()) == pytest.approx(2.5, abs=0.1)
-        assert points[:, 1].unique().tolist() == [0, 1]
+    ratio.choose_start((up, down), (up, down))
+    starts, ends = ratio.pairs(up, down).x.view(2, 4, -1, 2)
+    torch.testing.assert_close((starts[0], ends[3]), (up[:20_000], down[60_000:]))
+    path = torch.cat([starts[:2], ends[1:2], starts[2:], ends[3:]])
+    assert path[..., 0].mean(1).tolist() == pytest.approx([4, 4, 4, 0, 0, 0], abs=0.05)
+    assert path[..., 0].var(1).tolist() == pytest.approx([4, 4, 4, 1, 1, 1], rel=0.05)
+    assert stats.kurtosis(path[:3, :, 0], 1) == pytest.approx([-2, -0.5, 0], abs=0.1)
+    assert path[..., 1].mean(1).tolist() == pytest.approx([1, 0.75, 0.5, 0.5, 0.25, 0], abs=0.02)
+    assert path[..., 1].unique().tolist() == [0, 1]
 
 
 def test_wine_weights_close_a_mild_shift_and_a_wild_one_is_warned_of(real_data):
