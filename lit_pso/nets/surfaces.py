@@ -76,7 +76,8 @@ class DenseSurface(_Stack):
 class ShallowSurface(DenseSurface):
     """A shallow `DenseSurface` with smooth units, as suits most ratios.
 
-    Without its one faint frequency, samples that interleave finely can read as equal.
+    Without its one frequency, samples that interleave finely can read as equal. A larger amplitude
+    resolves them better, and adds noise to smooth ratios.
     """
 
     def __init__(
@@ -86,7 +87,7 @@ class ShallowSurface(DenseSurface):
         depth: int = 2,
         activation: Activation = "gelu",
         frequencies: Sequence[float] = (3.0,),
-        amplitude: float = 0.15,
+        amplitude: float = 0.05,
     ) -> None:
         super().__init__(in_features, width, depth, activation, frequencies, amplitude)
 
