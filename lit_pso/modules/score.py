@@ -20,9 +20,11 @@ from lit_pso.nets import SmoothSurface
 from lit_pso.phase import Phase
 from lit_pso.score import SSGE, ScoreEstimator, score_matching_loss
 from lit_pso.score.geometry import whitening
+from lit_pso.tensors import thinned
 
 _EXACT_COLUMNS = 32  # Beyond this many columns, the metrics' divergence is sliced.
-_ROUNDS = 20
+_ROUNDS, _HELD_OUT_ROWS = 20, 10_000
+_DOUBT = 2  # The standard errors that are added to a held-out loss.
 _KINKED = nn.ReLU, nn.LeakyReLU
 
 log = logging.getLogger("lit_pso.score")
@@ -47,6 +49,11 @@ class ScoreModule(PhasedModule):
     @abstractmethod
     def standardised_score(self, z: Tensor) -> Tensor:
         """The score of the standardised rows' density, from and to (N, d) in float64."""
+
+    @property
+    def held_out_slices(self) -> int | None:
+        """The slices of a held-out loss, or None where its divergence is exact."""
+        return None if self.schema.features <= _EXACT_COLUMNS else _EXACT_COLUMNS
 
     def build(self, schema: Schema) -> None:
         if not schema.features or schema.targets or schema.given:
@@ -76,8 +83,7 @@ class ScoreModule(PhasedModule):
         return {n: RowMean() for n in ("score_matching_loss", "standardised_loss", "score_error")}
 
     def evaluate(self, batch: Batch, metrics: dict[str, Metric]) -> None:
-        slices = None if self.schema.features <= _EXACT_COLUMNS else _EXACT_COLUMNS
-        z = self.scaling(batch.x)
+        slices, z = self.held_out_slices, self.scaling(batch.x)
         metrics["score_matching_loss"].update(score_matching_loss(self, batch.x, slices))
         metrics["standardised_loss"].update(score_matching_loss(self.standardised_score, z, slices))
         if log_prob := getattr(self.data, "log_prob", None):
@@ -127,7 +133,9 @@ class SlicedScoreMatching(ScoreModule):
     """The gradient of a surface, trained by sliced score matching (Song et al., 2019).
 
     The surface sees whitened rows and is added to a Gaussian fit's log-density. The estimate is
-    curl-free, and a step's cost does not depend on the number of rows.
+    curl-free, and a step's cost does not depend on the number of rows. The loss of a spiky surface
+    is so noisy that it often looks best by luck, so validation rows choose the round, and a factor
+    on the surface, by the loss plus two standard errors. The fewer they are, the sooner it stops.
 
     Args:
         surface: Makes the network, given the dimension. It must have second derivatives.
@@ -139,6 +147,7 @@ class SlicedScoreMatching(ScoreModule):
 
     adjustable = frozenset({"optimizer", "steps", "epochs", "slices"})
     whitening: Tensor
+    strength: Tensor
 
     def __init__(
         self,
@@ -152,10 +161,12 @@ class SlicedScoreMatching(ScoreModule):
         require_positive(steps=steps, epochs=epochs, slices=slices)
         self._make_surface, self._make_optimizer = surface, optimizer
         self.steps, self.epochs, self.slices = steps, epochs, slices
+        self._held_out_gain = 0.0
 
     def build(self, schema: Schema) -> None:
         super().build(schema)
         self.register_buffer("whitening", torch.eye(schema.features, dtype=torch.float64))
+        self.register_buffer("strength", torch.tensor(1.0))
         self.surface = self._make_surface(schema.features)
         if any(isinstance(layer, _KINKED) for layer in self.surface.modules()):
             raise UserError(
@@ -168,7 +179,8 @@ class SlicedScoreMatching(ScoreModule):
         self.whitening.copy_(whitening(self.scaling(train.x)))
 
     def standardised_score(self, z: Tensor) -> Tensor:
-        return self._white_score((z @ self.whitening).to(self.dtype)).double() @ self.whitening.T
+        u = (z @ self.whitening).to(self.dtype)
+        return (self.strength * self._slope(u) - u).double() @ self.whitening.T
 
     def training_input(self, batch: Batch) -> Tensor:
         return (self.scaling(batch.x) @ self.whitening).to(self.dtype)
@@ -183,14 +195,30 @@ class SlicedScoreMatching(ScoreModule):
                 lambda: [self._make_optimizer(self.surface.parameters())],
                 max_grad_norm=1.0,
                 round_steps=math.ceil(steps / _ROUNDS),
+                settle=self._temper,
                 keep_best=True,
+                score=lambda: self._held_out_gain,
+                patience=max(4, len(self.data.split("val")) // 25),
             )
         ]
 
-    def _white_score(self, u: Tensor) -> Tensor:
-        return torch.func.grad(lambda u: self.surface(u).sum())(u) - u
+    def _slope(self, u: Tensor) -> Tensor:
+        return torch.func.grad(lambda u: self.surface(u).sum())(u)
 
     def _loss(self, u: Tensor, index: int) -> Tensor:
-        loss = score_matching_loss(self._white_score, u, self.slices).mean()
+        loss = score_matching_loss(lambda u: self._slope(u) - u, u, self.slices).mean()
         self.report({"sliced_loss": loss.detach()})
         return loss
+
+    @torch.no_grad()
+    def _temper(self) -> None:
+        """Set the factor on the surface, in which each row's loss is a parabola."""
+        u = self.training_input(Batch(thinned(self.data.split("val").x, _HELD_OUT_ROWS)))
+        slope = self._slope(u)
+        square = slope.square().sum(1) / 2
+        divergence = score_matching_loss(self._slope, u, self.held_out_slices) - square
+        factors = torch.linspace(0, 1, 21, device=u.device)[:, None]
+        losses = factors * (divergence - (slope * u).sum(1)) + factors**2 * square
+        bounds = losses.mean(1) + _DOUBT * losses.std(1, correction=0) / len(u) ** 0.5
+        self.strength.copy_(factors[bounds.argmin(), 0])
+        self._held_out_gain = -float(bounds.min())

@@ -55,6 +55,14 @@ def test_sliced_score_matching_learns_a_curve():
     assert found < plain / 5
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_sliced_score_matching_does_not_fit_spikes_to_a_small_table(seed):
+    torch.manual_seed(seed)
+    model = fit(SlicedScoreMatching(), TensorData(torch.randn(500, 2), seed=seed))
+    x = torch.randn(1000, 2)
+    assert (model.score(x) + x).square().mean() < 0.1
+
+
 def test_what_has_no_score_is_refused():
     with pytest.raises(UserError, match="'x1' is constant"):
         fit(KernelScore(), TensorData(torch.randn(50, 2) * torch.tensor([1, 0])))
