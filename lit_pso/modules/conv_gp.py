@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from gpytorch.kernels import RBFKernel
@@ -53,6 +53,7 @@ class ConvGP(ImageGP):
     """
 
     adjustable = frozenset({"noises"})
+    charts: ClassVar = {name: ImageGP.charts[name] for name in ("Fit", "Calibration")}
     variance_scale: Tensor
 
     def __init__(

@@ -35,7 +35,8 @@ def weights_figure(weights: Tensor) -> Figure:
     figure = Figure(figsize=(4.4, 3.8), layout="constrained")
     panel = figure.subplots()
     figure.colorbar(panel.imshow(weights.numpy(), cmap="viridis"))
-    panel.set(title="patch weights", xticks=[], yticks=[])
+    title = "patch weights" if weights.min() < weights.max() else "patch weights: all equal"
+    panel.set(title=title, xticks=[], yticks=[])
     return figure
 
 
@@ -60,11 +61,11 @@ def confusion_figure(labels: Tensor, predicted: Tensor, names: Sequence[str]) ->
 
 
 def captioned_figure(images: Tensor, captions: Sequence[str]) -> Figure:
-    """(n, C, H, W) images of bytes, eight to a row, each under its caption."""
-    rows = math.ceil(len(images) / 8)
-    figure = Figure(figsize=(9.6, 1.6 * rows), layout="constrained")
+    """(n, C, H, W) images of bytes, four to a row, each under its caption."""
+    rows = math.ceil(len(images) / 4)
+    figure = Figure(figsize=(5.2, 1.4 * rows), layout="constrained")
     for index, (image, caption) in enumerate(zip(images, captions, strict=True)):
-        panel = figure.add_subplot(rows, 8, index + 1)
+        panel = figure.add_subplot(rows, 4, index + 1)
         _show(panel, image / 255)
         panel.set_title(caption, fontsize=9, parse_math=False)
     return figure
