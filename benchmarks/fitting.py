@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,17 @@ _CONFIGS = Path(__file__).parents[1] / "configs"
 
 def fit(config: str, data: InMemoryDataModule, seed: int, **changes: Any) -> tuple[Any, float]:
     """The model of `configs/<config>.yaml` fitted without figures, and the CPU seconds it took."""
-    logging.getLogger("lit_pso").setLevel(logging.ERROR)
     model = yaml.safe_load((_CONFIGS / f"{config}.yaml").read_text())["model"]
     model["init_args"] = model.get("init_args", {}) | changes
+    return fit_model(lambda: spec.build(model), data, seed)
+
+
+def fit_model(make: Callable[[], Any], data: InMemoryDataModule, seed: int) -> tuple[Any, float]:
+    """The same for any model."""
+    logging.getLogger("lit_pso").setLevel(logging.ERROR)
     data.split("train")
     torch.manual_seed(seed)
-    start, fitted = time.process_time(), spec.build(model)
+    start, fitted = time.process_time(), make()
     with quiet_lightning():
         make_trainer(enable_progress_bar=False).fit(fitted, datamodule=data)
     return fitted.eval().requires_grad_(False), time.process_time() - start

@@ -1,9 +1,10 @@
 """Score estimates from 512 samples against the truth, as squared error per dimension.
 
-python -m benchmarks.score_accuracy
+python -m benchmarks.score_accuracy [family]
 """
 
 import statistics
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,8 +13,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from benchmarks.fitting import fit_model
 from datamodules import Banana, Grid, OneArmSpiral, ToyDensity
-from lit_pso.score import SSGE
+from lit_pso.data import TensorData
+from lit_pso.modules import SlicedScoreMatching
+from lit_pso.score import SSGE, NuMethod, Stein, Tikhonov
 
 TARGETS: dict[str, Callable[..., ToyDensity]] = {
     **{f"grid, d = {d}": partial(Grid, d) for d in (2, 8, 32, 128)},
@@ -65,7 +69,19 @@ def gaussian_fit(problem: Problem) -> float:
     return problem.error((x.mean(0) - problem.queries) @ x.T.cov().inverse())
 
 
-METHODS: dict[str, Callable[[Problem], float]] = {
+def sliced(problem: Problem) -> float:
+    """The error of sliced score matching, which keeps a tenth of the samples to stop on."""
+    model, _ = fit_model(SlicedScoreMatching, TensorData(problem.samples, test_fraction=0), 0)
+    return problem.error(model.score(problem.queries))
+
+
+Methods = dict[str, Callable[[Problem], float]]
+
+FAMILY: Methods = {
+    **{e.__name__: partial(Problem.error_of, make=e) for e in (Stein, Tikhonov, NuMethod)},
+    "sliced": sliced,
+}
+METHODS: Methods = {
     "Gaussian fit": gaussian_fit,
     "usual": lambda problem: problem.error_of(usual),
     "tuned": lambda problem: problem.error_of(SSGE),
@@ -73,22 +89,22 @@ METHODS: dict[str, Callable[[Problem], float]] = {
 }
 
 
-def compare(seeds: int) -> None:
+def compare(methods: Methods, seeds: int) -> None:
     """Print each method's mean error and CPU seconds on each target."""
     for name, target in TARGETS.items():
         errors, seconds = defaultdict(list), defaultdict(list)
         for seed in range(seeds):
             problem = Problem(target, seed)
-            for method, run in METHODS.items():
+            for method, run in methods.items():
                 start = time.process_time()
                 errors[method].append(run(problem))
                 seconds[method].append(time.process_time() - start)
         cells = (
             f"{m} {statistics.mean(errors[m]):.4f} ({statistics.mean(seconds[m]):.1f} s)"
-            for m in METHODS
+            for m in methods
         )
         print(f"{name}: {', '.join(cells)}", flush=True)
 
 
 if __name__ == "__main__":
-    compare(seeds=8)
+    compare(FAMILY if sys.argv[1:] == ["family"] else METHODS, seeds=8)
