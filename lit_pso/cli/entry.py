@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,6 +37,14 @@ def main(args: Sequence[str] | None = None) -> None:
         choices.add_parser(name, help=purpose)
     name = parser.parse_args(args[:1]).command
 
+    with warnings.catch_warnings():
+        if not sys.warnoptions:  # Deprecations are other packages', and no user can act on them.
+            for category in (DeprecationWarning, FutureWarning):
+                warnings.simplefilter("ignore", category)
+        _run(name, parser.prog, args[1:])
+
+
+def _run(name: str, program: str, args: list[str]) -> None:
     # These take seconds to import, so the help above does without them.
     from lightning.fabric.utilities.exceptions import MisconfigurationException
     from lightning.pytorch.utilities import rank_zero_only
@@ -48,7 +57,7 @@ def main(args: Sequence[str] | None = None) -> None:
     try:
         first = getattr(rank_zero_only, "rank", 0) == 0
         with quiet_lightning(), _notices(shown=first), _quiet_writers():
-            getattr(commands, name.title())(parser.prog, args[1:]).execute()
+            getattr(commands, name.title())(program, args).execute()
     except (UserError, MisconfigurationException) as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None
