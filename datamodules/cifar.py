@@ -113,7 +113,7 @@ class _CIFAR(LabelledImages):
                     return
                 archive = pooch.retrieve(self.url, self.checksum, path=scratch, progressbar=True)
                 with tarfile.open(archive) as tar:
-                    tar.extractall(scratch, filter="data")
+                    _unpack(tar, Path(scratch, self._binary))
                 Path(scratch, self._binary).rename(self.root / self._binary)
         except (OSError, ValueError, tarfile.TarError) as error:
             raise UserError(
@@ -161,6 +161,15 @@ class _ArrayUnpickler(pickle.Unpickler):
         if (module, name) == ("_codecs", "encode"):
             return str.encode
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
+
+
+def _unpack(tar: tarfile.TarFile, folder: Path) -> None:
+    """Copy the plain files of an archive's folder of the same name, and nothing else."""
+    for member in tar:
+        if member.isfile() and Path(member.name).parent == Path(folder.name):
+            folder.mkdir(exist_ok=True)
+            if content := tar.extractfile(member):
+                (folder / Path(member.name).name).write_bytes(content.read())
 
 
 def _unpickled(file: Path) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lit_pso.data import Batch, Column, InMemoryDataModule, Schema
 from lit_pso.data.datamodule import Split
-from lit_pso.data.images import as_shown
+from lit_pso.data.images import as_shown, opened_image
 from lit_pso.errors import UserError, require_positive
 from lit_pso.seeding import generator
 
@@ -53,7 +53,7 @@ class ImageFunction(InMemoryDataModule):
     def brightness(self) -> Tensor:
         """The whole image, with shape (height, width) and its bottom row first."""
         try:
-            with Image.open(self.path) as file:
+            with opened_image(self.path) as file:
                 values = torch.from_numpy(np.array(as_shown(file).convert("F"), np.float64)).flip(0)
         except (OSError, ValueError, Image.DecompressionBombError) as error:
             raise UserError(

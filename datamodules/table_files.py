@@ -7,7 +7,10 @@ from typing import Literal
 
 from lit_pso.data import Column, InMemoryDataModule
 from lit_pso.data.batches import Piece
-from lit_pso.data.tables.encoding import find_categories, holds_text, read_input
+from lit_pso.data.inspection import Wild
+from lit_pso.data.tables.columns import find_column
+from lit_pso.data.tables.encoding import cells_of, holds_text, read_input
+from lit_pso.data.tables.labels import find_categories
 from lit_pso.data.tables.reading import Format, Sheet
 from lit_pso.errors import UserError
 
@@ -30,9 +33,19 @@ class TableFiles(InMemoryDataModule):
         batch_size: Training rows in a batch on each device.
         eval_batch_size: Rows in a batch on each device outside training.
         seed: Fixes the split, and any noise added to it.
+        na_values: More values that stand for an empty cell, such as -999.
+        categorical: Input columns to take as categories, though they hold numbers.
+        wild: Whether training and validation drop or keep rows with a rare wild cell.
     """
 
-    frozen = InMemoryDataModule.frozen | {"columns", "exclude", "val_fraction", "test_fraction"}
+    frozen = InMemoryDataModule.frozen | {
+        "columns",
+        "exclude",
+        "categorical",
+        "wild",
+        "val_fraction",
+        "test_fraction",
+    }
 
     def __init__(
         self,
@@ -48,6 +61,9 @@ class TableFiles(InMemoryDataModule):
         batch_size: int = 256,
         eval_batch_size: int = 4096,
         seed: int = 0,
+        na_values: list[str | int | float] | None = None,
+        categorical: list[int | str] | None = None,
+        wild: Wild = "drop",
     ) -> None:
         super().__init__(batch_size, eval_batch_size, seed)
         if min(val_fraction, test_fraction) < 0 or val_fraction + test_fraction >= 1:
@@ -57,7 +73,8 @@ class TableFiles(InMemoryDataModule):
         self.columns, self.exclude = columns, exclude or []
         self.fractions = val_fraction, test_fraction
         self._drop = missing == "drop"
-        self._format = Format(separator, decimal, header, encoding)
+        self._format = Format(separator, decimal, header, encoding, na_values or ())
+        self.categorical, self.wild = categorical or [], wild
 
     def read_input(self, path: Path, keep: list[str | int]) -> Iterator[Piece]:
         return read_input(path, self._format, self.schema, keep, self._drop)
@@ -65,15 +82,26 @@ class TableFiles(InMemoryDataModule):
     def _input_column(self, *places: tuple[Sheet, int]) -> Column:
         """A column of `x`, from its position in each file. Text is one-hot encoded."""
         name = places[0][0].names[places[0][1]]
-        if not any(holds_text(*place) for place in places):
+        if not any(self._is_category(*place) for place in places):
             return Column(name)
         text_first = sorted(places, key=lambda place: not holds_text(*place))
-        found = [find_categories(*place, self._exclusion(name)) for place in text_first]
+        found = [self._categories(*place, self._exclusion(name)) for place in text_first]
         categories = list(dict.fromkeys(value for values in found for value in values))
         if lone := [value for value in categories if not all(value in values for values in found)]:
             log.warning(f"Column {name!r}: {lone[:6]} occur in only one of the files.")
-        log.info(f"One-hot encoding the {len(categories)} values of the text column {name!r}.")
+        log.info(f"One-hot encoding the {len(categories)} values of the column {name!r}.")
         return Column(name, categories)
+
+    def _is_category(self, sheet: Sheet, position: int) -> bool:
+        forced = [find_column(sheet, name, "--data.categorical") for name in self.categorical]
+        return position in forced or holds_text(sheet, position)
+
+    @staticmethod
+    def _categories(sheet: Sheet, position: int, remedy: str) -> list[str]:
+        where = f"{sheet.source}: column {sheet.names[position]!r}"
+        return find_categories(
+            cells_of(sheet, position), holds_text(sheet, position), where, remedy
+        )
 
     def _exclusion(self, *names: str) -> str:
         return (

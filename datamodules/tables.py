@@ -9,9 +9,10 @@ from datamodules.table_files import TableFiles
 from lit_pso.data import Batch, Column, Schema
 from lit_pso.data.datamodule import Split
 from lit_pso.data.dequantising import dequantise, with_resolutions
-from lit_pso.data.splitting import row_hashes, split_rows
+from lit_pso.data.inspection import name_row_counters, rows_to_learn_from
+from lit_pso.data.splitting import record_keys, row_hashes, split_rows, without
 from lit_pso.data.tables.columns import choose_inputs, find_column
-from lit_pso.data.tables.encoding import encode_like, find_categories, holds_text
+from lit_pso.data.tables.encoding import encode_like, holds_text
 from lit_pso.data.tables.reading import Sheet, read_sheet
 from lit_pso.errors import UserError
 from lit_pso.seeding import generator
@@ -20,7 +21,7 @@ MIN_ROWS = 10
 
 
 class _Table(TableFiles):
-    """A table in a file, split by a seed, with identical rows kept on one side.
+    """A table in a file, split by a seed, with copied records kept on one side.
 
     Args:
         path: A CSV, TSV or space-separated file (also gzipped), or Parquet, xlsx, npy or npz.
@@ -63,12 +64,19 @@ class _Table(TableFiles):
         sheet = read_sheet(self.path, self._format)
         schema = self._describe(sheet)
         self._shares = self._divide(sheet, schema)
+        name_row_counters(self._shares["train"].x, schema, str(self.path))
         return schema
+
+    def forget_splits(self) -> None:
+        super().forget_splits()
+        self._shares = {}
 
     def make_split(self, name: Split) -> Batch:
         schema = self.schema
         if file := self._own_files.get(name):
             rows = encode_like(read_sheet(file, self._format), schema, self._drop)
+            usable = rows_to_learn_from(rows, schema, str(file), self.wild)
+            rows = rows if name == "test" else rows[usable]
         else:
             self._shares = self._shares or self._divide(read_sheet(self.path, self._format), schema)
             rows = self._shares[name]
@@ -87,7 +95,9 @@ class _Table(TableFiles):
             )
         hashes = row_hashes(rows)
         self.require_same_rows(hashes)
-        shares = split_rows(hashes, *self.fractions, self.seed)
+        keys = hashes if schema.legacy_split else record_keys(rows, hashes)
+        usable = rows_to_learn_from(rows, schema, str(self.path), self.wild)
+        shares = without(split_rows(keys, *self.fractions, self.seed), usable)
         return {name: rows[indices] for name, indices in shares.items()}
 
 
@@ -114,11 +124,11 @@ class Table(_Table):
     def make_schema(self) -> Schema:
         schema = super().make_schema()
         train = self._shares["train"].x
-        if (distinct := len(train[:100_000].unique(dim=0))) < 2 * schema.features:
+        if len(train) < 2 * schema.features:
             raise UserError(
-                f"{self.path} has too few rows: {distinct} different ones to train on, and a "
-                f"density in {schema.features} columns needs {2 * schema.features}. Give more, or "
-                "choose fewer columns with --data.columns."
+                f"{self.path} has too few rows: {len(train)} to train on, and a density in "
+                f"{schema.features} columns needs {2 * schema.features}. Give more, or choose "
+                "fewer columns with --data.columns."
             )
         return with_resolutions(schema, train) if self.dequantise else schema
 
@@ -140,7 +150,7 @@ class Table(_Table):
                     )
         modelled = choose_inputs(sheet, self.columns, self.exclude, given)
         for position in modelled:
-            if holds_text(sheet, position):
+            if self._is_category(sheet, position):
                 raise _text_error(sheet, position, self._exclusion(sheet.names[position]))
         inputs = [self._input_column((sheet, position)) for position in given + modelled]
         return Schema(inputs, file_columns=sheet.names, given=len(given))
@@ -191,7 +201,7 @@ class ClassificationTable(_Table):
         if others:
             raise UserError("Classification predicts one column. Name it with --data.target.")
         name = sheet.names[position]
-        classes = find_categories(sheet, position, "Check --data.target, or use regression.")
+        classes = self._categories(sheet, position, "Check --data.target, or use regression.")
         if len(classes) < 2:
             raise UserError(f"{sheet.source}: the target {name!r} needs two classes or more.")
         return {position: Column(name, classes)}

@@ -58,6 +58,7 @@ class TwoTables(TwoSamples, TableFiles):
             0 if numerator_test_path and denominator_test_path else self.fractions[1],
         )
         self._sheets: list[Sheet] = []
+        self._numbers: list[Tensor | None] = [None, None]
 
     def make_schema(self) -> Schema:
         up, down = self._sheets = [read_sheet(path, self._format) for path in self.paths]
@@ -78,8 +79,12 @@ class TwoTables(TwoSamples, TableFiles):
     def read(self) -> tuple[Tensor, Tensor]:
         schema = self.schema
         sheets, self._sheets = self._sheets or [read_sheet(p, self._format) for p in self.paths], []
-        up, down = (encode_like(sheet, schema, self._drop).x for sheet in sheets)
-        return up, down
+        up, down = (encode_like(sheet, schema, self._drop) for sheet in sheets)
+        self._numbers = [up.row, down.row]
+        return up.x, down.x
+
+    def origin(self, side: int) -> tuple[str, Tensor | None]:
+        return str(self.paths[side]), self._numbers[side]
 
     def read_held_out(self, name: Split, side: str) -> Tensor | None:
         if (path := self._own_files.get(f"{side}_{name}_path")) is None:

@@ -16,9 +16,10 @@ import torch
 
 from lit_pso import spec
 from lit_pso.errors import UserError
+from lit_pso.files import opened
 
 KEY = "lit_pso"
-FORMAT = 1
+FORMAT = 2
 
 # What a checkpoint may build without the user's word.
 _TRUSTED = (
@@ -39,7 +40,7 @@ _TRUSTED = (
 def read(path: str | Path) -> dict[str, Any]:
     """Read a checkpoint, running none of its content and importing nothing that it names."""
     try:
-        with Path(path).open("rb") as file:
+        with opened(path, "rb") as file:
             try:
                 checkpoint = torch.load(file, map_location="cpu", weights_only=True)
             except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError) as error:
@@ -48,7 +49,9 @@ def read(path: str | Path) -> dict[str, Any]:
                     "try the other file in the run's checkpoints folder."
                 ) from error
     except OSError as error:
-        raise UserError(f"Cannot read the checkpoint {path}: {error.strerror}.") from error
+        raise UserError(
+            f"Cannot read the checkpoint {path}: {error.strerror or 'there is none'}."
+        ) from error
     if not isinstance(checkpoint, dict) or KEY not in checkpoint:
         raise UserError(f"{path} is not a checkpoint of a lit_pso model.")
     if (version := checkpoint[KEY]["format"]) > FORMAT:
@@ -57,6 +60,16 @@ def read(path: str | Path) -> dict[str, Any]:
             "Upgrade lit_pso."
         )
     return checkpoint
+
+
+def migrated(stored: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's entry under `KEY`, in the current format.
+
+    Format 2 split tables by a new rule. It also added buffers, which load as empty if absent.
+    """
+    if stored["format"] == 1:
+        stored = stored | {"format": 2, "schema": stored["schema"] | {"legacy_split": True}}
+    return stored
 
 
 def require_trusted(specs: Any, approved: Callable[[str], bool]) -> None:

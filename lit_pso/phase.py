@@ -48,6 +48,7 @@ class Phase:
         score: What `keep_best` and `patience` maximise. None takes the module's monitor, and
             then the weights from before the phase compete too.
         patience: End after this many rounds in a row without a better score.
+        gather: Called before a checkpoint, to bring all devices' part of `state` to the first.
         state: Tensors and plain data that the steps share, held in checkpoints during the phase.
     """
 
@@ -68,6 +69,7 @@ class Phase:
     score: Callable[[], float] | None = None
     patience: int | None = None
     state: dict[str, Any] = field(default_factory=dict)
+    gather: Callable[[], object] = _nothing
 
     def round_end(self, step: int) -> int:
         """The number of steps done when the round that holds `step` ends."""

@@ -16,18 +16,12 @@ def generator(*key: int | str) -> torch.Generator:
     return torch.Generator().manual_seed(_seed_of(key))
 
 
-def reseed(device: torch.device, *key: int | str) -> None:
-    """Start torch's default generators, for the CPU and for `device`, from the key."""
-    seed = _seed_of(key)
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)
-
-
 @contextmanager
 def seeded(device: torch.device, *key: int | str) -> Iterator[None]:
     """Draw from the key's stream inside the block, and leave the outer stream as it was."""
     on_cpu = device.type == "cpu"
     with torch.random.fork_rng([] if on_cpu else [device], device_type=device.type):
-        reseed(device, *key)
+        torch.default_generator.manual_seed(seed := _seed_of(key))
+        if not on_cpu:
+            torch.get_device_module(device).manual_seed(seed)
         yield

@@ -20,6 +20,7 @@ from lit_pso.callbacks.dashboard import ScalarLayout
 from lit_pso.callbacks.interrupt import GracefulInterrupt
 from lit_pso.callbacks.progress import PhaseProgressBar
 from lit_pso.errors import UserError
+from lit_pso.files import exists, place
 from lit_pso.launch import join_launch, with_launchers_devices
 
 __all__ = ["make_trainer", "new_run_folder"]
@@ -32,9 +33,15 @@ DEFAULTS: dict[str, Any] = {
 }
 
 
-def new_run_folder(root: str | Path, name: str) -> Path:
-    """Make and return `<root>/<name>/version_N`. Runs that start together get different ones."""
-    parent = Path(root) / name
+def new_run_folder(root: str | Path, name: str) -> Any:
+    """Make and return `<root>/<name>/version_N`. Runs that start together get different ones.
+
+    It is a `Path`, or text if the root is an fsspec address.
+    """
+    parent = place(root, name)
+    if isinstance(parent, str):
+        free = (place(parent, f"version_{n}") for n in itertools.count())
+        return next(folder for folder in free if not exists(folder))
     taken = [path.name.removeprefix("version_") for path in parent.glob("version_*")]
     for version in itertools.count(max((int(v) + 1 for v in taken if v.isdigit()), default=0)):
         folder = parent / f"version_{version}"
@@ -53,7 +60,7 @@ def new_run_folder(root: str | Path, name: str) -> Path:
 
 
 def make_trainer(
-    folder: Path | None = None,
+    folder: Path | str | None = None,
     config: dict[str, Any] | None = None,
     checkpoint_minutes: float = CHECKPOINT_MINUTES,
     **options: Any,
@@ -79,7 +86,7 @@ def make_trainer(
         )
     checkpointing = options.pop("enable_checkpointing", True)
     if folder and checkpointing:
-        callbacks.append(RunCheckpoints(folder / "checkpoints", config, checkpoint_minutes))
+        callbacks.append(RunCheckpoints(place(folder, "checkpoints"), config, checkpoint_minutes))
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if options.get("enable_progress_bar", True) and not has_bar:
         callbacks.append(PhaseProgressBar())

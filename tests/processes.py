@@ -15,7 +15,9 @@ PAIR_ACCELERATOR = "cuda" if torch.cuda.device_count() > 1 else "cpu"
 TWO_DEVICES = ["--trainer.accelerator", PAIR_ACCELERATOR, "--trainer.devices", 2]
 
 _server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(["lit_pso.cli.commands", "datamodules", "torch._dynamo", "pytest"])
+_server.set_forkserver_preload(
+    ["lit_pso.cli.fit", "lit_pso.cli.fitted", "datamodules", "torch._dynamo", "pytest"]
+)
 
 
 class Process:

@@ -1,7 +1,6 @@
 """A run's two checkpoints."""
 
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lit_pso.errors import UserError, require_positive
-from lit_pso.files import remove_scraps, replacing
+from lit_pso.files import Place, exists, place, remove_scraps, replacing
 from lit_pso.modules import PhasedModule
 
 CHECKPOINT_MINUTES = 10.0
@@ -23,7 +22,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
-        with replacing(Path(path)) as scratch, scratch.open("wb") as file:
+        with replacing(path) as scratch, scratch.open("wb") as file:
             try:
                 torch.save(checkpoint, file)
             except RuntimeError as error:  # Closing the archive fails too, and hides the cause.
@@ -44,12 +43,12 @@ class RunCheckpoints(Checkpoint):
 
     def __init__(
         self,
-        folder: Path,
+        folder: Place,
         config: dict[str, Any] | None = None,
         minutes: float = CHECKPOINT_MINUTES,
     ) -> None:
         require_positive(checkpoint_minutes=minutes)
-        self.best_path, self.last_path = folder / "best.ckpt", folder / "last.ckpt"
+        self.best_path, self.last_path = place(folder, "best.ckpt"), place(folder, "last.ckpt")
         self.config, self.minutes = config or {}, minutes
         self.best_score: float | None = None
         self.best_metrics: dict[str, float] = {}
@@ -57,12 +56,16 @@ class RunCheckpoints(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_at = time.monotonic()
+        if isinstance(pl_module, PhasedModule) and not pl_module.progress.metrics:
+            self.best_score = None  # That of an earlier fit with this Trainer does not count.
         if trainer.is_global_zero:
             remove_scraps(self.best_path)
             remove_scraps(self.last_path)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
         assert isinstance(pl_module, PhasedModule)
+        if trainer.should_stop and pl_module.is_within_round:
+            _save(trainer, self.last_path)  # A launcher may not wait for the closing validation.
         due = time.monotonic() - self._saved_at >= 60 * self.minutes
         if trainer.strategy.reduce_boolean_decision(due, all=False):
             pl_module.cut_round_short()
@@ -89,11 +92,11 @@ class RunCheckpoints(Checkpoint):
         return {"config": self.config, "best_score": self.best_score, "best": self.best_metrics}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.best_path.exists():
+        if exists(self.best_path):
             self.best_score, self.best_metrics = state_dict["best_score"], state_dict["best"]
 
 
-def _save(trainer: Trainer, path: Path) -> None:
+def _save(trainer: Trainer, path: Place) -> None:
     """Write a checkpoint. If the first device cannot, all stop with its error."""
     failure = None
     try:

@@ -36,9 +36,19 @@ class GracefulInterrupt(Callback):
             trainer.should_stop = True
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Lightning catches SIGTERM, and would then predict to the end of the file."""
+        """Lightning would predict on after SIGTERM, and write a checkpoint on SIGUSR1."""
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            numbers = (number for number in signal.Signals if number.name in _SIGNALS[1:])
+            self._previous = {n: signal.signal(n, lambda n, _: sys.exit(128 + n)) for n in numbers}
+
+    on_test_start = on_predict_start
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            self.on_predict_start(trainer, pl_module)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._release()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._release()

@@ -15,23 +15,23 @@ from torch import Tensor
 
 from lit_pso.data import Batch
 from lit_pso.data.batches import Piece
-from lit_pso.data.tables.writing import extend_csv
-from lit_pso.files import replacing
+from lit_pso.data.tables.reading import TEXT
+from lit_pso.data.tables.writing import Write, side_by_side, table_writer
 from lit_pso.modules.trainer_checks import check_predictor
 
 
 def write_predictions(
     trainer: Trainer, model: LightningModule, pieces: Iterator[Piece], path: Path, batch_size: int
 ) -> int:
-    """Write one CSV row for each input row, in input order, and return their number.
+    """Write one row for each input row, in input order, and return their number.
 
     The batches are the same however many devices share them out, and so is the file. A row that
     is not usable gets empty predictions.
     """
     check_predictor(trainer)
     pieces = itertools.chain([next(pieces)], pieces)  # Most mistakes show before devices start.
-    with replacing(path) if trainer.is_global_zero else nullcontext(path) as scratch:
-        writer = _Writer(scratch)
+    with table_writer(path) if trainer.is_global_zero else nullcontext() as write:
+        writer = _Writer(write)
         trainer.callbacks.append(writer)  # type: ignore[attr-defined]
         trainer.predict(
             model, writer.batches(trainer, pieces, batch_size), return_predictions=False
@@ -42,8 +42,8 @@ def write_predictions(
 class _Writer(Callback):
     """Deals each piece out in batches, and writes it once the last of them is back."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.rows = path, 0
+    def __init__(self, write: Write | None) -> None:
+        self.write, self.rows = write, 0
         self._waiting: deque[tuple[pd.DataFrame, int]] = deque()
         self._frames: list[pd.DataFrame] = []
 
@@ -66,7 +66,8 @@ class _Writer(Callback):
     ) -> None:
         assert batch.row is not None
         columns = {
-            k: v.numpy(force=True) if isinstance(v, Tensor) else v for k, v in outputs.items()
+            k: v.numpy(force=True) if isinstance(v, Tensor) else pd.array(v, TEXT)
+            for k, v in outputs.items()
         }
         self._frames.append(pd.DataFrame(columns, index=batch.row.numpy(force=True)))
         if len(self._frames) == self._waiting[0][1]:
@@ -76,7 +77,6 @@ class _Writer(Callback):
         shares, self._frames = [pd.concat(self._frames)] * trainer.world_size, []
         if trainer.world_size > 1:
             torch.distributed.all_gather_object(shares, shares[0])
-        if trainer.is_global_zero:
-            predictions = pd.concat(shares).reindex(copied.index)
-            extend_csv(pd.concat([copied, predictions], axis=1), self.path, first=not self.rows)
+        if self.write:
+            self.write(side_by_side(copied, pd.concat(shares).reindex(copied.index)))
         self.rows += len(copied)

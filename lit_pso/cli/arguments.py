@@ -10,18 +10,20 @@ from typing import Any
 import yaml
 
 from lit_pso.errors import UserError
+from lit_pso.files import place
 
 _PACKAGE = Path(__file__).parents[1]
-_COLUMN_FLAGS = ("--data.columns", "--data.exclude", "--data.given", "--data.target", "--keep")
+_LISTS = "columns", "exclude", "given", "target", "categorical", "na_values"
+_COLUMN_FLAGS = "--keep", *(f"--data.{name}" for name in _LISTS)
 
 
 def find_config(name: str) -> Path:
     """A config in the current folder or, failing that, among the shipped ones."""
     roots = Path(), _PACKAGE, _PACKAGE.parent  # A wheel ships them inside the package.
-    shipped = Path(name).parts[:1] == ("configs",)
-    for root in roots if shipped else roots[:1]:
-        if (root / name).is_file():
-            return root / name
+    shipped = Path("configs", name.removeprefix("configs/"))
+    for path in (Path(name), *(root / shipped for root in roots)):
+        if path.is_file():
+            return path
     found = [p.relative_to(root) for root in roots[1:] for p in root.glob("configs/*.yaml")]
     names = ", ".join(sorted(map(str, found)))
     raise UserError(f"No config file {name}. The shipped ones for your own data are {names}.")
@@ -50,7 +52,7 @@ def _columns(flag: str, text: str) -> str:
         names = yaml.load(text, yaml.BaseLoader) if text.startswith("[") else [text]
     except yaml.YAMLError as error:
         raise UserError(f"{flag} takes a list such as '[a,\"b, c\"]', not {text}.") from error
-    columns = [int(name) if re.fullmatch(r"-?\d+", str(name)) else name for name in names]
+    columns = [int(name) if re.fullmatch(r"0|-?[1-9]\d*", str(name)) else name for name in names]
     return json.dumps(columns)
 
 
@@ -71,23 +73,24 @@ def _with_nulls(flags: list[str]) -> list[str]:
 
 def early_arguments(args: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """The flags that decide how to parse the others, and all arguments with the configs first."""
-    configs: list[str] = []
+    configs: list[Path] = []
     flags: list[str] = []
     remaining = iter(args)
     for arg in remaining:
         flag, joined, value = arg.partition("=")
         if flag in ("--config", "-c"):
-            paths = _with_bases(find_config(value if joined else next(remaining, "")))
-            configs += [f"--config={path}" for path in paths]
+            configs += _with_bases(find_config(value if joined else next(remaining, "")))
         elif flag in _COLUMN_FLAGS:
             flags.append(f"{flag}={_columns(flag, value if joined else next(remaining, ''))}")
         else:
             flags.append(arg)
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--config", "-c", action="append", default=[], type=Path)
-    parser.add_argument("--ckpt_path", type=Path)
+    parser.add_argument("--ckpt_path", type=place)
     parser.add_argument("--trust", default="false", type=str.lower)
-    return parser.parse_known_args(configs + flags)[0], configs + _with_nulls(flags)
+    early = parser.parse_known_args(flags, argparse.Namespace(config=configs))[0]
+    # Given a path, the parser would read it in the locale's encoding.
+    contents = (config.read_text("utf-8-sig") for config in configs)
+    return early, [f"--config={text}" for text in contents] + _with_nulls(flags)
 
 
 def changes(stored: Any, given: Any, flag: str) -> Iterator[str]:

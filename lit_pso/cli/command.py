@@ -1,6 +1,7 @@
 """What the commands share: settings layered as checkpoint, then configs, then flags."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -17,6 +18,8 @@ from lit_pso.callbacks.checkpoints import CHECKPOINT_MINUTES
 from lit_pso.cli.arguments import bare_classes, changes, early_arguments
 from lit_pso.data import InMemoryDataModule
 from lit_pso.errors import UserError
+from lit_pso.files import Place
+from lit_pso.launch import require_whole_job
 from lit_pso.modules import PhasedModule
 from lit_pso.training import DEFAULTS, make_trainer
 
@@ -49,7 +52,8 @@ class Command(LightningCLI):
     def __init__(self, program: str, args: list[str]) -> None:
         self.program = f"python {sys.argv[0]}" if program == "train.py" else "lit-pso"
         self._early, self._args = early_arguments(args)
-        self.ckpt_path: Path | None = self._early.ckpt_path
+        self.ckpt_path: Place | None = self._early.ckpt_path
+        self.configs: list[Path] = self._early.config
         self._stored: dict[str, Any] = {}
         self.checkpoint = checkpoint.read(self.ckpt_path) if self.ckpt_path else {}
         super().__init__(
@@ -78,7 +82,7 @@ class Command(LightningCLI):
             "--base", type=str | None, help="In a config: the one that it overlays."
         )
         parser.add_argument("--name", type=str, default="run", help="Names the folder of the runs.")
-        parser.add_argument("--ckpt_path", type=Path | None, help="The checkpoint to start from.")
+        parser.add_argument("--ckpt_path", type=str | None, help="The checkpoint to start from.")
         parser.add_argument(
             "--checkpoint_minutes",
             type=float,
@@ -98,7 +102,7 @@ class Command(LightningCLI):
         return {key: stored[key] for key in ("model", "data") if stored[key]}
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        asks_for_help = any(arg == "-h" or arg.endswith("help") for arg in self._args)
+        asks_for_help = any(re.fullmatch(r"-h|--[\w.]*help", arg) for arg in self._args)
         if not (self.checkpoint or asks_for_help):
             if self.needs_checkpoint:
                 raise UserError("Name the model with --ckpt_path RUN/checkpoints/best.ckpt.")
@@ -106,7 +110,7 @@ class Command(LightningCLI):
                 raise UserError("Choose a task, as in --config configs/density.yaml.")
         ahead = []
         if self.checkpoint:
-            said = " ".join([*self._args, *(p.read_text("utf-8") for p in self._early.config)])
+            said = " ".join(self._args)
             stored = self.stored_config()
             named = [stored, *bare_classes(stored)]
             checkpoint.require_trusted(named, lambda p: self._early.trust == "true" or p in said)
@@ -157,13 +161,17 @@ class Command(LightningCLI):
             self.config.clone().update(None, "model").update(None, "data")
         )
         options = dict(vars(given.trainer)) | overrides
+        # Under SLURM, Lightning would load any hpc_ckpt file that it finds in the root.
+        options["default_root_dir"] = args[0] if args else Path(os.devnull)
         try:
-            return make_trainer(*args, **options)
+            trainer = make_trainer(*args, **options)
         except (ValueError, TypeError, MisconfigurationException) as error:
             flags = ", ".join(
                 f"--trainer.{k}" for k in self._given.get("trainer", {}) if k != "callbacks"
             )
             raise UserError(f"Lightning refuses one of {flags or '--trainer'}: {error}") from error
+        require_whole_job(trainer)
+        return trainer
 
     def _plain(self, config: Any) -> dict[str, Any]:
         plain: dict[str, Any] = yaml.safe_load(

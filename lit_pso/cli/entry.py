@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import re
 import sys
 import threading
@@ -49,15 +50,17 @@ def _run(name: str, program: str, args: list[str]) -> None:
     from lightning.fabric.utilities.exceptions import MisconfigurationException
     from lightning.pytorch.utilities import rank_zero_only
 
-    from lit_pso.cli import commands
+    from lit_pso.cli.fit import Fit
+    from lit_pso.cli.fitted import Predict, Sample, Test, Validate
     from lit_pso.training import quiet_lightning
 
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # For the classes that a user's config names.
     try:
         first = getattr(rank_zero_only, "rank", 0) == 0
-        with quiet_lightning(), _notices(shown=first), _quiet_writers():
-            getattr(commands, name.title())(program, args).execute()
+        command = {c.__name__.lower(): c for c in (Fit, Validate, Test, Predict, Sample)}[name]
+        with quiet_lightning(), _notices(shown=first), _quiet_writers(), _own_seeds():
+            command(program, args).execute()
     except (UserError, MisconfigurationException) as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None
@@ -80,6 +83,21 @@ def _notices(shown: bool) -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+@contextmanager
+def _own_seeds() -> Iterator[None]:
+    """--seed_everything must not outlast the command, where a program calls `main`."""
+    from lightning.pytorch.utilities.seed import isolate_rng
+
+    before = {name: os.environ.get(name) for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")}
+    try:
+        with isolate_rng(include_cuda=False):
+            yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
 
 
 @contextmanager

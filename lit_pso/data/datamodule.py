@@ -66,9 +66,15 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
         require_positive(batch_size=batch_size, eval_batch_size=eval_batch_size)
         self.batch_size, self.eval_batch_size, self.seed = batch_size, eval_batch_size, seed
         self._schema: Schema | None = None
+        self._adopted = False
         self._fingerprint: int | None = None
         self._splits: dict[Split, Batch] = {}
         self._resident: dict[int, tuple[Batch, Batch]] = {}
+
+    def __str__(self) -> str:
+        """Lightning's would count batches, of which a fit in phases has no fixed number."""
+        made = ", ".join(f"{len(rows):,} {name} rows" for name, rows in self._splits.items())
+        return f"{type(self).__name__}({made or 'not split yet'})"
 
     @abstractmethod
     def make_schema(self) -> Schema:
@@ -123,7 +129,24 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
     @schema.setter
     def schema(self, schema: Schema) -> None:
         if schema != self._schema:
-            self._schema, self._splits = schema, {}
+            self._schema, self._adopted = schema, True
+            self.forget_splits()
+
+    def own_schema(self) -> Schema:
+        """The columns as this data has them, even if a fitted model has set others since."""
+        if self._adopted:
+            self._schema, self._adopted = None, False
+            self.forget_splits()
+        return self.schema
+
+    def forget_splits(self) -> None:
+        """Drop whatever was made under an earlier schema."""
+        self._splits = {}
+
+    @property
+    def legacy_split(self) -> bool:
+        """Whether a fitted model needs the split of `Schema.legacy_split`."""
+        return self._schema is not None and self._schema.legacy_split
 
     def split(self, name: Split) -> Batch:
         """All rows of a split, on the CPU, the same on every device."""

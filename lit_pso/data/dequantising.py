@@ -9,6 +9,8 @@ from torch import Tensor
 from lit_pso.data.batch import Batch
 from lit_pso.data.scaling import Standardiser, linear_residuals, typical_rows
 from lit_pso.data.schema import Schema
+from lit_pso.data.squeezing import Squeeze
+from lit_pso.wild import wild_cells
 
 _TIED = 0.8  # A column is rounded if it has fewer distinct values than this share of its rows.
 _NEGLIGIBLE = 1e-3  # A share of a column's spread that is too fine for a model to see.
@@ -25,8 +27,10 @@ def resolutions(x: Tensor) -> list[tuple[float, str]]:
         >>> resolutions(torch.tensor([[0.0], [0.5], [1.0], [0.5]]).repeat(5, 1))
         [(0.5, 'rounded')]
     """
-    x = typical_rows(x[:: len(x) // _FIT_ROWS + 1].double())
-    found = [_resolution(column) for column in x.T]
+    x = x[:: len(x) // _FIT_ROWS + 1].double()
+    found = [_resolution(*pair) for pair in zip(x.T, wild_cells(x).T, strict=True)]
+    (squeeze := Squeeze()).fit(x)
+    x = typical_rows(squeeze(x))
     scaling = Standardiser(x.shape[1])
     scaling.fit(x)
     residuals = linear_residuals(scaling(x)).diagonal().reciprocal()
@@ -58,17 +62,23 @@ def dequantise(rows: Batch, schema: Schema, generator: torch.Generator) -> Batch
     return dataclasses.replace(rows, x=x + x.new_tensor(widths) * (noise.to(x.device) - 0.5))
 
 
-def _resolution(column: Tensor) -> tuple[float, str]:
+def _resolution(column: Tensor, wild: Tensor) -> tuple[float, str]:
     values, counts = column.unique(return_counts=True)
     if len(values) == 1:
         return _NEGLIGIBLE * (abs(float(values)) or 1.0), "constant"
-    spread = float((column - column.median()).abs().mean())
-    step = 0.0
-    if len(values) < _TIED * len(column):
-        # Rare values off the grid, such as a mean filled in for a gap, must not shrink the step.
-        ranked = counts.sort(descending=True).values
-        least = ranked[1:][(ranked.cumsum(0)[1:] >= 0.9 * len(column)).int().argmax()]
-        step = float(f"{values[counts >= least].diff().median():.3g}")
+    distance = ((tame := column[~wild]) - tame.median()).abs()
+    spread = float(torch.minimum(distance.mean(), 3 * distance[distance > 0].median()))
+    step = _rounding_step(tame)
     if step < _FLOOR * spread and counts.max() >= max(5, 0.02 * len(column)):
         return _FLOOR * spread, f"often exactly {values[counts.argmax()]:g}"
     return (step, "rounded") if step > _NEGLIGIBLE * spread else (0.0, "")
+
+
+def _rounding_step(column: Tensor) -> float:
+    values, counts = column.unique(return_counts=True)
+    if len(values) >= _TIED * len(column):
+        return 0.0
+    # Rare values off the grid, such as a mean filled in for a gap, must not shrink the step.
+    ranked = counts.sort(descending=True).values
+    least = ranked[1:][(ranked.cumsum(0)[1:] >= 0.9 * len(column)).int().argmax()]
+    return float(f"{values[counts >= least].diff().median():.3g}")

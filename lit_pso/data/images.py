@@ -3,7 +3,8 @@
 import os
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,11 +58,21 @@ def read_image_input(path: Path, shape: Sequence[int], keep: Sequence[str | int]
     return Piece(Batch(pixels, row=torch.arange(len(pixels))), copied)
 
 
+@contextmanager
+def opened_image(path: Path) -> Iterator[Image.Image]:
+    """An image. Given a name, Pillow maps the file, and scrambles a TIFF that is on its side."""
+    with path.open("rb") as file, Image.open(file) as image:
+        yield image
+
+
 def as_shown(image: Image.Image) -> Image.Image:
     """An image as a viewer shows it: upright, and white where it is transparent."""
     image = ImageOps.exif_transpose(image)
     if not image.has_transparency_data:
         return image
+    if image.mode.startswith("I"):  # Compositing would cut 16 bits down to 8.
+        pixels = np.asarray(image)
+        return Image.fromarray(np.where(pixels == image.info["transparency"], 2**16 - 1, pixels))
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
 
 
@@ -120,7 +131,7 @@ def _files(path: Path, shape: Sequence[int]) -> Pictures:
 
 def _pixels(file: Path) -> np.ndarray:
     try:
-        with Image.open(file) as image:
+        with opened_image(file) as image:
             _check_size(file, *image.size)
             if image.mode.startswith(("I", "F")):
                 raise UserError(f"{file} has more than 8 bits a channel. Save it with 8.")

@@ -3,8 +3,13 @@
 import torch
 from torch import Tensor, nn
 
+from lit_pso.data.squeezing import Squeeze
+from lit_pso.tensors import even_steps, register_optional
+
 _FIT_ROWS = 5000
 _WARP_GAIN = 0.02  # Nats a row that a warp must gain to be used; more where rows are few.
+_LOPSIDED = 1.5  # A gain so large means that most rows are squashed together: three decades do it.
+_FARTHEST = 1e4  # In standard deviations. A row beyond it would cost its batch's distances digits.
 _DEPENDENT = 0.02  # A column is dependent if the ones before it leave this much of its spread.
 
 
@@ -40,11 +45,51 @@ class Standardiser(nn.Module):
         return z * self.std + self.mean
 
 
+class InputScaling(Standardiser):
+    """Standardise the inputs of a regression, so that neither wild cells nor decades squash them.
+
+    Attributes:
+        bends: If any column spans decades, the (2, features) centres and widths of an asinh, which
+            comes after the squeeze. Other columns have a width of 0.
+    """
+
+    bends: Tensor
+
+    def __init__(self, features: int) -> None:
+        super().__init__(features)
+        self.squeeze = Squeeze()
+        register_optional(self, "bends")
+
+    def fit(self, x: Tensor) -> None:
+        """Choose the map for (N, features) rows."""
+        self.squeeze.fit(x)
+        bends = lopsided(self.squeeze(x))
+        self.bends = (bends if bends.any() else bends.new_empty(0)).to(self.bends)
+        super().fit(self._tamed(x))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(self._tamed(x)).clamp(-_FARTHEST, _FARTHEST)
+
+    def inverse(self, z: Tensor) -> Tensor:
+        x = super().inverse(z)
+        if len(self.bends):
+            centre, width = self.bends
+            x = torch.where(width > 0, centre + width * x.sinh(), x)
+        return self.squeeze.inverse(x)
+
+    def _tamed(self, x: Tensor) -> Tensor:
+        x = self.squeeze(x)
+        if not len(self.bends):
+            return x
+        centre, width = self.bends
+        return torch.where(width > 0, ((x - centre) / width.where(width > 0, 1)).asinh(), x)
+
+
 class Warp(nn.Module):
     """Standardise each column, after taming it if it is skewed or heavy-tailed.
 
     Such a column goes through asinh((x - centre) / width), with the centre and width under which it
-    is most Gaussian (Johnson's SU family).
+    is most Gaussian (Johnson's SU family). Before that, the gaps to wild cells are squeezed.
     """
 
     warped: Tensor
@@ -53,13 +98,15 @@ class Warp(nn.Module):
 
     def __init__(self, features: int) -> None:
         super().__init__()
-        self.after = Standardiser(features)
+        self.squeeze, self.after = Squeeze(), Standardiser(features)
         self.register_buffer("warped", torch.zeros(features, dtype=torch.bool))
         self.register_buffer("centre", torch.zeros(features, dtype=torch.float64))
         self.register_buffer("width", torch.ones(features, dtype=torch.float64))
 
     def fit(self, *samples: Tensor) -> None:
         """Choose one map for one or more samples of (N, features) rows, each judged by itself."""
+        self.squeeze.fit(torch.cat(samples))
+        samples = tuple(map(self.squeeze, samples))
         count = min(_FIT_ROWS, *map(len, samples))
         levels = torch.linspace(0, 1, count, dtype=torch.float64, device=samples[0].device)
         for index in range(len(self.warped)):
@@ -76,17 +123,19 @@ class Warp(nn.Module):
         self.after.fit(self._warp(z))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.after(self._warp(x))
+        return self.after(self._warp(self.squeeze(x)))
 
     def log_slopes(self, x: Tensor) -> Tensor:
         """The logarithm of the map's derivative, for each row and column."""
-        slope = torch.hypot(x - self.centre, self.width).reciprocal()
-        return torch.where(self.warped, slope.log(), 0.0) - self.after.std.log()
+        slope = torch.hypot(self.squeeze(x) - self.centre, self.width).reciprocal()
+        warping = torch.where(self.warped, slope.log(), 0.0)
+        return self.squeeze.log_slopes(x) + warping - self.after.std.log()
 
     def inverse(self, z: Tensor) -> Tensor:
         """Back to the file's units."""
         warped = self.after.inverse(z)
-        return torch.where(self.warped, self.centre + self.width * warped.sinh(), warped)
+        x = torch.where(self.warped, self.centre + self.width * warped.sinh(), warped)
+        return self.squeeze.inverse(x)
 
     def _warp(self, x: Tensor) -> Tensor:
         return torch.where(self.warped, ((x - self.centre) / self.width).asinh(), x)
@@ -95,8 +144,8 @@ class Warp(nn.Module):
 class DensityScaling(nn.Module):
     """An invertible map that makes a table's density easier to fit, with its Jacobian.
 
-    A column that is nearly a linear function of the ones before it is replaced by its residual.
-    All then go through a `Warp`.
+    The gaps to wild cells are squeezed. A column that is nearly a linear function of the ones
+    before it is replaced by its residual. All then go through a `Warp`.
 
     Args:
         features: The number of columns.
@@ -108,12 +157,13 @@ class DensityScaling(nn.Module):
     def __init__(self, features: int, given: int = 0) -> None:
         super().__init__()
         self.given = given
-        self.before, self.warp = Standardiser(features), Warp(features)
+        self.squeeze, self.before, self.warp = Squeeze(), Standardiser(features), Warp(features)
         self.register_buffer("unmixing", torch.eye(features, dtype=torch.float64))
 
     def fit(self, x: Tensor, gently: bool = False) -> None:
         """Choose the map for (N, features) rows in which no modelled column is constant."""
-        typical = typical_rows(x)
+        self.squeeze.fit(x)
+        typical = typical_rows(x := self.squeeze(x))
         self.before.fit(typical)
         self.unmixing.copy_(_unmixing(self.before(typical), self.given))
         unmixed = self.before(x) @ self.unmixing
@@ -123,19 +173,22 @@ class DensityScaling(nn.Module):
             self.warp.fit(unmixed)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.warp(self.before(x) @ self.unmixing)
+        return self.warp(self._unmixed(x))
 
     def log_det(self, x: Tensor) -> Tensor:
         """The (N,) log-determinants of the map's Jacobian: add them to a scaled log-density."""
         linear = (self.unmixing.diagonal() / self.before.std).log()
-        slopes = linear + self.warp.log_slopes(self.before(x) @ self.unmixing)
+        slopes = self.squeeze.log_slopes(x) + linear + self.warp.log_slopes(self._unmixed(x))
         return slopes[..., self.given :].sum(-1)
 
     def inverse(self, z: Tensor) -> Tensor:
         """Back to the file's units."""
         unmixed = self.warp.inverse(z)
         x = torch.linalg.solve_triangular(self.unmixing, unmixed, upper=True, left=False)
-        return self.before.inverse(x)
+        return self.squeeze.inverse(self.before.inverse(x))
+
+    def _unmixed(self, x: Tensor) -> Tensor:
+        return self.before(self.squeeze(x)) @ self.unmixing
 
 
 class PixelScaling(nn.Module):
@@ -152,8 +205,19 @@ class PixelScaling(nn.Module):
         return (z + 2) / 4
 
 
+def lopsided(x: Tensor) -> Tensor:
+    """The (2, d) centres and widths of an asinh for the columns that span decades; 0 for others."""
+    bends = x.new_zeros(2, x.shape[1], dtype=torch.float64)
+    for index, column in enumerate(x.T):
+        values = column.double().unique()  # A common value is no sign of it.
+        values = values[even_steps(len(values), _FIT_ROWS // 5, values.device)]
+        if len(values) > 3 and (best := _best_warp(values[None], crowd=2))[0] > _LOPSIDED:
+            bends[:, index] = torch.stack(best[1:])
+    return bends
+
+
 def typical_rows(x: Tensor) -> Tensor:
-    """The rows without a wild value, such as 999999 for a gap, which would swamp all moments."""
+    """The rows that are not far out in a heavy tail, where they would swamp all moments."""
     distance = (x - x.median(0).values).abs()
     reach = distance.kthvalue(max(1, int(0.9 * len(x))), dim=0).values
     typical = ((distance <= 100 * reach) | (reach == 0)).all(1)
@@ -178,7 +242,7 @@ def _unmixing(z: Tensor, given: int) -> Tensor:
     return torch.where(dependent, whitening, torch.eye(z.shape[1], device=z.device))
 
 
-def _best_warp(columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _best_warp(columns: Tensor, crowd: int = 10) -> tuple[Tensor, Tensor, Tensor]:
     """The gain in Gaussian log-likelihood, the centre and the width of the best warp on a grid.
 
     Each row of `columns` is one sample's values, and gets a Gaussian of its own.
@@ -186,10 +250,10 @@ def _best_warp(columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     pooled = columns.flatten()
     levels = pooled.new_tensor([0, 0.01, 0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.95, 0.99, 1])
     centres = pooled.quantile(levels)
-    powers = 2.0 ** torch.arange(-10, 2, dtype=pooled.dtype, device=pooled.device)
+    powers = 2.0 ** pooled.new_tensor([*range(-40, -10, 5), *range(-10, 2)])
     # A width below the spacing of the rows around its centre would fit those rows, not the density.
     distance = (pooled - centres[:, None]).abs()
-    spacing = distance.where(distance > 0, distance.max()).kthvalue(min(10, len(pooled))).values
+    spacing = distance.where(distance > 0, distance.max()).kthvalue(min(crowd, len(pooled))).values
     widths = torch.maximum((centres[8] - centres[4]) * powers, spacing[:, None])
     offset, width = columns - centres[:, None, None, None], widths[..., None, None]
     each = -(offset / width).asinh().std(-1).log() - torch.hypot(offset, width).log().mean(-1)

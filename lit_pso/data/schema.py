@@ -29,6 +29,8 @@ class Schema:
         file_columns: All columns of the training file, in order, to read input with no header.
         image_shape: The (channels, height, width) of `x` where it holds images, and no columns.
         given: How many of the inputs, from the first, are conditions for the others.
+        legacy_split: Split as checkpoints of format 1 were: all identical rows on one side, and
+            no row with a wild cell left out.
 
     Example:
         >>> Schema([Column("age"), Column("eye", ["blue", "brown"])]).feature_names
@@ -40,6 +42,7 @@ class Schema:
     file_columns: list[str] = field(default_factory=list)
     image_shape: list[int] = field(default_factory=list)
     given: int = 0
+    legacy_split: bool = False
 
     @property
     def feature_names(self) -> list[str]:

@@ -10,18 +10,71 @@ from torch import Tensor
 from lit_pso.data.batch import Batch
 from lit_pso.seeding import generator
 
+_CHANCE = 0.05  # Rows are copies if fewer matches than this are to be expected by chance.
+_JUDGED_COLUMNS = 64
+
 
 def row_hashes(rows: Batch) -> np.ndarray:
     """One number for each row, equal for identical rows."""
     if rows.x.ndim == 4:
         return np.array([zlib.crc32(image) for image in rows.x.contiguous().numpy()])
+    return _hashed(_cells(rows))
+
+
+def record_keys(rows: Batch, hashes: np.ndarray) -> np.ndarray:
+    """The rows' hashes, made to differ among rows that are equal by chance rather than copied.
+
+    A copy in the test split would reward remembering. But if all rows of a common value stayed on
+    one side, the other would never see that value.
+
+    Example:
+        >>> dice, twice = Batch(torch.randint(6, (500, 1))), Batch(torch.randn(250, 3).tile(2, 1))
+        >>> [len(set(record_keys(rows, row_hashes(rows)))) for rows in (dice, twice)]
+        [500, 250]
+    """
+    _, first, group, sizes = np.unique(hashes, True, True, True)
+    if rows.x.ndim == 4 or sizes.max() == 1:
+        return hashes
+    few = sizes <= min(max(3, len(rows) / 100), max(10, 3 * np.median(sizes)))
+    copied = few & (_chance_matches(_cells(rows[torch.from_numpy(first)])) < _CHANCE)
+    earlier = pd.Series(group).groupby(group).cumcount().to_numpy(np.uint64)
+    return hashes + np.where(copied[group], 0, earlier) * np.uint64(0x9E3779B97F4A7C15)
+
+
+def _chance_matches(distinct: np.ndarray) -> np.ndarray:
+    """For each of some different rows, how many others might have equalled it by chance.
+
+    The columns are dealt into two halves. If a of the n rows match it in one half and b in the
+    other, about a b / n would match in both. A column with no ties is judged by its digits instead:
+    its smallest gap, over its typical one.
+    """
+    codes, by_digits = {}, 1.0
+    for column in distinct.T:
+        code, values = pd.factorize(column)
+        codes[zlib.crc32(code)] = code  # A column that only repeats another is no evidence.
+        if len(values) == len(distinct) > 1:
+            gaps = np.diff(np.sort(values))
+            by_digits *= gaps.min() / np.median(gaps)
+    finest = sorted(codes.values(), key=np.max, reverse=True)[:_JUDGED_COLUMNS]
+    matches = np.full(len(distinct), 1 / len(distinct))
+    for half in (finest[::2], finest[1::2]):
+        keys = _hashed(np.column_stack([np.zeros(len(distinct)), *half]))
+        _, group, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+        matches *= sizes[group]
+    return np.minimum(matches, by_digits)
+
+
+def _cells(rows: Batch) -> np.ndarray:
     parts = [part.reshape(len(rows), -1) + 0.0 for part in (rows.x, rows.y) if part is not None]
-    frame = pd.DataFrame(torch.cat(parts, 1).numpy(), copy=False)
-    return pd.util.hash_pandas_object(frame, index=False).to_numpy()
+    return torch.cat(parts, 1).numpy()
+
+
+def _hashed(cells: np.ndarray) -> np.ndarray:
+    return pd.util.hash_pandas_object(pd.DataFrame(cells, copy=False), index=False).to_numpy()
 
 
 def split_rows(hashes: np.ndarray, val: float, test: float, seed: int) -> dict[str, Tensor]:
-    """The row indices of each split, in random order. Identical rows stay on one side.
+    """The row indices of each split, in random order. Rows of one hash stay on one side.
 
     Test rows come from one end of the order and validation rows from the other, so neither
     depends on the other's fraction.
@@ -43,7 +96,7 @@ def split_rows(hashes: np.ndarray, val: float, test: float, seed: int) -> dict[s
 def split_together(
     samples: list[np.ndarray], val: float, test: float, seed: int
 ) -> list[dict[str, Tensor]]:
-    """Split each of two samples by its hashes. A row that is in both goes to the same split."""
+    """Split each of two samples by its hashes. A hash that is in both goes to the same split."""
     small, large = sorted(samples, key=len)
     first = split_rows(small, val, test, seed)
     own = np.flatnonzero(~np.isin(large, small))
@@ -53,3 +106,8 @@ def split_together(
         both = torch.from_numpy(np.concatenate([own[rows.numpy()], twins]))
         second[name] = both[torch.randperm(len(both), generator=generator(seed, "order", name))]
     return [first, second] if small is samples[0] else [second, first]
+
+
+def without(shares: dict[str, Tensor], usable: Tensor) -> dict[str, Tensor]:
+    """The splits with only the usable rows, but for the test split, which nothing may flatter."""
+    return {name: rows if name == "test" else rows[usable[rows]] for name, rows in shares.items()}

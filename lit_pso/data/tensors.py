@@ -1,5 +1,6 @@
 """Datamodules over tensors or arrays that are already in memory."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from torch import Tensor
 from lit_pso.data.batch import Batch
 from lit_pso.data.datamodule import InMemoryDataModule, Split
 from lit_pso.data.dequantising import dequantise, with_resolutions
+from lit_pso.data.frames import by_name, column_names
+from lit_pso.data.inspection import Wild, name_row_counters, rows_to_learn_from
 from lit_pso.data.schema import Column, Schema
-from lit_pso.data.splitting import row_hashes, split_rows
+from lit_pso.data.splitting import record_keys, row_hashes, split_rows, without
 from lit_pso.data.two_samples import TwoSamples
 from lit_pso.errors import UserError
 from lit_pso.seeding import generator
@@ -18,7 +21,7 @@ from lit_pso.tensors import as_tensor
 
 
 class TensorData(InMemoryDataModule):
-    """Rows in memory, split like a table.
+    """Rows in memory, split like a table. Dataframes give the columns their names.
 
     Args:
         x: The (N, d) inputs or samples.
@@ -27,6 +30,7 @@ class TensorData(InMemoryDataModule):
         test_fraction: The share of rows kept for testing.
         given: The (N, c) conditions, for a conditional density or a mutual information.
         dequantise: Add noise to rounded, constant and collinear columns, as a density needs.
+        wild: Whether training and validation drop or keep rows with a rare wild cell.
 
     Example:
         >>> len(TensorData(torch.randn(100, 3)).split("val"))
@@ -41,33 +45,34 @@ class TensorData(InMemoryDataModule):
         test_fraction: float = 0.1,
         given: Tensor | ArrayLike | None = None,
         dequantise: bool = False,
+        wild: Wild = "drop",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._rows = Batch(_matrix(_finite("x", x)))
-        self._given, self.dequantise = 0, dequantise
+        self.fractions, self.dequantise, self.wild = (val_fraction, test_fraction), dequantise, wild
+        self._own = Batch(_matrix(_finite("x", x)))
+        inputs, conditions, targets = _columns(x, "x", self._own.x), [], []
         if given is not None:
-            given = _matrix(self._beside_x("given", given))
-            self._given, self._rows.x = given.shape[1], torch.cat([given, self._rows.x], 1)
-        if y is not None:
-            y = self._beside_x("y", y)
-            self._rows.y = _matrix(y) if y.is_floating_point() else y.long()
-        self._shares = split_rows(row_hashes(self._rows), val_fraction, test_fraction, self.seed)
+            known = _matrix(self._beside_x("given", given))
+            conditions, self._own.x = (
+                _columns(given, "given", known),
+                torch.cat([known, self._own.x], 1),
+            )
+        if y is not None and (values := self._beside_x("y", y)).is_floating_point():
+            self._own.y = _matrix(values)
+            targets = _columns(y, "y", self._own.y)
+        elif y is not None:
+            self._own.y = values.long().squeeze(-1) if values.ndim == 2 else values.long()
+            targets = [Column("y", [str(i) for i in range(int(values.max()) + 1)])]
+        self._described = Schema(conditions + inputs, targets, given=len(conditions))
 
     def spec(self) -> None:
         """Checkpoints do not hold the rows."""
 
     def make_schema(self) -> Schema:
-        x, y = self._rows.x, self._rows.y
-        given = [Column(f"given{i}") for i in range(self._given)]
-        targets = []
-        if y is not None and y.is_floating_point():
-            targets = [Column(f"y{i}") for i in range(y.shape[1])]
-        elif y is not None:
-            targets = [Column("y", [str(i) for i in range(int(y.max()) + 1)])]
-        inputs = given + Schema.numbered(x.shape[1] - len(given)).inputs
-        schema = Schema(inputs, targets, given=len(given))
-        return with_resolutions(schema, x[self._shares["train"]]) if self.dequantise else schema
+        if not self.dequantise:
+            return self._described
+        return with_resolutions(self._described, self._own.x[self._shares["train"]])
 
     def make_split(self, name: Split) -> Batch:
         if not len(self._shares[name]):
@@ -81,10 +86,38 @@ class TensorData(InMemoryDataModule):
         chosen = self.resident(self._rows)[self._shares["train"][rows]]
         return dequantise(chosen, self.schema, noise)
 
+    def forget_splits(self) -> None:
+        super().forget_splits()
+        for name in ("_rows", "_shares"):
+            vars(self).pop(name, None)
+
+    @functools.cached_property
+    def _rows(self) -> Batch:
+        """The rows, with their columns in the order that a fitted model knows them in."""
+        schema, own = self._schema or self._described, self._described
+        x = _reordered(self._own.x, own.inputs, schema.inputs)
+        y = (
+            self._own.y
+            if self._own.y is None
+            else _reordered(self._own.y, own.targets, schema.targets)
+        )
+        return Batch(x, y)
+
+    @functools.cached_property
+    def _shares(self) -> dict[str, Tensor]:
+        keys = row_hashes(self._own)
+        if self.legacy_split:
+            return split_rows(keys, *self.fractions, self.seed)
+        shares = split_rows(record_keys(self._own, keys), *self.fractions, self.seed)
+        name_row_counters(self._own.x, self._described, "the data")
+        return without(
+            shares, rows_to_learn_from(self._own, self._described, "the data", self.wild)
+        )
+
     def _beside_x(self, name: str, values: Tensor | ArrayLike) -> Tensor:
         tensor = _finite(name, values)
-        if len(tensor) != len(self._rows):
-            raise UserError(f"x has {len(self._rows)} rows, but {name} has {len(tensor)}.")
+        if len(tensor) != len(self._own):
+            raise UserError(f"x has {len(self._own)} rows, but {name} has {len(tensor)}.")
         return tensor
 
 
@@ -96,6 +129,7 @@ class TwoTensors(TwoSamples):
         denominator: The down samples.
         val_fraction: The share of each kept for validation.
         test_fraction: The share of each kept for testing.
+        wild: Whether training and validation drop or keep rows with a rare wild cell.
 
     Example:
         >>> TwoTensors(torch.randn(100, 3), torch.randn(50, 3)).split("val").y.bincount()
@@ -108,10 +142,14 @@ class TwoTensors(TwoSamples):
         denominator: Tensor | ArrayLike,
         val_fraction: float = 0.1,
         test_fraction: float = 0.1,
+        wild: Wild = "drop",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.fractions = val_fraction, test_fraction
+        self.fractions, self.wild = (val_fraction, test_fraction), wild
+        self._columns = [Column(name) for name in column_names(numerator) or []]
+        if len(self._columns) == len(column_names(denominator) or []) > 1:
+            denominator = by_name(denominator, self._columns)
         sides = _finite("numerator", numerator), _finite("denominator", denominator)
         up, down = (side if side.ndim == 4 else _matrix(side) for side in sides)
         if up.shape[1:] != down.shape[1:]:
@@ -123,11 +161,25 @@ class TwoTensors(TwoSamples):
         """Checkpoints do not hold the rows."""
 
     def read(self) -> tuple[Tensor, Tensor]:
-        return self._sides
+        up, down = (_reordered(x, self._columns, self.schema.inputs) for x in self._sides)
+        return up, down
 
     def make_schema(self) -> Schema:
         shape = list(self._sides[0].shape[1:])
-        return Schema([], image_shape=shape) if len(shape) == 3 else Schema.numbered(*shape)
+        if len(shape) == 3:
+            return Schema([], image_shape=shape)
+        return Schema(self._columns) if self._columns else Schema.numbered(*shape)
+
+
+def _columns(values: Tensor | ArrayLike, stem: str, matrix: Tensor) -> list[Column]:
+    names = column_names(values) or [f"{stem}{i}" for i in range(matrix.shape[1])]
+    return list(map(Column, names))
+
+
+def _reordered(x: Tensor, own: list[Column], wanted: list[Column]) -> Tensor:
+    names, order = [c.name for c in own], [c.name for c in wanted]
+    moved = names != order and sorted(names) == sorted(order)
+    return x[:, [names.index(name) for name in order]] if moved else x
 
 
 def _matrix(values: Tensor) -> Tensor:

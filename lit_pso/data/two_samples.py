@@ -9,7 +9,8 @@ from torch import Tensor
 
 from lit_pso.data.batch import Batch
 from lit_pso.data.datamodule import InMemoryDataModule, Split
-from lit_pso.data.splitting import row_hashes, split_together
+from lit_pso.data.inspection import Wild, name_row_counters, rows_to_learn_from
+from lit_pso.data.splitting import record_keys, row_hashes, split_together, without
 from lit_pso.errors import UserError
 
 _SIDES = "numerator", "denominator"
@@ -19,14 +20,16 @@ _MIN_ROWS = 10
 class TwoSamples(InMemoryDataModule):
     """A numerator's and a denominator's rows, with `y` 1 for the first and 0 for the second.
 
-    Each is split by itself, but a row that is in both stays in one split. A training batch has
-    `batch_size` rows of each, however the samples' sizes differ.
+    Each is split by itself, but a record that was copied into both stays in one split. A training
+    batch has `batch_size` rows of each, however the samples' sizes differ.
 
     Attributes:
         fractions: The shares of the rows kept for validation and for testing.
+        wild: Whether training and validation drop or keep rows with a rare wild cell.
     """
 
     fractions: tuple[float, float] = 0.1, 0.1
+    wild: Wild = "drop"
 
     @abstractmethod
     def read(self) -> tuple[Tensor, Tensor]:
@@ -44,6 +47,21 @@ class TwoSamples(InMemoryDataModule):
             if len(rows) < _MIN_ROWS:
                 raise UserError(f"The {side} has {len(rows)} rows, and a fit needs {_MIN_ROWS}.")
         return samples
+
+    @property
+    def usable_samples(self) -> tuple[Tensor, Tensor]:
+        """`samples`, less the rows that are left out for a wild cell."""
+        up, down = (x if m.all() else x[m] for x, m in zip(self.samples, self._usable, strict=True))
+        return up, down
+
+    def origin(self, side: int) -> tuple[str, Tensor | None]:
+        """What to call a sample in a message, and its rows' numbers if it is a file."""
+        return f"the {_SIDES[side]}", None
+
+    def forget_splits(self) -> None:
+        super().forget_splits()
+        for name in ("samples", "_usable", "_shares"):
+            vars(self).pop(name, None)
 
     def make_split(self, name: Split) -> Batch:
         up, down = (self._side(name, index) for index in range(2))
@@ -66,7 +84,20 @@ class TwoSamples(InMemoryDataModule):
         return rows
 
     @functools.cached_property
+    def _usable(self) -> list[Tensor]:
+        masks = []
+        for side, x in enumerate(self.samples):
+            source, numbers = self.origin(side)
+            name_row_counters(x, self.schema, source)
+            masks.append(rows_to_learn_from(Batch(x, row=numbers), self.schema, source, self.wild))
+        return masks
+
+    @functools.cached_property
     def _shares(self) -> list[dict[str, Tensor]]:
         hashes = [row_hashes(Batch(rows)) for rows in self.samples]
         self.require_same_rows(np.concatenate([hashes[0], 3 * hashes[1]]))
-        return split_together(hashes, *self.fractions, self.seed)
+        if not self.legacy_split and self.samples[0].ndim == 2:
+            pooled = record_keys(Batch(torch.cat(self.samples)), np.concatenate(hashes))
+            hashes = np.split(pooled, [len(hashes[0])])
+        shares = split_together(hashes, *self.fractions, self.seed)
+        return [without(*pair) for pair in zip(shares, self._usable, strict=True)]

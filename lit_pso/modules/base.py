@@ -16,12 +16,12 @@ from torchmetrics import Metric
 
 from lit_pso import checkpoint as checkpoints
 from lit_pso.data import Batch, InMemoryDataModule, Schema
+from lit_pso.data.frames import by_name
 from lit_pso.errors import UserError
 from lit_pso.precision import full_precision
-from lit_pso.seeding import reseed
+from lit_pso.seeding import seeded
 from lit_pso.spec import Recorded, describe
 from lit_pso.team import Team
-from lit_pso.tensors import as_tensor
 
 _T = TypeVar("_T")
 
@@ -97,12 +97,19 @@ class BaseModule(Recorded, LightningModule, ABC):
                 raise UserError(f"Column {name!r} is constant, so it has no density. Leave it out.")
 
     def rows(self, x: Tensor | ArrayLike, names: list[str]) -> Tensor:
-        """A caller's (..., columns) points as a tensor on the model's device."""
-        x = as_tensor(x).to(self.device)
+        """A caller's (..., columns) points as a tensor on the model's device.
+
+        A dataframe's columns are matched by their names.
+        """
+        if not isinstance(x, Tensor):
+            wanted = set(names)
+            x = by_name(
+                x, [c for c in self.schema.inputs if Schema([c]).feature_names[0] in wanted]
+            )
         if x.shape[-1:] != (len(names),):
             columns = ", ".join(names)
-            raise UserError(f"Expected points with the columns {columns}, not {tuple(x.shape)}.")
-        return x
+            raise UserError(f"Expected rows with the columns {columns}, not {tuple(x.shape)}.")
+        return x.to(self.device, torch.float64 if x.dtype == torch.bool else None)
 
     def require_image_shape(self, images: Tensor) -> None:
         """Refuse a caller's images unless they have the shape of the fit's."""
@@ -110,11 +117,21 @@ class BaseModule(Recorded, LightningModule, ABC):
             raise UserError(f"Expected images of shape (N, *{shape}), not {tuple(images.shape)}.")
 
     def setup(self, stage: str) -> None:
-        if self.is_built or stage != "fit":
-            if self.is_built and self.trainer.datamodule is not None:  # type: ignore[attr-defined]
-                self.data.schema = self.schema
-            return
-        self._build(self.data.schema)
+        if stage == "fit" and not self.goes_on():
+            self.start_afresh()
+        elif self.is_built and self.trainer.datamodule is not None:  # type: ignore[attr-defined]
+            self.data.schema = self.schema
+
+    def goes_on(self) -> bool:
+        """Whether a fit takes up the weights as they stand."""
+        return self.is_built
+
+    def start_afresh(self) -> None:
+        """Make new layers for the data of the current run."""
+        again = self.is_built
+        self._build(self.data.own_schema() if again else self.data.schema)
+        if again:
+            self.cpu().to(torch.float64 if self.dtype == torch.float64 else "cpu")
         self._compute(self.initialise, self.data.split("train"))
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
@@ -139,20 +156,22 @@ class BaseModule(Recorded, LightningModule, ABC):
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        stored = checkpoint[checkpoints.KEY]
-        self._data_spec = stored["data"]
-        if not self.is_built:
-            self._build(Schema.from_dict(stored["schema"]))
+        stored = checkpoints.migrated(checkpoint[checkpoints.KEY])
+        self._data_spec, schema = stored["data"], Schema.from_dict(stored["schema"])
+        if not self.is_built or schema != self.schema:
+            self._build(schema)
+            if getattr(self._trainer, "datamodule", None) is not None:
+                self.data.schema = schema
         if stored["dtype"] == torch.float64:
             self.double()
 
     def on_validation_epoch_start(self) -> None:
-        reseed(self.device, "evaluation", self.global_rank)
         self._metrics = {name: m.to(self.device) for name, m in self.make_metrics().items()}
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         if len(batch):  # There may be fewer rows than devices.
-            self._compute(self.evaluate, batch, self._metrics)
+            with seeded(self.device, "evaluation", self.global_rank, batch_idx):
+                self._compute(self.evaluate, batch, self._metrics)
 
     def on_validation_epoch_end(self) -> None:
         self._log_metrics("val")

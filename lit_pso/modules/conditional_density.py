@@ -1,9 +1,11 @@
 """A conditional density fitted by PSO."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable
 from typing import ClassVar
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
@@ -19,6 +21,7 @@ from lit_pso.modules.surface import SurfaceModule
 from lit_pso.nets import DenseSurface
 from lit_pso.phase import Phase
 from lit_pso.pso import LDE
+from lit_pso.tensors import as_tensor
 
 _TEMPERING_ROWS = 2048
 
@@ -74,7 +77,7 @@ class ConditionalDensity(SurfaceModule):
         Both are in the data's units, with text conditions one-hot. It is differentiable in `x`.
         """
         names = self.schema.feature_names
-        parts = self.rows(given, names[: self._given]), self.rows(x, names[self._given :])
+        parts = self._conditions(given), self.rows(x, names[self._given :])
         shape = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
         points = torch.cat([part.expand(*shape, -1) for part in parts], -1)
         return self(points.reshape(-1, len(names))).reshape(shape)
@@ -86,7 +89,7 @@ class ConditionalDensity(SurfaceModule):
     def sample(self, count: int, given: Tensor | ArrayLike) -> Tensor:
         """Draw (N, count, d) points for (N, c) conditions, in the data's units."""
         require_positive(count=count)
-        known = torch.atleast_2d(self.rows(given, self.schema.conditions.feature_names))
+        known = torch.atleast_2d(self._conditions(given))
         rows = nn.functional.pad(known, (0, self.schema.features - self._given))
         scaled = self.scaled(rows)[:, : self._given].repeat_interleave(count, 0)
         draws = self.scaling.inverse(self.density.sample(scaled))[:, self._given :]
@@ -129,6 +132,14 @@ class ConditionalDensity(SurfaceModule):
     def probe_samples(self, count: int) -> tuple[Tensor, Tensor]:
         up = self.scaled(self.data.split("train").x[:count])
         return up, self.density.down.sample_given(up[:, : self._given])
+
+    def _conditions(self, given: Tensor | ArrayLike) -> Tensor:
+        """A caller's conditions. Those of shape (N, 3, 3), say, are flattened as in the fit."""
+        shape = np.shape(given)
+        if len(shape) > 1 and shape[-1] != self._given and not hasattr(given, "columns"):
+            ends = (i for i in range(len(shape)) if math.prod(shape[i:]) == self._given)
+            given = as_tensor(given).flatten(next(ends, -1))
+        return self.rows(given, self.schema.conditions.feature_names)
 
     def _parts(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Log P^D at whole rows in the data's units, and what the surface adds."""

@@ -118,7 +118,9 @@ class ConvGP(ImageGP):
 
         steps = _KMEANS_STEPS + batches + len(self.noises)
         options: dict[str, Any] = {"ordered": True, "shared_noise": True, "state": fit.state}
-        return [Phase("closed form", steps, step, settle=fit.settle, **options)]
+        return [
+            Phase("closed form", steps, step, settle=fit.settle, gather=fit.sums.gather, **options)
+        ]
 
     def _improve_patches(self, images: Tensor) -> None:
         chosen = self.flattened(images[torch.randperm(len(images), device="cpu")[:_SAMPLE_IMAGES]])

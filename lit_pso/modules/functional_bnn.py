@@ -11,8 +11,10 @@ from torch.distributions import Normal
 from torchmetrics import Metric
 
 from lit_pso.data import Batch, Schema, Standardiser
+from lit_pso.data.scaling import InputScaling
 from lit_pso.errors import UserError, require_positive
 from lit_pso.gp.calibration import variance_scale
+from lit_pso.gp.replicates import has_replicates, without_copies
 from lit_pso.metrics import RMSE, IntervalCoverage, LogLikelihood
 from lit_pso.modules.phased import PhasedModule
 from lit_pso.nets import BayesianNet
@@ -89,7 +91,7 @@ class FunctionalBNN(PhasedModule):
                 "A functional BNN needs one numeric target. Use datamodules.RegressionTable with "
                 "--data.target."
             )
-        self.input_scaling, self.target_scaling = Standardiser(schema.features), Standardiser(1)
+        self.input_scaling, self.target_scaling = InputScaling(schema.features), Standardiser(1)
         self.prior, self.net = self._make_prior(schema.features), self._make_net(schema.features)
         self.log_noise = nn.Parameter(torch.tensor(math.log(0.05), dtype=torch.float64))
         self.register_buffer("variance_scale", torch.ones((), dtype=torch.float64))
@@ -178,14 +180,17 @@ class FunctionalBNN(PhasedModule):
         prior = self.prior
         if not isinstance(prior, GPPrior) or not self.prior_steps:
             return []
+        sample = self.training_input(self.data.split("train")[:_CALIBRATION_ROWS].to(self.device))
+        replicated = has_replicates(sample[:, :-1], sample[:, -1])
 
         def start() -> None:
             rows = self.training_input(self.data.split("train")[:_PRIOR_ROWS].to(self.device))
             prior.start(rows[:, :-1], rows[:, -1], self.noise)
 
         def negative_evidence(rows: Tensor, index: int) -> Tensor:
-            rows = rows.unique(dim=0)  # A row given twice would look like proof of no noise.
             x, y = rows[:, :-1], rows[:, -1]
+            if not replicated:
+                x, y = without_copies(x, y)
             evidence = prior.distribution(x, self.noise).log_prob(y) / len(y)
             self.report({"evidence": evidence.detach()})
             return -evidence

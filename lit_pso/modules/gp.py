@@ -11,16 +11,17 @@ from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
 from lit_pso import gp
-from lit_pso.data import Batch, Schema, Standardiser
+from lit_pso.data import Batch, Schema
+from lit_pso.data.scaling import InputScaling
 from lit_pso.errors import UserError, require_positive
 from lit_pso.gp import KMeansPlacement
 from lit_pso.gp.blocks import Covariance, covariance_kinds
 from lit_pso.gp.closed_form import Statistics
 from lit_pso.gp.natural import natural_and_adam
+from lit_pso.gp.replicates import has_replicates, without_copies
 from lit_pso.modules.phased import PhasedModule
 from lit_pso.modules.sums import ShardedSums
 from lit_pso.phase import Phase
-from lit_pso.tensors import as_tensor
 
 Rows = tuple[Tensor, Tensor]
 
@@ -102,7 +103,7 @@ class GPModule(PhasedModule):
     def build_gp(self, schema: Schema, outputs: int | None, noises: int) -> None:
         """Make a GP with the given numbers of latent functions and of noise variances."""
         dtype = torch.float64 if self._float64 else torch.float32
-        self.scaling, self.outputs = Standardiser(schema.features), outputs
+        self.scaling, self.outputs = InputScaling(schema.features), outputs
         self.log_noise = nn.Parameter(torch.zeros(noises, dtype=dtype))
         points = torch.zeros(sum(self.inducing), schema.features, dtype=dtype)
         self.register_buffer("placed", points)
@@ -137,10 +138,9 @@ class GPModule(PhasedModule):
 
     def scaled(self, x: Tensor | ArrayLike) -> Tensor:
         """(N, features) inputs in the coordinates that `gp` works in."""
-        x = as_tensor(x).to(self.device)
-        if x.shape[1:] != (self.schema.features,):
-            names = ", ".join(self.schema.feature_names)
-            raise UserError(f"Expected rows with the columns {names}, not {tuple(x.shape)}.")
+        x = self.rows(x, self.schema.feature_names)
+        if x.ndim != 2:
+            raise UserError(f"Expected rows of shape (N, {x.shape[-1]}), not {tuple(x.shape)}.")
         return self.scaling(x).to(self.placed.dtype)
 
     def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -189,13 +189,22 @@ class GPModule(PhasedModule):
             0, len(self.data.split("train")), self.data.batch_size * self.trainer.world_size
         )
         return Phase(
-            "closed form", len(batches), add, ordered=True, settle=settle, state=sums.state
+            "closed form",
+            len(batches),
+            add,
+            ordered=True,
+            settle=settle,
+            state=sums.state,
+            gather=sums.gather,
         )
 
     def _hyperparameter_phase(self, train: Batch) -> Phase:
+        replicated = has_replicates(*self.training_input(train[:_SAMPLE_ROWS]))
+
         def step(rows: Rows, index: int) -> Tensor:
-            # A row given twice would look like proof that there is no noise.
-            x, targets = _without_twins(rows[0], self.regression_targets(rows[1]))
+            x, targets = rows[0], self.regression_targets(rows[1])
+            if not replicated:
+                x, targets = without_copies(x, targets)
             evidence = gp.exact_evidence(self.gp, x, targets, self.noise)
             self.report({"evidence": evidence.detach(), "noise": self.noise.detach().mean()})
             return -evidence - self._log_prior() / len(x)
@@ -263,8 +272,3 @@ class GPModule(PhasedModule):
         if count != len(self.gp.variational_strategy.inducing_points):
             self._use_points(self.placed[:count])
         super()._load_from_state_dict(state, prefix, *args)
-
-
-def _without_twins(x: Tensor, y: Tensor) -> Rows:
-    rows = torch.column_stack([x, y.to(x)]).unique(dim=0)
-    return rows[:, : x.shape[1]], rows[:, x.shape[1] :].reshape(-1, *y.shape[1:])

@@ -79,11 +79,10 @@ class LogRatioModule(SurfaceModule):
 
     def log_ratio(self, x: Tensor | ArrayLike) -> Tensor:
         """The (N,) log-ratios at N points in the data's units, differentiable in `x`."""
-        points = as_tensor(x)
         if self.schema.image_shape:
-            self.require_image_shape(points)
+            self.require_image_shape(points := as_tensor(x))
         else:
-            points = torch.atleast_2d(self.rows(points, self.schema.feature_names))
+            points = torch.atleast_2d(self.rows(x, self.schema.feature_names))
         return self.ratio(self.scaled(points))
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,9 +1,10 @@
 """The training loop that every model shares."""
 
 import math
+import zlib
 from abc import abstractmethod
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -18,10 +19,10 @@ from lit_pso.errors import UserError
 from lit_pso.modules.base import BaseModule
 from lit_pso.modules.optimizer import PhaseOptimizer
 from lit_pso.modules.progress import Progress
-from lit_pso.modules.trainer_checks import check_trainer
+from lit_pso.modules.trainer_checks import check_trainer, check_unspent
 from lit_pso.phase import Phase
 from lit_pso.precision import without_autocast
-from lit_pso.seeding import reseed
+from lit_pso.seeding import seeded
 
 
 class PhasedModule(BaseModule):
@@ -73,6 +74,11 @@ class PhasedModule(BaseModule):
         every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         return every > 0 and self.trainer.global_step % every == 0
 
+    @property
+    def is_within_round(self) -> bool:
+        """Whether the last step left its round unfinished, so a fit can go on from here."""
+        return not self._at_round_end
+
     def steps_within(self, steps: int, epochs: int) -> int:
         """So many steps, or fewer if they would make more than so many passes over the rows."""
         rows = len(self.data.split("train"))
@@ -91,9 +97,20 @@ class PhasedModule(BaseModule):
     def setup(self, stage: str) -> None:
         if stage == "fit":
             check_trainer(self.trainer)
-            if not self.is_built:
-                self.progress.seed = self.trainer.strategy.broadcast(int(torch.randint(2**62, ())))
         super().setup(stage)
+
+    def goes_on(self) -> bool:
+        """An unfinished fit goes on, given its own rows. Any other starts afresh."""
+        if not self.is_built or self.progress.finished:
+            return False
+        known = self.progress.checksum
+        return known is None or (self.data.schema == self.schema and self._checksum() == known)
+
+    def start_afresh(self) -> None:
+        check_unspent(self.trainer)
+        self.progress = Progress(self.trainer.strategy.broadcast(int(torch.randint(2**62, ()))))
+        super().start_afresh()
+        self.progress.checksum = self._checksum()
 
     def configure_optimizers(self) -> PhaseOptimizer:
         self._optimizer = PhaseOptimizer()
@@ -127,9 +144,9 @@ class PhasedModule(BaseModule):
         assert optimizer is not None
         if self._entered != progress.phase:
             self._enter(phase, optimizer)
-        self._reseed(progress.step, 0 if phase.shared_noise else self.global_rank)
         optimizer.scale_rates(phase.schedule((progress.step + 0.5) / phase.steps))
-        loss = self._compute(phase.step, self.training_input(batch), progress.step)
+        with self._seeded(progress.step, 0 if phase.shared_noise else self.global_rank):
+            loss = self._compute(phase.step, self.training_input(batch), progress.step)
         if loss is None:
             # A gradient scaler refuses a step with no gradients, but Lightning must count it.
             self.optimizers()._on_after_step()  # type: ignore[union-attr]
@@ -142,8 +159,8 @@ class PhasedModule(BaseModule):
 
     def on_validation_epoch_start(self) -> None:
         if phase := self._validated_phase():
-            self._reseed("settle")
-            self._compute(phase.settle)
+            with self._seeded("settle"):
+                self._compute(phase.settle)
         super().on_validation_epoch_start()
 
     def on_validation_epoch_end(self) -> None:
@@ -177,6 +194,8 @@ class PhasedModule(BaseModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
+        if phase := self.phase:
+            phase.gather()
         checkpoint[KEY]["progress"] = dict(vars(self.progress))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -185,8 +204,14 @@ class PhasedModule(BaseModule):
         if loop := checkpoint.get("loops", {}).get("fit_loop"):
             _start_a_new_epoch(loop)
 
-    def _reseed(self, *key: int | str) -> None:
-        reseed(self.device, self.progress.seed, self.progress.phase, *key)
+    def _seeded(self, *key: int | str) -> AbstractContextManager[None]:
+        return seeded(self.device, self.progress.seed, self.progress.phase, *key)
+
+    def _checksum(self) -> int:
+        """A number that tells these training rows from others, by the first of them."""
+        train = self.data.split("train")
+        parts = (part[:256].numpy().tobytes() for part in (train.x, train.y) if part is not None)
+        return zlib.crc32(b"".join(parts), len(train))
 
     def _validated_phase(self) -> Phase | None:
         """The phase that a validation belongs to. A sanity check or a lone one has none."""
@@ -208,8 +233,7 @@ class PhasedModule(BaseModule):
         if progress.step == 0:
             if phase.score is None and self.merit is not None:
                 progress.record(phase, self.merit, self)
-            self._reseed("start")
-            with torch.no_grad():
+            with torch.no_grad(), self._seeded("start"):
                 self._compute(phase.start)
             self._synchronise()
         self.zero_grad()

@@ -24,6 +24,7 @@ class Progress:
         best_weights: The weights of that round, where the phase keeps its best.
         stale_rounds: Rounds since then.
         phase_state: The phase's own `state`.
+        checksum: Tells the fit's training rows from others. Checkpoints of format 1 have none.
     """
 
     seed: int = 0
@@ -37,6 +38,7 @@ class Progress:
     best_weights: dict[str, Tensor] = field(default_factory=dict)
     stale_rounds: int = 0
     phase_state: dict[str, Any] = field(default_factory=dict)
+    checksum: int | None = None
 
     def record(self, phase: Phase, score: float, model: nn.Module) -> None:
         """Take note of the score of the model as it stands."""

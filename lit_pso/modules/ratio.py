@@ -131,7 +131,7 @@ class Ratio(LogRatioModule):
 
     def _samples(self) -> tuple[Tensor, Tensor]:
         assert isinstance(self.data, TwoSamples)
-        return self.data.samples
+        return self.data.usable_samples
 
     @torch.no_grad()
     def _weigh(self, most: float = math.inf) -> None:

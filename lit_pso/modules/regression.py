@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lit_pso.data import Batch, Schema, Standardiser
+from lit_pso.data.scaling import InputScaling
 from lit_pso.errors import UserError, require_positive
 from lit_pso.metrics import RMSE
 from lit_pso.modules.phased import PhasedModule
@@ -64,7 +65,7 @@ class Regression(PhasedModule):
                 "Regression needs one numeric target. Use datamodules.RegressionTable with "
                 "--data.target, or datamodules.ImageFunction."
             )
-        self.input_scaling, self.target_scaling = Standardiser(schema.features), Standardiser(1)
+        self.input_scaling, self.target_scaling = InputScaling(schema.features), Standardiser(1)
         self.surface = self._make_surface(schema.features)
 
     def initialise(self, train: Batch) -> None:

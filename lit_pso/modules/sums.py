@@ -12,7 +12,7 @@ from lit_pso.team import Team
 class ShardedSums:
     """Each device adds its own rows. The devices' sums are added up only when the total is wanted.
 
-    A phase must ask for the total in its `settle`, since a checkpoint has the first device's state.
+    A phase must `gather` them, since a checkpoint has the first device's state.
 
     Args:
         zeros: Makes the sums over no rows.
@@ -40,12 +40,15 @@ class ShardedSums:
 
     def total(self) -> list[Tensor]:
         """The sums over all devices."""
-        sums = self._tensors()
+        self.gather()
+        return self._tensors()
+
+    def gather(self) -> None:
+        """Add the devices' sums up, if any has added rows."""
         if not self.state["shared"]:
-            for tensor in sums:
+            for tensor in self._tensors():
                 self._team.add_up(tensor)
         self.state["shared"] = True
-        return sums
 
     def _tensors(self) -> list[Tensor]:
         sums = [tensor.to(self._device) for tensor in self.state["sums"] or self._zeros()]

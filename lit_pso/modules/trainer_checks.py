@@ -42,6 +42,15 @@ def check_trainer(trainer: Trainer) -> None:
             raise UserError(f"This value of --trainer.{name} is not supported. {remedy}")
 
 
+def check_unspent(trainer: Trainer) -> None:
+    """Raise if an earlier fit has used up the Trainer, which would now take no step."""
+    limits = (trainer.global_step, trainer.max_steps), (trainer.current_epoch, trainer.max_epochs)
+    if any(0 < (most or 0) <= done for done, most in limits):
+        raise UserError(
+            "An earlier fit used up this Trainer's max_steps or max_epochs. Make a new one."
+        )
+
+
 def check_predictor(trainer: Trainer) -> None:
     """Raise for a setting that would leave rows out of the prediction file."""
     if not _is_whole(trainer.limit_predict_batches):

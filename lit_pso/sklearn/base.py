@@ -1,7 +1,6 @@
 """What the estimators share: running a fit, and evaluating its model in batches."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -55,7 +54,7 @@ class Estimator(BaseEstimator):
         with quiet_lightning(), seeded(torch.device("cpu"), seed), torch.enable_grad():
             model = module(**(arguments | (self.model_options or {})))
             rows = data(val_fraction=self.val_fraction, test_fraction=0.0, seed=seed)
-            make_trainer(folder and Path(folder), **options).fit(model, datamodule=rows)
+            make_trainer(folder, **options).fit(model, datamodule=rows)
         model.trainer = None  # It holds the training rows.
         self.model_ = model.cpu().eval().requires_grad_(False)
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from datamodules import ClassificationTable, RegressionTable, Table
 from lit_pso import UserError
 from lit_pso.data.tables import reading
-from lit_pso.data.tables.writing import write_csv
+from lit_pso.data.tables.writing import table_writer
 
 FRAME = pd.DataFrame(np.random.default_rng(0).normal(size=(30, 3)).round(4) * [1, 2, 4])
 FRAME.columns = ["a", "b c", "d"]
@@ -47,6 +47,11 @@ def table(tmp_path, text, name="data.csv", kind=Table, **options):
     path = tmp_path / name
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
     return kind(path, **options)
+
+
+def write_csv(frame, path):
+    with table_writer(path) as write:
+        write(frame)
 
 
 def values(data, path=None):
@@ -103,7 +108,7 @@ def with_cell(cell):
         (with_cell("-inf"), "row 6, column 'b c': '-inf' is infinite"),
         (with_cell('"1,5"'), "row 6, column 'b c': .*--data.decimal"),
         (with_cell("1,5"), "row 6 has more fields than the header"),
-        (CSV + "1.5,2", "row 32, column 'd': the cell is empty"),
+        (CSV + "1.5,2", "row 32 has fewer fields"),
         ("\n".join(["1.5,oops,2", *LINES]), "row 1 .*--data.header"),
         ("a;b\n" + "1,234;5\n" * 30, "row 2: .* decimals or thousands"),
         ("a\n" + "1,25\n" * 30, "one column with decimal commas"),

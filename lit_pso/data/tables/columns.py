@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import logging
+import re
 import unicodedata
 from collections.abc import Sequence
 
@@ -26,6 +27,8 @@ def _matches(sheet: Sheet, name: str) -> list[int]:
 def find_column(sheet: Sheet, wanted: str | int, asker: str) -> int:
     """The position of a column given by name or, failing that, by position; -1 is the last."""
     matches = _matches(sheet, str(wanted))
+    if isinstance(wanted, int) and not matches:  # YAML reads the name 01 as the number 1.
+        matches = [i for i, own in enumerate(sheet.names) if re.fullmatch(f"0+{wanted}", own)]
     if len(matches) > 1:
         raise UserError(f"{sheet.source} has {len(matches)} columns named {wanted!r}. Rename one.")
     if matches:

@@ -1,9 +1,9 @@
 """From cells to numbers. A cell that cannot be used is named, never guessed at."""
 
-import dataclasses
 import itertools
 import logging
-from collections import Counter
+import math
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -15,82 +15,73 @@ from lit_pso.data.batch import Batch
 from lit_pso.data.batches import Piece
 from lit_pso.data.schema import Column, Schema
 from lit_pso.data.tables.columns import find_column, locate, with_own_header
-from lit_pso.data.tables.layout import SAMPLE_ROWS, is_missing, is_number
+from lit_pso.data.tables.labels import category_indices
+from lit_pso.data.tables.layout import MISSING, NUMBER, is_number
 from lit_pso.data.tables.reading import Format, Sheet, read_pieces
 from lit_pso.errors import UserError
 
-MAX_CATEGORIES = 500
 _LARGEST = 1e100  # Past this, a variance would overflow.
+# Grouped digits, percentages and prices are numbers too, to be refused rather than one-hot encoded.
+_DIGITS = r"(?:\d{1,3}(?:[,.'\u2019\s]\d{3})+|\d+)(?:[.,]\d+)?"
+_DRESSED = re.compile(rf"[-+(\u2212$€£¥\s]*{_DIGITS}\s?[%$€£¥)]?")
 
 log = logging.getLogger(__name__)
 
 
+def cells_of(sheet: Sheet, position: int) -> pd.Series:
+    """A column, with its cells emptied where they hold one of `na_values`."""
+    cells, values = sheet.cells[position], [str(value) for value in sheet.form.na_values]
+    if not values:
+        return cells
+    numbers = [float(value) for value in values if is_number(value) and "," not in value]
+    if cells.dtype.kind == "f":
+        return cells.mask(cells.isin(np.array(numbers, cells.dtype)))
+    return cells.mask(cells.isin(values) | np.isin(_numbers(cells, sheet), numbers), "")
+
+
 def holds_text(sheet: Sheet, position: int) -> bool:
     """Whether a column is text, rather than numbers with some bad cells among them."""
-    cells = sheet.cells.iloc[:, position]
-    if cells.dtype.kind == "f":
+    if (cells := cells_of(sheet, position)).dtype.kind == "f":
         return False
-    sample = cells.iloc[:: len(cells) // (10 * SAMPLE_ROWS) + 1]
-    sample = sample[~is_missing(sample)]
-    # Grouped digits are numbers too, to be refused as such rather than taken for categories.
-    grouped = sample.str.fullmatch(r"[+-]?\d{1,3}(?:[,.' \xa0]\d{3})+(?:[.,]\d+)?")
-    return bool((is_number(sample) | grouped).sum() < len(sample) / 2)
-
-
-def find_categories(sheet: Sheet, position: int, remedy: str) -> list[str]:
-    """A column's distinct values. One with too many is refused, as an identifier."""
-    labels = _labels(sheet, position, holds_text(sheet, position))
-    values = sorted(set(labels.unique()) - {""})
-    if len(values) > min(MAX_CATEGORIES, max(2, len(labels) / 2)):
-        raise UserError(
-            f"{sheet.source}: column {sheet.names[position]!r} has {len(values):,} different "
-            f"values in {len(labels):,} rows, such as {values[0]!r}, so it looks like an "
-            f"identifier or a measurement, not a category. {remedy}"
-        )
-    spellings = Counter(value.casefold().rstrip(".") for value in values)
-    if alike := [value for value in values if spellings[value.casefold().rstrip(".")] > 1]:
-        log.warning(f"Column {sheet.names[position]!r}: {alike[:6]} count as different values.")
-    if is_number(pd.Series(values, dtype=labels.dtype), ".").all():
-        values.sort(key=float)
-    return values
+    sample = cells.iloc[:: len(cells) // 2000 + 1]
+    sample = sample[~sample.str.lower().isin(MISSING)]
+    return sum(bool(is_number(c) or _DRESSED.fullmatch(c)) for c in sample) < len(sample) / 2
 
 
 def encode_like(sheet: Sheet, schema: Schema, drop: bool) -> Batch:
-    """A sheet's usable rows, as the schema's inputs and targets."""
+    """A sheet's usable rows, as the schema's inputs and targets. `row` has their numbers."""
     sheet, columns = with_own_header(sheet, schema), [*schema.inputs, *schema.targets]
     placed = list(zip(locate(sheet, schema, columns), columns, strict=True))
     count, faults = len(schema.inputs), _Faults()
-    rows = _encode(sheet, placed[:count], placed[count:], faults)
+    rows = _encode(sheet, placed[:count], placed[count:], faults, sheet.cells.index.to_numpy())
     faults.report(drop)
-    return Batch(rows.x, rows.y)
+    return rows
 
 
 def read_input(
     path: Path, form: Format, schema: Schema, keep: Sequence[str | int], drop: bool
 ) -> Iterator[Piece]:
-    """A file to predict for, piece by piece, with its `keep` columns."""
+    """A file to predict for, piece by piece, with its `keep` columns.
+
+    A row of empty cells keeps its place. At the file's end it is padding, unless rows are dropped.
+    """
     sheets, faults = read_pieces(path, form), _Faults()
     top = with_own_header(next(sheets), schema)
-    kept = [find_column(top, name, "--keep") for name in keep]
+    kept = list(dict.fromkeys(find_column(top, name, "--keep") for name in keep))
     placed = list(zip(locate(top, schema, schema.inputs), schema.inputs, strict=True))
+    waiting, empties = list[int](), 0
     for sheet in itertools.chain([top], sheets):
-        rows = _encode(dataclasses.replace(top, cells=sheet.cells), placed, [], faults)
-        if drop or not faults.unusable:  # Otherwise the rest is read only to count its faults.
-            copied = sheet.cells.iloc[:, kept].set_axis([top.names[i] for i in kept], axis=1)
-            yield Piece(rows, copied.reset_index(drop=True))
+        filled, waiting = sheet.cells.index, [*waiting, *sheet.empty]
+        end = math.inf if drop and path.suffix != ".xlsx" else max(filled[-1:], default=0)
+        empty, waiting = [n for n in waiting if n < end], [n for n in waiting if n > end]
+        numbers, empties = filled.union(pd.Index(empty, dtype=int)), empties + len(empty)
+        rows = _encode(sheet, placed, [], faults, numbers.get_indexer(filled))
+        if len(numbers) and (drop or not faults.unusable):  # Or else only count the faults.
+            copied = sheet.cells[kept].set_axis([top.names[i] for i in kept], axis=1)
+            yield Piece(rows, copied.reindex(numbers).reset_index(drop=True))
     faults.report(drop)
-    if blank := sheet.cells.index[-1] - top.cells.index[0] + 1 - faults.rows:
-        log.warning(f"{path}: {blank:,} blank rows get no row in the output. See --keep.")
-
-
-def decode(x: torch.Tensor, schema: Schema) -> pd.DataFrame:
-    """Rows of `x` as a table, with text in place of one-hot columns."""
-    places = x.cpu().split([len(column.categories or [0]) for column in schema.inputs], dim=1)
-    cells = [
-        np.array(column.categories)[part.argmax(1).numpy()] if column.categories else part[:, 0]
-        for column, part in zip(schema.inputs, places, strict=True)
-    ]
-    return pd.DataFrame(dict(zip((column.name for column in schema.inputs), cells, strict=True)))
+    if empties:
+        log.warning(f"{path}: {empties:,} rows have only empty cells, and so has their output.")
 
 
 class _Faults:
@@ -127,14 +118,20 @@ def _encode(
     inputs: Sequence[tuple[int, Column]],
     targets: Sequence[tuple[int, Column]],
     faults: _Faults,
+    row: np.ndarray,
 ) -> Batch:
-    """Encode the columns at the given positions. `row` gives the rows that were usable."""
+    """Encode the columns at the given positions, in the rows that are usable."""
     used = [*inputs, *targets]
-    values = [_values(sheet, position, column) for position, column in used]
-    bad = np.stack([np.isnan(column) for column in values], 1)
+    values = [
+        category_indices(cells_of(sheet, position), column.categories)
+        if column.categories
+        else _numbers(cells_of(sheet, position), sheet)
+        for position, column in used
+    ]
+    bad = np.stack([~(np.abs(column) < _LARGEST) for column in values], 1)
     faults.add(sheet, used, bad)
-    unusable = bad.any(1)
-    kept = [torch.from_numpy(column[~unusable]) for column in values]
+    usable = ~bad.any(1)
+    kept = [torch.from_numpy(column[usable]) for column in values]
     x = [
         torch.eye(len(column.categories), dtype=t.dtype)[t.long()] if column.categories else t
         for t, (_, column) in zip(kept, inputs, strict=False)
@@ -142,48 +139,36 @@ def _encode(
     y = None
     if targets:
         y = kept[-1].long() if targets[0][1].categories else torch.stack(kept[len(inputs) :], 1)
-    return Batch(torch.column_stack(x), y, row=torch.from_numpy(np.flatnonzero(~unusable)))
+    return Batch(torch.column_stack(x), y, row=torch.from_numpy(row[usable]))
 
 
-def _labels(sheet: Sheet, position: int, words: bool) -> pd.Series:
-    """A column as text. Spellings that look the same are one label, as are 1.0 and 1."""
-    text = sheet.cells.iloc[:, position].astype("string[pyarrow]").fillna("")
-    if words:
-        return text.str.normalize("NFKC").str.replace(r"\s+", " ", regex=True)
-    return text.mask(is_missing(text), "").str.replace(r"[.,]0+$", "", regex=True)
-
-
-def _values(sheet: Sheet, position: int, column: Column) -> np.ndarray:
-    """Numbers or category indices, with NaN where a cell is unusable."""
-    cells = sheet.cells.iloc[:, position]
-    if column.categories:
-        find = pd.Index(column.categories).get_indexer
-        indices = find(_labels(sheet, position, words=True))
-        if (indices < 0).any():
-            indices = np.where(indices < 0, find(_labels(sheet, position, words=False)), indices)
-        return np.where(indices < 0, np.nan, indices)
+def _numbers(cells: pd.Series, sheet: Sheet) -> np.ndarray:
+    """A column as floats, with NaN where a cell is no number."""
     if cells.dtype.kind != "f":
         cells = cells.str.replace("\N{MINUS SIGN}", "-", regex=False)
-        cells = cells.where(is_number(cells, sheet.decimal)).str.replace(",", ".", regex=False)
-        cells = cells.astype("double[pyarrow]")
-    numbers = cells.to_numpy(np.float64, na_value=np.nan)
-    return np.where(np.abs(numbers) < _LARGEST, numbers, np.nan)
+        cells = cells.where(cells.str.fullmatch(NUMBER.format(f"[{sheet.form.decimal or '.'}]")))
+        cells = cells.str.replace(",", ".", regex=False).astype("double[pyarrow]")
+    return cells.to_numpy(np.float64, na_value=np.nan)
 
 
 def _problem(sheet: Sheet, row: int, position: int, column: Column) -> str:
-    cell = pd.Series([str(sheet.cells.iat[row, position])], dtype="string[pyarrow]")
-    shown = repr(cell[0][:40])
-    if not cell[0]:
+    cell, left = str(sheet.cells.iat[row, position]), cells_of(sheet, position).iat[row]
+    shown, decimal = repr(cell[:40]), sheet.form.decimal or "."
+    if not cell:
         cause = "the cell is empty"
+    elif left == "" or pd.isna(left) or (cell.lower() in MISSING and not column.categories):
+        cause = f"the value is missing ({shown})"
     elif column.categories:
         cause = f"{shown} is not one of the values in the training file"
-    elif is_missing(cell)[0]:
-        cause = f"the value is missing ({shown})"
-    elif cell[0].lower().lstrip("+-") in ("inf", "infinity") or is_number(cell, sheet.decimal)[0]:
+    elif re.fullmatch(rf"[+-]?inf(inity)?|{NUMBER.format(f'[{decimal}]')}", cell.lower()):
         cause = f"{shown} is infinite or too large"
-    elif is_number(cell)[0]:
-        cause = f"{shown} is not a number where --data.decimal is {sheet.decimal!r}"
+    elif is_number(cell):
+        cause = f"{shown} is not a number where --data.decimal is {decimal!r}"
+    elif sheet.cells[position].nunique() <= 20:
+        flag = f"--data.categorical '[{column.name}]'"
+        cause = f"{shown} is not a number (for categories, fit with {flag})"
     else:
         cause = f"{shown} is not a number"
-    where = f"row {sheet.cells.index[row]}, column {sheet.names[position]!r}"
-    return f"{sheet.source}, {where}: {cause}"
+    return (
+        f"{sheet.source}, row {sheet.cells.index[row]}, column {sheet.names[position]!r}: {cause}"
+    )

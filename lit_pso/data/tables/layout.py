@@ -1,122 +1,111 @@
-"""Finding a table's separator, decimal mark and header in its first rows."""
+"""Finding a table's separator, header and decimal mark in a file's first rows."""
 
 import csv
+import re
 from collections import Counter
+from collections.abc import Iterable
+from statistics import mode
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from lit_pso.errors import UserError
 
-SAMPLE_ROWS = 200
-WHITESPACE = r"\s+"
-MISSING = ["", "na", "n/a", "nan", "null", "none", "?", "-", "#n/a"]
+Record = tuple[int, list[str]]  # A row's number as an editor shows it, and its cells.
 
-_NUMBER = r"[+-]?(?:\d+{mark}?\d*|{mark}\d+)(?:[eE][+-]?\d+)?"
-
-
-def is_number(cells: pd.Series, marks: str = ".,") -> pd.Series:
-    """Which cells are finite numbers, written with one of the given decimal marks."""
-    return cells.str.fullmatch(_NUMBER.format(mark=f"[{marks}]")).astype(bool)
+MISSING = ["", "na", "n/a", "nan", "null", "none", "?", "-", ".", "#n/a"]
+NUMBER = r"[+-]?(?:[0-9]+{0}?[0-9]*|{0}[0-9]+)(?:[eE][+-]?[0-9]+)?"  # Takes the decimal mark.
+is_number = re.compile(NUMBER.format("[.,]")).fullmatch
+_UNIT = re.compile(r"[\[(].*|[kcmµun]?([smglVAWJNK]|Pa|Hz|mol)([/^*].*|\d)?|°.?|[%-]|deg|rad|min|h")
 
 
-def is_missing(cells: pd.Series) -> pd.Series:
-    """Which cells are empty, or hold a usual word for a missing number."""
-    return cells.str.lower().isin(MISSING)
+def parser(lines: Iterable[str], separator: str) -> Any:
+    """A `csv.reader`. A space as separator stands for any run of spaces and tabs."""
+    lines = (" ".join(line.split()) + "\n" for line in lines) if separator == " " else lines
+    return csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t")
 
 
-def field_counts(lines: list[str], separator: str) -> list[int]:
-    """How many fields each line has."""
-    if separator == WHITESPACE:
-        lines, separator = [" ".join(line.split()) for line in lines], " "
-    return [len(fields) for fields in csv.reader(lines, delimiter=separator, skipinitialspace=True)]
-
-
-def find_separator(lines: list[str]) -> str:
-    """The first separator that splits most lines. Commas come late, as they may be decimal marks.
-
-    Example:
-        >>> find_separator(["a;b", "1,5;2,5"])
-        ';'
-    """
-    lines = [line for line in lines if line.strip()]
-    for separator in ("\t", ";", "|", ",", WHITESPACE):
-        counts = field_counts(lines[len(lines) // 2 :], separator)
-        if sum(count > 1 for count in counts) > 0.8 * len(counts):
-            return separator
-    return "," if any("," in line for line in lines) else "\t"
-
-
-def find_decimal(cells: pd.DataFrame, source: str) -> str:
-    """The decimal mark that most cells use."""
-    sample = cells.head(10 * SAMPLE_ROWS).stack()
-    numbers = sample[is_number(sample)]
-    with_comma = numbers[numbers.str.contains(",", regex=False)]
-    if len(with_comma) <= numbers.str.contains(".", regex=False).sum():
-        return "."
-    if with_comma.str.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}").all():
+def find_separator(lines: list[str], source: str) -> str:
+    """Of those that split most lines, the one that lays most numbers bare. Spaces come last."""
+    first, *rest = lines = [line.rstrip("\n") for line in lines if line.strip()] or [""]
+    digits = all(re.fullmatch(r"-?\d+,?\d*", line) for line in rest)
+    if digits and "," not in first and "," in "".join(rest):
         raise UserError(
-            f"{source}, row {with_comma.index[0][0]}: the comma in {with_comma.iloc[0]!r} could "
-            "mark decimals or thousands. For decimals pass --data.decimal ','; otherwise save the "
-            "file without thousands separators."
+            f"{source} could be one column with decimal commas, or two columns under a title. "
+            "Pass --data.separator ';' for the first reading, or ',' for the second."
         )
-    return ","
+    merits = {}
+    for separator in "\t;|, ":
+        rows = [next(parser([line], separator)) for line in lines]
+        below = rows[len(rows) // 2 :]
+        if sum(len(row) > 1 for row in below) > 0.8 * len(below):
+            numbers = sum(bool(is_number(cell.strip())) for row in below for cell in row)
+            merits[separator] = separator != " ", numbers, max(Counter(map(len, rows)).values())
+    return max(merits, key=merits.__getitem__, default="," if "," in "".join(lines) else "\t")
 
 
-def uncomment_header(cells: pd.DataFrame) -> pd.DataFrame:
-    """Take the # off a comment that names every column just above numbers, as numpy writes one."""
-    comments = int(cells.iloc[:SAMPLE_ROWS, 0].str.startswith("#").cummin().sum())
-    if not 0 < comments < len(cells):
-        return cells
-    last, below = ([cell for cell in cells.iloc[row] if cell] for row in (comments - 1, comments))
-    names = [name for name in [last[0].lstrip("# "), *last[1:]] if name]
-    if len(names) != len(below) or not is_number(cells.iloc[comments]).any():
-        return cells
-    cells = cells.iloc[comments - 1 :].copy()
-    cells.iloc[0] = names + [""] * (cells.shape[1] - len(names))
-    return cells
-
-
-def find_start(cells: pd.DataFrame, header: bool | None, source: str) -> tuple[int, bool]:
-    """The position of the table's first row, below any title, and whether that row is a header.
-
-    A header has words in the columns that hold numbers further down.
-    """
-    sample = cells.head(SAMPLE_ROWS)
-    filled, numbers = sample != "", sample.apply(is_number)
-    words = ~numbers & ~sample.apply(is_missing)
-    below = slice(len(sample) // 2, None)
-    numeric = numbers.iloc[below].sum() > words.iloc[below].sum()
-    width = Counter(filled.iloc[below].sum(axis=1)).most_common(1)[0][0]
-
-    def is_header(row: int) -> bool:
-        return bool(words.iloc[row][numeric].any() and not numbers.iloc[row][numeric].any())
-
-    def is_title(row: int) -> bool:
-        count = filled.iloc[row].sum()
-        if count == width - 1 and cells.shape[1] > 1 and not filled.iat[row, 0]:
-            return False  # The header of a table that was saved with its index.
-        above_header = row + 1 < len(sample) and is_header(row + 1) and words.iat[row, 0]
-        # Two rows of words that both span the table could also be names and their units.
-        if above_header and filled.iloc[row + 1].sum() == width and (width == 1 or count != width):
-            return True
-        short = count < max(min(2, width), width - 1)
-        return bool(words.iat[row, 0] and short) or sample.iat[row, 0].startswith("# ")
-
-    start = next((row for row in range(len(sample)) if not is_title(row)), 0)
-    if header is not None:
-        return start, header
-    first, named = sample.iloc[start], numeric & filled.iloc[start]
-    if not numeric.any() or is_header(start):
-        return start, True
-    labels = list(first[filled.iloc[start]])
+def find_table(top: list[Record], header: bool | None, source: str) -> tuple[int, list[str], range]:
+    """The number of a table's first row, its header if it has one, and its columns."""
+    width = max(len(cells) for _, cells in top[: len(top) // 2 + 1])
+    top = _uncommented(top, header) or top
+    grid = np.array([(cells + [""] * width)[:width] for _, cells in top], dtype=object)
+    filled, numbers = grid != "", np.vectorize(is_number, [bool])(grid)
+    words = ~numbers & np.vectorize(lambda cell: cell.lower() not in MISSING)(grid)
+    below, left = slice(len(grid) // 2, None), filled.any(0).argmax()
+    numeric, usual = numbers[below].sum(0) > words[below].sum(0), mode(filled[below].sum(1))
+    heading, count = words[:, numeric].any(1) & ~numbers[:, numeric].any(1), filled.sum(1)
+    # A title is short, or stands above a header. Names above their units both span the table.
+    above = np.append((heading & (count == usual))[1:], False) & ((count != usual) | (usual == 1))
+    titles = words[:, left] & (above | (count < max(min(2, usual), usual - 1)))
+    start = int((titles | [cell.startswith("# ") for cell in grid[:, left]]).argmin())
+    labels, named = list(grid[start, filled[start]]), numeric & filled[start]
     counting = len(labels) > 1 and labels == [str(i) for i in range(len(labels))]
-    if counting and not sample.iloc[below].loc[:, named].stack().str.isdigit().all():
-        return start, True  # The header that pandas gives to unnamed columns.
-    if counting or words.iloc[start][named].any():
-        odd = first[named & words.iloc[start]]
-        cause = f"has numbers but also {odd.iloc[0]!r}" if len(odd) else "counts 0, 1, ..."
-        raise UserError(
-            f"{source}, row {sample.index[start]} {cause}, so it could be a header or data. Say "
-            "which with --data.header true or --data.header false."
-        )
-    return start, False
+    if header is None:  # Pandas names columns 0, 1, ..., which is plain above other numbers.
+        unlike = counting and not all(cell.isdigit() for cell in grid[below, named].flat)
+        header = heading[start] or unlike or not numeric.any()
+        if not header and (counting or words[start, named].any()):
+            raise UserError(
+                f"{source}, row {top[start][0]} ({', '.join(labels)[:60]}) could be a header or "
+                "data. Say which with --data.header true or --data.header false."
+            )
+    left, index = filled[start:].any(0).argmax(), grid[start + 1 :, 0]
+    right = np.flatnonzero(filled[start] if header else filled[start:].any(0))[-1] + 1
+    names = list(grid[start, left:right]) if header else []
+    counts_rows = all(map(str.isdigit, index)) and len(set(index)) == len(index) > 0
+    if header and counts_rows and filled[start + 1 :, right:].any(1).all():
+        names, right = ["", *names], right + 1  # R leaves the row names out of the header.
+    return top[start][0] + bool(header), names, range(left, right)
+
+
+def _uncommented(top: list[Record], header: bool | None) -> list[Record]:
+    """Drop the comments at the top, but for one that names each column, as numpy writes it."""
+    body, comments = top, list[list[str]]()
+    for _, (first, *rest) in top:
+        if not first.startswith("#") or (first[1:].isalnum() and any(map(is_number, rest))):
+            break
+        body, comments = body[1:], [*comments, [*filter(None, [first.lstrip("# "), *rest])]]
+    if not (comments and body) or header is False or not any(map(is_number, body[0][1])):
+        return body
+    units = sum(bool(_UNIT.fullmatch(name)) for name in comments[-1]) > len(comments[-1]) / 2
+    (number, last), width = top[len(comments) - 1], sum(map(bool, body[0][1]))
+    naming = [row for row in [*comments[-1 - units :], last] if len(row) == width]
+    return [(number, naming[0]), *body] if naming else body
+
+
+def find_decimal(cells: pd.DataFrame, separator: str, source: str) -> str | None:
+    """The decimal mark that most cells use, if any does. One that may group digits is refused."""
+    text = cells.stack()
+    marked = {m: text[text.str.fullmatch(rf"[+-]?\d*[{m}]\d+(?:[eE][+-]?\d+)?")] for m in ".,"}
+    plain = {m: (~v.str.fullmatch(r"[+-]?[1-9]\d{0,2}.\d{3}")).sum() for m, v in marked.items()}
+    mark = max(marked, key=lambda mark: (plain[mark], len(marked[mark])))
+    if plain[mark] or marked[mark].empty:
+        return mark if plain[mark] else None
+    beside = cells[marked[mark].index.unique(1)].stack().str.fullmatch(r"\d{3}").any()
+    if mark == "." and (separator in ("", ",") or not (beside or separator == ";")):
+        return mark
+    (row, _), value = next(marked[mark].items())
+    raise UserError(
+        f"{source}, row {row}: the {mark!r} in {value!r} could mark decimals or thousands. For "
+        f"decimals pass --data.decimal {mark!r}; otherwise save it without thousands separators."
+    )

@@ -1,0 +1,148 @@
+"""The command that fits a model."""
+
+import shlex
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser
+
+from lit_pso.callbacks.checkpoints import RunCheckpoints
+from lit_pso.callbacks.interrupt import GracefulInterrupt
+from lit_pso.cli.command import Command
+from lit_pso.cli.output import say, say_metrics
+from lit_pso.errors import UserError, require_positive
+from lit_pso.files import Place, exists, place, replacing, write_error
+from lit_pso.modules.trainer_checks import check_trainer
+from lit_pso.training import new_run_folder
+
+# Trainer settings that a resumed run does not inherit: its limits, and what could name any class.
+_NOT_RESUMED = {"max_time", "max_steps", "max_epochs", "logger", "profiler", "plugins", "strategy"}
+
+
+class Fit(Command):
+    """Train a model, or resume a run from its last checkpoint."""
+
+    needs_checkpoint = False
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_arguments_to_parser(parser)
+        parser.set_defaults({"trainer.default_root_dir": "runs"})
+
+    def stored_config(self) -> dict[str, Any]:
+        saved = self.checkpoint.get("callbacks", {}).get(RunCheckpoints.__qualname__, {})
+        config: dict[str, Any] = saved.get("config", {})
+        return config | super().stored_config()
+
+    def execute(self) -> None:
+        if self.model.progress.finished:
+            if changed := self.changed("model") + self.changed("data"):
+                raise UserError(f"This fit has finished, so {changed[0]} comes too late. Fit anew.")
+            say(f"The fit in {self.ckpt_path} has finished, so there is nothing to resume.")
+            return
+        minutes = self.config.checkpoint_minutes
+        require_positive(**{"--checkpoint_minutes": minutes})
+        self.data.split("train")
+        self.data.split("val")
+        check_trainer(self.make_trainer())
+        folder = self._run_folder()
+        trainer = self.make_trainer(folder, self._resumable_config(), minutes)
+        with _held(folder if trainer.is_global_zero else None):
+            self._fit(trainer, folder)
+        if number := _callbacks(trainer, GracefulInterrupt)[0].received:
+            raise SystemExit(128 + number)
+
+    def _fit(self, trainer: Trainer, folder: Place) -> None:
+        if trainer.is_global_zero:
+            with replacing(place(folder, "config.yaml")) as scratch:
+                config = {
+                    k: v
+                    for k, v in self.settings.items()
+                    if k not in ("ckpt_path", "trust", "base")
+                }
+                scratch.write_text(yaml.safe_dump(config, sort_keys=False), "utf-8")
+        watch = f"tensorboard --logdir {_quote(_above(folder))} --samples_per_plugin images=100"
+        say(f"Watch the run with: {watch}", flush=True)
+        try:
+            trainer.fit(self.model, self.data, ckpt_path=self.ckpt_path, weights_only=True)
+        except OSError as error:  # From TensorBoard's writer.
+            raise write_error(folder, error) from error
+        except UserError:
+            if trainer.global_step == 0 and trainer.is_global_zero and not self.ckpt_path:
+                shutil.rmtree(folder, ignore_errors=True)  # It holds nothing but the mistake.
+            raise
+        self._summarise(trainer, watch)
+
+    def _run_folder(self) -> Place:
+        """A run goes on in its own folder when resumed from its last checkpoint, and not moved."""
+        root, name = self.settings["trainer"]["default_root_dir"], self.settings["name"]
+        stored = self.stored_config() if self.checkpoint else {}
+        if self.ckpt_path and Path(self.ckpt_path).name == "last.ckpt" and "name" in stored:
+            folder = _above(_above(self.ckpt_path))
+            unmoved = (root, name) == (stored["trainer"]["default_root_dir"], stored["name"])
+            if unmoved and exists(place(folder, "config.yaml")):
+                return folder
+        return new_run_folder(root or "runs", name)
+
+    def _resumable_config(self) -> dict[str, Any]:
+        trainer = {k: v for k, v in self.settings["trainer"].items() if k not in _NOT_RESUMED}
+        own = "name", "seed_everything", "checkpoint_minutes"
+        return {"trainer": trainer} | {key: self.settings[key] for key in own}
+
+    def _summarise(self, trainer: Trainer, watch: str) -> None:
+        progress = self.model.progress
+        saver = next(iter(_callbacks(trainer, RunCheckpoints)), None)
+        say(
+            f"\n{'Finished' if progress.finished else 'Stopped'} after {trainer.global_step} steps."
+        )
+        say_metrics(saver.best_metrics if saver else progress.metrics)
+        if saver is None or not exists(saver.best_path):
+            return
+        best = f"--ckpt_path {_quote(saver.best_path)}"
+        commands = [f"test {best}"]
+        if self.model.predicts:
+            commands.append(f"predict {best} --input new.csv --output predictions.csv")
+        if hasattr(self.model, "sample"):
+            how_many = "--input conditions.csv" if self.model.schema.given else "--count 1000"
+            commands.append(f"sample {best} {how_many} --output draws.csv")
+        if not progress.finished:
+            commands.append(f"fit --ckpt_path {_quote(saver.last_path)}")
+        say(f"Checkpoint: {saver.best_path}\nNext:")
+        say("".join(f"  {self.program} {command}\n" for command in commands) + f"  {watch}")
+
+
+def _callbacks(trainer: Trainer, kind: type) -> list[Any]:
+    return [c for c in trainer.callbacks if isinstance(c, kind)]  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _held(folder: Place | None) -> Iterator[None]:
+    """Keep other fits out of a run's folder. The lock ends with the process, however that ends."""
+    if not isinstance(folder, Path):
+        yield
+        return
+    try:
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise UserError(
+            f"Another fit is running in {folder}. Wait for it, or resume elsewhere with --name."
+        ) from None
+    except OSError as error:
+        raise write_error(folder, error) from error
+    with lock:
+        yield
+
+
+def _above(path: Place) -> Place:
+    if isinstance(path, str):
+        return path.rpartition("/")[0]
+    return path.parent if path.parts[1:] else path.absolute().parent
+
+
+def _quote(path: Place) -> str:
+    return shlex.quote(str(path))

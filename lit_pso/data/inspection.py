@@ -1,0 +1,77 @@
+"""What a user should know of a table before a fit: wild cells, and a column that counts rows."""
+
+import logging
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from lit_pso.data.batch import Batch
+from lit_pso.data.schema import Schema
+from lit_pso.wild import wild_cells
+
+Wild = Literal["drop", "keep"]
+
+_RARE = 0.01  # An input's wild cells are left out up to this share. More can be learnt.
+_NAMED_COLUMNS = 5
+
+log = logging.getLogger(__name__)
+
+
+def rows_to_learn_from(rows: Batch, schema: Schema, source: str, wild: Wild) -> Tensor:
+    """Name the wild cells, and give the mask of the rows that training and validation may use.
+
+    A wild target would be read as noise on all rows. A rare wild input may be in no training row,
+    and would then decide every choice made on the validation rows.
+    """
+    usable = torch.ones(len(rows), dtype=torch.bool, device=rows.x.device)
+    if rows.x.ndim != 2 or schema.legacy_split or wild == "keep":
+        return usable
+    cells, names = rows.x, schema.feature_names
+    if rows.y is not None and rows.y.is_floating_point():
+        cells, names = torch.cat([cells, rows.y], 1), names + [c.name for c in schema.targets]
+    mask, notes, codes = wild_cells(cells), [], list[str]()
+    for index in mask.any(0).nonzero().flatten().tolist():
+        where = mask[:, index].nonzero().flatten()
+        if index >= schema.features or len(where) <= max(10, _RARE * len(rows)):
+            usable[where] = False
+        values, first = cells[where, index], int(where[0])
+        number = first if rows.row is None else int(rows.row[first])
+        more = f", and {len(where) - 1:,} more like it" if len(where) > 1 else ""
+        notes.append(f"row {number}, column {names[index]!r} holds {values[0]:.15g}{more}")
+        codes += [f"{value:.15g}" for value in values.unique()[:3]]
+    if notes:
+        _name_wild_cells(source, notes, codes, int((~usable).sum()), rows.row is not None)
+    return usable
+
+
+def _name_wild_cells(
+    source: str, notes: list[str], codes: list[str], left_out: int, in_file: bool
+) -> None:
+    others = f"; {len(notes) - _NAMED_COLUMNS} more columns" if notes[_NAMED_COLUMNS:] else ""
+    done = "They do not count in the scaling"
+    if left_out:
+        done = f"Training and validation leave out {left_out:,} such rows, and test rows stay"
+    listed = ",".join(list(dict.fromkeys(codes))[:6])
+    gaps = f"pass --data.na_values '[{listed}]' --data.missing drop" if in_file else "remove them"
+    keep = "--data.wild keep" if in_file else "wild='keep'"
+    log.warning(
+        f"Warning: {source} has wild cells, far from all others: "
+        f"{'; '.join(notes[:_NAMED_COLUMNS])}{others}. {done}. If they stand for empty cells, "
+        f"{gaps}. If they are real, pass {keep}."
+    )
+
+
+def name_row_counters(x: Tensor, schema: Schema, source: str) -> None:
+    """Warn of an input that only numbers the rows. Alone, it is the time axis of a series."""
+    if x.ndim != 2 or len(x) < 20 or len(schema.inputs) < 2:
+        return
+    for index in (x[:1000] == x[:1000].round()).all(0).nonzero().flatten().tolist():
+        steps = x[:, index].sort().values.diff()
+        if steps.min() >= 1 and steps.median() == 1:
+            name = schema.feature_names[index]
+            log.warning(
+                f"Warning: column {name!r} of {source} only counts the rows. If they are sorted, a "
+                "model learns their order from it, scores well on held-out rows, and fails on new "
+                f"ones. Unless it is the time, leave it out, as with --data.exclude '[{name}]'."
+            )
