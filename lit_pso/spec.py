@@ -72,6 +72,8 @@ def describe(value: Any) -> Any:
         return _spec(value, _own_defaults(value))
     if dataclasses.is_dataclass(value):
         return _spec(type(value), vars(value))
+    if type(value).__module__.startswith(("gpytorch.priors.", "gpytorch.constraints.")):
+        return _spec(type(value), _numbers_of(value))
     raise UserError(
         f"A checkpoint cannot hold a live {type(value).__name__} as an argument. Pass its class, "
         "or functools.partial(TheClass, name=value)."
@@ -105,6 +107,20 @@ def _spec(target: Any, arguments: Mapping[str, Any]) -> Spec:
             "top of a module. In place of a lambda, use functools.partial(TheClass, name=value)."
         )
     return {"class_path": _public_path(target), "init_args": describe(arguments)}
+
+
+def _numbers_of(value: Any) -> dict[str, Any]:
+    """The arguments of one of GPyTorch's priors or constraints, which keep them as attributes."""
+    numbers = {}
+    for name, parameter in inspect.signature(type(value)).parameters.items():
+        if "transform" in name:
+            if repr(getattr(value, f"_{name}")) != repr(parameter.default):
+                raise UserError(f"A checkpoint cannot hold a {type(value).__name__}'s own {name}.")
+        elif name != "validate_args":
+            places = name, {"a": "low", "b": "high"}.get(name, f"_{name}")
+            held = next(getattr(value, place) for place in places if hasattr(value, place))
+            numbers[name] = held.squeeze().tolist() if hasattr(held, "tolist") else held
+    return numbers
 
 
 def _public_path(target: Any) -> str:

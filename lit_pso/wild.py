@@ -10,6 +10,7 @@ _GAP = 6  # The gap before a wild value, in ranges of the values below it.
 _CODE_GAP = 3  # The same before 99, -999 and the like.
 _MOST = 0.1  # The largest share of a column that is wild, unless it is a code or a few.
 _CODES = 3
+_BLUR = 0.1  # Values closer than this, in such ranges, are one code.
 _CANDIDATES = 8
 
 
@@ -50,12 +51,15 @@ def _upper_limit(values: Tensor, counts: Tensor) -> float:
     for i in sorted(gaps.topk(min(_CANDIDATES, len(gaps))).indices.tolist()):
         if gaps[i] <= _CODE_GAP:
             continue
-        nearest, coded = float(values[i + 1]), len(values) - 1 - i <= _CODES
-        if coded and re.fullmatch(r"-?9{2,}[0-9]?(\.9+)?", f"{nearest:.15g}"):
+        # A code may have been blurred by the noise that dequantises its column.
+        steps, blur = values[i + 1 :].diff(), _BLUR * float(reach[i])
+        coded = (steps > blur).sum() < _CODES and steps[steps <= blur].sum() <= _CODES * blur
+        if coded and re.fullmatch(r"-?9{2,}[0-9]?", f"{values[i + 1].trunc():.0f}"):
             return float(values[i])
         few = beyond[i] <= max(1, _MOST * int(counts.sum()))
+        is_common_code = coded and abs(values[i + 1]) > blur and i >= 10
         middle = (values[i // 2] + values[(i + 1) // 2]) / 2
         tail = reach[i] / (middle - start[i]).clamp_min(reach[i] * 1e-12)
-        if gaps[i] > max(_GAP, tail) and (few or (coded and nearest != 0 and i >= 10)):
+        if gaps[i] > tail.clamp_min(_GAP) and (few or is_common_code):
             return float(values[i])
     return math.inf

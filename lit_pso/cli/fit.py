@@ -15,7 +15,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lit_pso.callbacks.checkpoints import RunCheckpoints
 from lit_pso.callbacks.interrupt import GracefulInterrupt
 from lit_pso.cli.command import Command
-from lit_pso.cli.output import say, say_metrics
+from lit_pso.cli.output import say, say_metrics, say_verdict
 from lit_pso.errors import UserError, require_positive
 from lit_pso.files import Place, exists, place, replacing, write_error
 from lit_pso.modules.trainer_checks import check_trainer
@@ -101,6 +101,8 @@ class Fit(Command):
             f"\n{'Finished' if progress.finished else 'Stopped'} after {trainer.global_step} steps."
         )
         say_metrics(saver.best_metrics if saver else progress.metrics)
+        if self.model.verdict:
+            say_verdict(self.model.verdict)
         if saver is None or not exists(saver.best_path):
             return
         best = f"--ckpt_path {_quote(saver.best_path)}"

@@ -12,15 +12,31 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lit_pso.cli.command import Command
 from lit_pso.errors import UserError
+from lit_pso.modules.judging import Verdict
 
 say = rank_zero_only(print)
 
 
 def say_metrics(metrics: dict[str, float]) -> None:
-    """Print figures in a column, with four decimals unless that would hide or drown them."""
+    """Print figures in a column."""
     for name, value in metrics.items():
-        shown = f"{value: .4f}" if value == 0 or 0.01 <= abs(value) < 1e7 else f"{value: .4g}"
-        say(f"  {name:<{max(map(len, metrics))}}  {shown}")
+        say(f"  {name:<{max(map(len, metrics))}}  {_shown(value)}")
+
+
+def say_verdict(verdict: Verdict) -> None:
+    """Print the baselines and the notes. The model has logged its doubts."""
+    if verdict.baselines:
+        say("Baselines on the same rows:")
+    for name, metrics in verdict.baselines.items():
+        figures = ", ".join(f"{key} {_shown(value).strip()}" for key, value in metrics.items())
+        say(f"  {name}: {figures}")
+    for note in verdict.notes:
+        say(note)
+
+
+def _shown(value: float) -> str:
+    """With four decimals, unless that would hide the figure or drown it."""
+    return f"{value: .4f}" if value == 0 or 0.01 <= abs(value) < 1e7 else f"{value: .4g}"
 
 
 def report_written(what: str, output: Path) -> None:

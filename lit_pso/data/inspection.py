@@ -51,7 +51,7 @@ def _name_wild_cells(
     others = f"; {len(notes) - _NAMED_COLUMNS} more columns" if notes[_NAMED_COLUMNS:] else ""
     done = "They do not count in the scaling"
     if left_out:
-        done = f"Training and validation leave out {left_out:,} such rows, and test rows stay"
+        done = f"Training and validation leave such rows out ({left_out:,}), and test rows stay"
     listed = ",".join(list(dict.fromkeys(codes))[:6])
     gaps = f"pass --data.na_values '[{listed}]' --data.missing drop" if in_file else "remove them"
     keep = "--data.wild keep" if in_file else "wild='keep'"

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from gpytorch.constraints import GreaterThan, Positive
+from gpytorch.constraints import GreaterThan, Interval, Positive
 from gpytorch.kernels import ConstantKernel, Kernel, RQKernel, ScaleKernel
 from linear_operator import to_dense
 from torch import Tensor, nn
+from torch.distributions import Uniform
 
 from lit_pso.errors import UserError
+from lit_pso.gp.distance import smooth_distance
 
 __all__ = ["ProductKernel", "SumKernel", "initialize_kernel", "scaled_kernel"]
 
@@ -45,6 +47,9 @@ def scaled_kernel(features: int, base: Callable[..., Kernel] = RQKernel) -> Scal
                 logarithmic = GreaterThan(_SMALLEST, torch.exp, torch.log)
                 raw.data = logarithmic.inverse_transform(constraint.transform(raw.data))
                 part.register_constraint(name, logarithmic)
+        usual = getattr(type(part), "covar_dist", None) is Kernel.covar_dist
+        if usual and getattr(part, "nu", None) != 0.5:  # That Matern kernel has no derivative.
+            vars(part)["covar_dist"] = smooth_distance
     return kernel
 
 
@@ -111,7 +116,8 @@ class ProductKernel(_Combination):
 def initialize_kernel(kernel: Kernel, x: Tensor, y: Tensor) -> None:
     """Set a kernel's lengthscales from the inputs' spread and its scale from the targets'.
 
-    Two typical rows end up two lengthscales apart, so they are neither alike nor unrelated.
+    Two typical rows end up two lengthscales apart, so they are neither alike nor unrelated. The
+    kernel's constraints, and the bounds of its priors, come first.
 
     Args:
         kernel: Any GPyTorch kernel. Only the lengthscales of its parts change, and its own
@@ -133,9 +139,28 @@ def initialize_kernel(kernel: Kernel, x: Tensor, y: Tensor) -> None:
         if isinstance(part, Kernel) and part.has_lengthscale:
             own = spread if part.active_dims is None else spread[part.active_dims]
             if part.lengthscale.shape[-1] == len(own):
-                part.lengthscale = own * math.sqrt(len(own) / 2)
+                start = own * math.sqrt(len(own) / 2)
             else:
-                part.lengthscale = (own.square().sum() / 2).sqrt()
+                start = (own.square().sum() / 2).sqrt()
+            part.lengthscale = _inside(start, part.raw_lengthscale_constraint)
+    keep_within_priors(kernel)
+
+
+@torch.no_grad()
+def keep_within_priors(kernel: Kernel) -> None:
+    """Move any hyperparameter that has left its prior's support back to the edge."""
+    for _, part, prior, value, set_value in kernel.named_priors():
+        if set_value and isinstance(prior, Uniform):
+            margin = 1e-4 * (prior.high - prior.low)
+            low, high = (b.to(value(part)) for b in (prior.low + margin, prior.high - margin))
+            set_value(part, value(part).clamp(low, high))
+
+
+def _inside(value: Tensor, constraint: Interval) -> Tensor:
+    """A value that a constraint allows, far enough from its bounds to have a gradient."""
+    low, high = constraint.lower_bound.to(value), constraint.upper_bound.to(value)
+    margin = 0.1 * torch.minimum(high - low, low.abs().where(low != 0, value))
+    return value.clamp(low + margin, high - 0.1 * (high - low).nan_to_num(posinf=0))
 
 
 def _unit_if_constant(spread: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from lit_pso.data import Batch, Schema
 from lit_pso.errors import UserError
 from lit_pso.gp.calibration import temperature
 from lit_pso.metrics import CalibrationError, LogLikelihood, RowMean
+from lit_pso.modules.judging import Verdict, judge_classifier
 from lit_pso.modules.phased import PhasedModule
 
 
@@ -65,6 +66,10 @@ class Classifier(PhasedModule):
         assert held_out.y is not None
         log_probs = self.team.map(self.log_probs, held_out.x, chunk=256)
         self.temperature.copy_(temperature(log_probs, held_out.y))
+
+    def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
+        if train.y is not None and val.y is not None and "log_likelihood" in verdict.metrics:
+            judge_classifier(verdict, train.y, val.y, len(self.classes))
 
     def make_metrics(self) -> dict[str, Metric]:
         return {

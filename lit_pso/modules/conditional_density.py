@@ -16,6 +16,7 @@ from lit_pso.data import Batch, Schema
 from lit_pso.data.scaling import DensityScaling
 from lit_pso.errors import require_positive
 from lit_pso.metrics import LogLikelihood
+from lit_pso.modules.judging import Verdict, judge_density
 from lit_pso.modules.optimizer import AdamW
 from lit_pso.modules.surface import SurfaceModule
 from lit_pso.nets import DenseSurface
@@ -128,6 +129,9 @@ class ConditionalDensity(SurfaceModule):
         log_down, added = self._parts(batch.x)
         metrics["log_likelihood"].update(log_down + added)
         metrics["down_log_likelihood"].update(log_down)
+
+    def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
+        judge_density(verdict, train.x, val.x, self._given, strict=True)
 
     def probe_samples(self, count: int) -> tuple[Tensor, Tensor]:
         up = self.scaled(self.data.split("train").x[:count])

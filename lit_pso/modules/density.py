@@ -16,6 +16,7 @@ from lit_pso.data.datamodule import Split
 from lit_pso.data.scaling import DensityScaling
 from lit_pso.errors import require_positive
 from lit_pso.metrics import LSQR, EffectiveSampleSize, LogLikelihood, LogNormaliser, RowMean
+from lit_pso.modules.judging import Verdict, judge_density
 from lit_pso.modules.optimizer import AdamW
 from lit_pso.modules.surface import SurfaceModule
 from lit_pso.nets import BlockDiagonalSurface
@@ -165,6 +166,10 @@ class Density(SurfaceModule):
         metrics["ess"].update(density.efficiency)
         if batch.truth is not None:
             metrics["lsqr"].update(log_prob, batch.truth)
+
+    def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
+        # Blur lowers the likelihood on purpose.
+        judge_density(verdict, train.x, val.x, given=0, strict=not self.blur)
 
     def probe_samples(self, count: int) -> tuple[Tensor, Tensor]:
         up = self.scaled(self.data.split("train").x[:count])

@@ -1,6 +1,7 @@
 """A Bayesian neural network with a prior over functions."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -16,11 +17,13 @@ from lit_pso.errors import UserError, require_positive
 from lit_pso.gp.calibration import variance_scale
 from lit_pso.gp.replicates import has_replicates, without_copies
 from lit_pso.metrics import RMSE, IntervalCoverage, LogLikelihood
+from lit_pso.modules.judging import Verdict, judge_regression
 from lit_pso.modules.phased import PhasedModule
 from lit_pso.nets import BayesianNet
 from lit_pso.phase import Phase
 from lit_pso.priors import FunctionPrior, GPPrior
 from lit_pso.score import kl_surrogate
+from lit_pso.score.surrogates import FewSamplesWarning
 from lit_pso.seeding import generator
 
 _ROUNDS = 10
@@ -163,6 +166,9 @@ class FunctionalBNN(PhasedModule):
         metrics["rmse"].update(y - predicted.mean)
         metrics["coverage"].update(y - predicted.mean, predicted.stddev)
 
+    def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
+        judge_regression(verdict, train, val, self.schema, lambda x: self(x).mean)
+
     def _with_noise(self, latent: Normal) -> Normal:
         variance = latent.variance + self.noise * self.target_scaling.std.square()
         return Normal(latent.mean, (self.variance_scale * variance).sqrt(), validate_args=False)
@@ -219,7 +225,9 @@ class FunctionalBNN(PhasedModule):
         early = max(0, 1 - 2 * index / self.steps)
         jitter = self.jitter * max(1, _FIRST_JITTER / self.jitter) ** early
         blurred = values + jitter * torch.randn_like(values)
-        kl = kl_surrogate(blurred, self.prior.marginal(points, jitter))
+        # Function values vary in far fewer directions than there are points.
+        with warnings.catch_warnings(action="ignore", category=FewSamplesWarning):
+            kl = kl_surrogate(blurred, self.prior.marginal(points, jitter))
         fit = Normal(values[:, : len(x)], self.noise.sqrt(), validate_args=False).log_prob(y).mean()
         self.report({"log_likelihood": fit.detach(), "noise": self.noise.detach()})
         return kl / len(self.data.split("train")) - fit

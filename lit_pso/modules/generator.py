@@ -14,6 +14,7 @@ from lit_pso.data import Batch, Schema
 from lit_pso.data.scaling import DensityScaling
 from lit_pso.errors import UserError, require_positive
 from lit_pso.metrics import MMD
+from lit_pso.modules.judging import Verdict, judge_draws
 from lit_pso.modules.optimizer import AdversarialAdam
 from lit_pso.modules.surface import SurfaceModule
 from lit_pso.nets import DenseSurface
@@ -114,6 +115,14 @@ class Generator(SurfaceModule):
     def evaluate(self, batch: Batch, metrics: dict[str, Metric]) -> None:
         x = self.scaled(batch.x)
         metrics["mmd"].update(x, x[:0])
+
+    def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
+        with seeded(self.device, "compared"):
+            gaussian = self.gaussian.sample(_COMPARED)
+        distance = float(MMD(self.schema.features).to(self.device)(self.scaled(val.x), gaussian))
+        verdict.baselines["a Gaussian"] = {"mmd": distance}
+        verdict.must_match("a Gaussian", distance - verdict.metrics["mmd"])
+        judge_draws(verdict, train.x[:_COMPARED], self.sample(_COMPARED).cpu(), self.schema)
 
     def probe_samples(self, count: int) -> tuple[Tensor, Tensor]:
         up = self.scaled(self.data.split("train").x[:count])

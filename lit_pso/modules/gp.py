@@ -17,6 +17,7 @@ from lit_pso.errors import UserError, require_positive
 from lit_pso.gp import KMeansPlacement
 from lit_pso.gp.blocks import Covariance, covariance_kinds
 from lit_pso.gp.closed_form import Statistics
+from lit_pso.gp.kernels import keep_within_priors
 from lit_pso.gp.natural import natural_and_adam
 from lit_pso.gp.replicates import has_replicates, without_copies
 from lit_pso.modules.phased import PhasedModule
@@ -121,6 +122,9 @@ class GPModule(PhasedModule):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         self.requires_grad_(stage == "fit")
+
+    def on_train_batch_end(self, *args: Any) -> None:
+        keep_within_priors(self.gp.covar_module)
 
     def teardown(self, stage: str) -> None:
         """Outside a fit the weights are frozen, so that predictions share one factorisation."""

@@ -17,6 +17,7 @@ from lit_pso.gp.blocks import Covariance
 from lit_pso.gp.calibration import variance_scale
 from lit_pso.metrics import RMSE, IntervalCoverage, LogLikelihood
 from lit_pso.modules.gp import GPModule
+from lit_pso.modules.judging import Verdict, judge_regression
 from lit_pso.phase import Phase
 
 
@@ -140,6 +141,9 @@ class GPRegression(GPModule):
         each = dict(zip(self._suffixes(), errors.T, strict=True))
         for suffix, values in (each | {"": errors}).items():
             metrics[f"rmse{suffix}"].update(values)
+
+    def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
+        judge_regression(verdict, train, val, self.schema, lambda x: self(x).mean)
 
     def _suffixes(self) -> list[str]:
         targets = self.schema.targets

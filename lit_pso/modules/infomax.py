@@ -1,5 +1,6 @@
 """Two ways to the gradient of the information between a code and a sketch."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from lit_pso import pso
 from lit_pso.data import Schema
 from lit_pso.modules.representation import Representation
 from lit_pso.score import ScoreEstimator, mutual_information_surrogate
+from lit_pso.score.surrogates import FewSamplesWarning
 
 
 class MIGE(Representation):
@@ -28,7 +30,9 @@ class MIGE(Representation):
 
     def information_loss(self, codes: Tensor, sketches: Tensor) -> Tensor:
         estimator = self._make_estimator() if self._make_estimator else None
-        return -mutual_information_surrogate(codes, sketches, estimator)
+        # The optimiser rescales the gradient, and the probe shows whether it is good enough.
+        with warnings.catch_warnings(action="ignore", category=FewSamplesWarning):
+            return -mutual_information_surrogate(codes, sketches, estimator)
 
 
 class CriticInfoMax(Representation):

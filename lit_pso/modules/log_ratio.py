@@ -96,8 +96,12 @@ class LogRatioModule(SurfaceModule):
         up, down = self.sides(batch)
         return self.scaled(up), self.scaled(down)
 
+    def held_out(self) -> Batch:
+        """The rows that choose the start, the round and the surface's strength."""
+        return self.data.split("val")
+
     def phases(self) -> list[Phase]:
-        ratio, val = self.ratio, self.training_input(self.data.split("val"))
+        ratio, val = self.ratio, self.training_input(self.held_out())
 
         def start(batch: object, index: int) -> None:
             train = self.training_input(self.data.split("train"))

@@ -1,5 +1,6 @@
 """The training loop that every model shares."""
 
+import logging
 import math
 import zlib
 from abc import abstractmethod
@@ -17,12 +18,15 @@ from lit_pso.data import Batch
 from lit_pso.data.batches import Round
 from lit_pso.errors import UserError
 from lit_pso.modules.base import BaseModule
+from lit_pso.modules.judging import Verdict
 from lit_pso.modules.optimizer import PhaseOptimizer
 from lit_pso.modules.progress import Progress
 from lit_pso.modules.trainer_checks import check_trainer, check_unspent
 from lit_pso.phase import Phase
 from lit_pso.precision import without_autocast
 from lit_pso.seeding import seeded
+
+log = logging.getLogger(__name__)
 
 
 class PhasedModule(BaseModule):
@@ -31,6 +35,9 @@ class PhasedModule(BaseModule):
     Each step's rows and random numbers follow from (seed, phase, step, rank), so devices differ
     from each other and a resumed fit repeats nothing. The parameters in use change from phase to
     phase, which DDP's reducer cannot follow, so gradients are averaged here.
+
+    Attributes:
+        verdict: After a fit, on the first device, its baselines and the reasons to doubt it.
     """
 
     # The validation metric that ranks checkpoints, and which way is better.
@@ -43,6 +50,7 @@ class PhasedModule(BaseModule):
         super().__init__()
         self.automatic_optimization = False
         self.progress = Progress()
+        self.verdict: Verdict | None = None
         self._phases: list[Phase] = []
         self._optimizer: PhaseOptimizer | None = None
         self._entered: int | None = None
@@ -55,6 +63,9 @@ class PhasedModule(BaseModule):
     def training_input(self, batch: Batch) -> Any:
         """What the phases' steps are given for a batch."""
         return batch
+
+    def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
+        """Add baselines and doubts to the verdict on a fit. The rows are on the CPU."""
 
     @property
     def phase(self) -> Phase | None:
@@ -180,6 +191,19 @@ class PhasedModule(BaseModule):
             self._synchronise()
             self.trainer.optimizers[0].use(())  # type: ignore[attr-defined]
             self.trainer.should_stop |= self.progress.finished
+
+    def on_train_end(self) -> None:
+        if not (self.trainer.is_global_zero and self.progress.metrics):
+            return
+        train, val = self.data.split("train"), self.data.split("val")
+        metrics = {name.removeprefix("val/"): v for name, v in self.progress.metrics.items()}
+        self.verdict, training = Verdict(len(val), metrics), self.training
+        with torch.no_grad(), self._seeded("judge"):
+            self._compute(self.eval().judge, self.verdict, train, val)
+        self.train(training)
+        early = "" if self.progress.finished else " The fit was also stopped before its end."
+        for doubt in self.verdict.doubts:
+            log.warning(f"Warning: {doubt}{early}")
 
     def teardown(self, stage: str) -> None:
         self._phases = []  # They hold the data, and closures that cannot be pickled.

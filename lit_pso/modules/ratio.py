@@ -15,6 +15,7 @@ from lit_pso.data import Batch, Schema, TwoSamples
 from lit_pso.errors import UserError
 from lit_pso.metrics import Divergence, EffectiveSampleSize
 from lit_pso.metrics.divergences import DIVERGENCES
+from lit_pso.modules.judging import Verdict, judge_ratio
 from lit_pso.modules.log_ratio import LogRatioModule
 from lit_pso.phase import Phase
 
@@ -118,6 +119,9 @@ class Ratio(LogRatioModule):
                 metric.update(self.weighting(down, self.clip))
             else:
                 metric.update(up, down)
+
+    def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
+        judge_ratio(verdict, self.sides(train), self.sides(val))
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)

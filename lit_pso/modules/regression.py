@@ -13,6 +13,7 @@ from lit_pso.data import Batch, Schema, Standardiser
 from lit_pso.data.scaling import InputScaling
 from lit_pso.errors import UserError, require_positive
 from lit_pso.metrics import RMSE
+from lit_pso.modules.judging import Verdict, judge_regression
 from lit_pso.modules.phased import PhasedModule
 from lit_pso.nets import DenseSurface
 from lit_pso.ntk import KernelProbe
@@ -105,6 +106,9 @@ class Regression(PhasedModule):
     def evaluate(self, batch: Batch, metrics: dict[str, Metric]) -> None:
         assert batch.y is not None
         metrics["rmse"].update(self(batch.x) - batch.y.flatten())
+
+    def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
+        judge_regression(verdict, train, val, self.schema, self)
 
     def kernel_probe(self, count: int) -> KernelProbe:
         """Training rows from all over the split, with their standardised targets."""

@@ -14,16 +14,18 @@ from torchmetrics import Metric
 from lit_pso.data import Batch, Schema, Standardiser
 from lit_pso.errors import UserError, require_positive
 from lit_pso.metrics import RowMean
+from lit_pso.modules.judging import Verdict, judge_score
 from lit_pso.modules.optimizer import AdamW
 from lit_pso.modules.phased import PhasedModule
 from lit_pso.nets import SmoothSurface
 from lit_pso.phase import Phase
 from lit_pso.score import SSGE, ScoreEstimator, score_matching_loss
 from lit_pso.score.geometry import whitening
-from lit_pso.tensors import thinned
+from lit_pso.tensors import register_optional, thinned
+from lit_pso.wild import tame_limits, wild_cells
 
 _EXACT_COLUMNS = 32  # Beyond this many columns, the metrics' divergence is sliced.
-_ROUNDS, _HELD_OUT_ROWS = 20, 10_000
+_ROUNDS, _HELD_OUT_ROWS, _JUDGED_ROWS = 20, 10_000, 50_000
 _DOUBT = 2  # The standard errors that are added to a held-out loss.
 _KINKED = nn.ReLU, nn.LeakyReLU
 
@@ -34,7 +36,8 @@ class ScoreModule(PhasedModule):
     """A model of grad log q in the data's own units. A subclass gives it for standardised rows.
 
     The monitor is the loss in standardised units, since in the data's own the column with the
-    smallest unit would decide alone.
+    smallest unit would decide alone. Rows with a wild cell are left out, however many: the score
+    of the others does not depend on them.
     """
 
     monitor = "val/standardised_loss"
@@ -45,6 +48,8 @@ class ScoreModule(PhasedModule):
             "squared error": ["val/score_error"],
         }
     }
+
+    limits: Tensor
 
     @abstractmethod
     def standardised_score(self, z: Tensor) -> Tensor:
@@ -61,10 +66,20 @@ class ScoreModule(PhasedModule):
                 "A score needs a datamodules.Table, with no target and no --data.given."
             )
         self.scaling = Standardiser(schema.features)
+        register_optional(self, "limits")
 
     def initialise(self, train: Batch) -> None:
         self.require_spread(train.x)
-        self.scaling.fit(train.x)
+        if (limits := tame_limits(train.x)).isfinite().any():
+            # Held-out rows may lie a little beyond the training rows, and not be wild.
+            margin = train.x[~wild_cells(train.x, limits).any(1)].std(0)
+            self.limits = (limits + 3 * torch.stack([-margin, margin])).to(self.limits)
+        self.scaling.fit(self.tame(train.x))
+
+    def tame(self, x: Tensor) -> Tensor:
+        """The rows without a wild cell, on the model's device."""
+        x = x.to(self.device)
+        return x[~wild_cells(x, self.limits).any(1)] if len(self.limits) else x
 
     def score(self, x: Tensor | ArrayLike) -> Tensor:
         """The scores at (..., d) points in the data's units, in float64 and differentiable."""
@@ -79,10 +94,18 @@ class ScoreModule(PhasedModule):
         names = [f"score_{name}" for name in self.schema.feature_names]
         return dict(zip(names, self(x).T, strict=True))
 
+    def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
+        z, held_out = (
+            self.scaling(self.tame(rows.x)).cpu() for rows in (train[:_JUDGED_ROWS], val)
+        )
+        judge_score(verdict, z, held_out, self.scaling.std.cpu(), self.schema)
+
     def make_metrics(self) -> dict[str, Metric]:
         return {n: RowMean() for n in ("score_matching_loss", "standardised_loss", "score_error")}
 
     def evaluate(self, batch: Batch, metrics: dict[str, Metric]) -> None:
+        if not len(batch := Batch(self.tame(batch.x))):
+            return
         slices, z = self.held_out_slices, self.scaling(batch.x)
         metrics["score_matching_loss"].update(score_matching_loss(self, batch.x, slices))
         metrics["standardised_loss"].update(score_matching_loss(self.standardised_score, z, slices))
@@ -126,7 +149,7 @@ class KernelScore(ScoreModule):
             log.info(f"{type(estimator).__name__} on {used:,} of {rows:,} rows: {settings}.")
 
     def _fit_estimator(self, batch: Batch, index: int) -> None:
-        self.estimator.fit(self.scaling(self.data.split("train").x.to(self.device)))
+        self.estimator.fit(self.scaling(self.tame(self.data.split("train").x)))
 
 
 class SlicedScoreMatching(ScoreModule):
@@ -176,14 +199,14 @@ class SlicedScoreMatching(ScoreModule):
 
     def initialise(self, train: Batch) -> None:
         super().initialise(train)
-        self.whitening.copy_(whitening(self.scaling(train.x)))
+        self.whitening.copy_(whitening(self.scaling(self.tame(train.x))))
 
     def standardised_score(self, z: Tensor) -> Tensor:
         u = (z @ self.whitening).to(self.dtype)
         return (self.strength * self._slope(u) - u).double() @ self.whitening.T
 
     def training_input(self, batch: Batch) -> Tensor:
-        return (self.scaling(batch.x) @ self.whitening).to(self.dtype)
+        return (self.scaling(self.tame(batch.x)) @ self.whitening).to(self.dtype)
 
     def phases(self) -> list[Phase]:
         steps = self.steps_within(self.steps, self.epochs)

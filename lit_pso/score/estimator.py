@@ -1,5 +1,6 @@
 """What the kernel score estimators share: their interface, their coordinates and self-tuning."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
@@ -13,6 +14,7 @@ from lit_pso.score import geometry, tuning
 from lit_pso.score.gram import CurlFreeGram, Gram, dot
 from lit_pso.score.kernels import Kernel
 from lit_pso.tensors import as_tensor, resize_buffers
+from lit_pso.wild import wild_cells
 
 _WIDTHS = (4.0, 2.0, 1.0, 0.5, 0.25, 0.125, 0.0625)
 _BLOCK = 1024  # Queries are answered this many at a time.
@@ -67,6 +69,7 @@ class ScoreEstimator(nn.Module, ABC):
             raise UserError("gaussian=True needs whiten=True, which makes the Gaussian fit.")
         self.width, self.regulariser, self.gaussian = width, regulariser, gaussian
         self.kernel, self.whiten, self.max_samples = kernel, whiten, max_samples
+        self._names: list[Any] = []
         self._keep("mean", "basis", "precision", "centres", "coefficients", "zeta_weight", "chosen")
         self.register_load_state_dict_pre_hook(resize_buffers)
 
@@ -80,8 +83,14 @@ class ScoreEstimator(nn.Module, ABC):
 
     @torch.no_grad()
     def fit(self, samples: Tensor | ArrayLike) -> Self:
-        """Fit to (..., M, d) samples. Each set along the leading axes is fitted and tuned apart."""
-        x = _checked(samples)
+        """Fit to (..., M, d) samples. Each set along the leading axes is fitted and tuned apart.
+
+        A lone set that is tuned loses its rows with wild cells, with a warning. After a dataframe,
+        queries in a dataframe are matched by name, and the scores come in the fit's order.
+        """
+        x, self._names = _checked(samples), list(getattr(samples, "columns", []))
+        if self._tunes and x.ndim == 2:
+            x = _without_wild_rows(x)
         if self._tunes or x.shape[-2] > self._unshuffled_limit(x.shape[-1]):
             x = geometry.shuffled(x)[..., : self.max_samples, :]
         options = self.candidates(*x.shape[-2:])
@@ -207,6 +216,8 @@ class ScoreEstimator(nn.Module, ABC):
 
     def _answer(self, queries: Tensor | ArrayLike, function: Callable[[Any], Tensor]) -> Tensor:
         self._require_fit()
+        if self._names and set(self._names) <= set(getattr(queries, "columns", [])):
+            queries = queries[self._names]  # type: ignore[index,call-overload]
         x, features, sets = _floats(queries), self.mean.shape[-1], self.mean.shape[:-3]
         pairs = zip(reversed(x.shape[:-2]), reversed(sets), strict=False)
         if x.ndim < 2 or x.shape[-1] != features or any(1 != a != b != 1 for a, b in pairs):
@@ -233,6 +244,18 @@ def _require_finite(name: str, x: Tensor) -> None:
     if not (finite := x.isfinite()).all():
         place = (~finite).nonzero()[0].tolist()
         raise UserError(f"The {name} hold NaN or infinity at index {place}. Leave that row out.")
+
+
+def _without_wild_rows(x: Tensor) -> Tensor:
+    if not (wild := wild_cells(x)).any():
+        return x
+    row, column = wild.nonzero()[0].tolist()
+    warnings.warn(
+        f"Leaving out {int(wild.any(1).sum())} samples with wild cells, such as "
+        f"{x[row, column]:g} at index [{row}, {column}]. They would decide the kernel's width.",
+        stacklevel=4,
+    )
+    return x[~wild.any(1)]
 
 
 def _checked(samples: Tensor | ArrayLike) -> Tensor:

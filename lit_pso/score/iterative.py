@@ -1,5 +1,6 @@
 """Estimators that need only products with the kernel matrix, and so suit curl-free kernels."""
 
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 
@@ -158,4 +159,10 @@ def shifted_solve(operator: Callable[[Tensor], Tensor], right: Tensor, shifts: T
         momentum, multiple = size / before, multiple * ratio
         direction, carried = residual + momentum * direction, momentum / rate
         directions = multiple * residual + momentum * ratio.square() * directions
+    else:
+        warnings.warn(
+            f"Conjugate gradients did not converge in {_MAX_ITERATIONS} iterations, so the score "
+            f"is inexact at a penalty of {float(least):.3g}. Use a larger one.",
+            stacklevel=1,
+        )
     return solutions

@@ -4,6 +4,7 @@ Samples have shape (..., M, d) and must be reparameterised: differentiable funct
 parameters. Each term has shape (...). Its value is zero, since only its gradient is estimated.
 """
 
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -12,6 +13,12 @@ from torch import Tensor
 from lit_pso.errors import UserError
 from lit_pso.score.estimator import ScoreEstimator
 from lit_pso.score.ssge import SSGE
+
+_SAMPLES_PER_DIMENSION = 2
+
+
+class FewSamplesWarning(UserWarning):
+    """An entropy's gradient is much too small, since its samples are few beside their dimension."""
 
 
 def entropy_surrogate(samples: Tensor, estimator: ScoreEstimator | None = None) -> Tensor:
@@ -27,7 +34,17 @@ def entropy_surrogate(samples: Tensor, estimator: ScoreEstimator | None = None) 
         >>> log_std.grad.round()
         tensor(3.)
     """
-    return cross_entropy_surrogate(samples, samples, estimator)
+    term = cross_entropy_surrogate(samples, samples, estimator)
+    count, features = samples.shape[-2:]
+    if count < _SAMPLES_PER_DIMENSION * features:
+        warnings.warn(
+            f"{count} samples are too few for the entropy of {features} dimensions. Its gradient "
+            "is 0.6 of the true one with as many samples as dimensions, and a third with half as "
+            f"many. Draw {4 * features} or more.",
+            FewSamplesWarning,
+            stacklevel=2,
+        )
+    return term
 
 
 def cross_entropy_surrogate(

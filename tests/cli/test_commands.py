@@ -101,7 +101,7 @@ def test_predict_writes_each_piece_before_it_reads_far_ahead(
     monkeypatch.setattr(reading, "PIECE_ROWS", 100)
     monkeypatch.setattr(encoding, "read_pieces", watched)
     cli(*args, tmp_path / "pieces.csv")
-    assert written == [0, *range(0, 1000, 100)]
+    assert written == [0, 0, *range(101, 1000, 100)]
     files = (
         pd.read_csv(tmp_path / name, dtype={"id": str}) for name in ("whole.csv", "pieces.csv")
     )

@@ -113,7 +113,7 @@ def with_cell(cell):
         ("a;b\n" + "1,234;5\n" * 30, "row 2: .* decimals or thousands"),
         ("a\n" + "1,25\n" * 30, "one column with decimal commas"),
         ("\n".join([HEADER, *LINES[:5]]), "too few rows: 5"),
-        ("\n".join([HEADER, *LINES[:2] * 20]), "too few rows"),
+        (CSV.replace("\n", '\n"', 1), "row 2 opens a quote"),
         (CSV + "Total,1.5,2", "row 32 is a total"),
         (FRAME.to_csv(index_label="id").replace("\n3,", ",x\n3,"), "row 4 has more fields"),
         (HEADER, "no rows"),

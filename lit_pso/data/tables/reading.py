@@ -145,7 +145,12 @@ def _workbook(path: Path, form: Format, whole: bool) -> Iterator[Sheet]:
         if others:
             log.info(f"{path}: reading only the first sheet, {sheet.title!r}.")
         sheet.reset_dimensions()  # They count cells that have only a format.
-        yield from _table(path, enumerate(map(text, sheet.values), 1), form, separator="")
+        yield from _table(
+            path,
+            enumerate((text(row) if row else [] for row in sheet.values), 1),
+            form,
+            separator="",
+        )
 
 
 def _table(path: Path, records: Iterator[Record], form: Format, separator: str) -> Iterator[Sheet]:

@@ -1,5 +1,6 @@
 """The closed-form q for so many points that their Gram matrix can be held only once."""
 
+import warnings
 from typing import NamedTuple, Self
 
 import torch
@@ -10,6 +11,8 @@ from lit_pso.gp.conv.fused import product
 from lit_pso.gp.linalg import add_diagonal, cholesky, times_inverse_root
 from lit_pso.precision import full_precision
 from lit_pso.team import ALONE, Team
+
+_MAX_ITERATIONS = 500
 
 
 class NormalEquations(NamedTuple):
@@ -67,7 +70,7 @@ class NormalEquations(NamedTuple):
         mean, residual = start.clone(), self.correlation - self._times(start, noise, team)
         direction = precondition(residual)
         size = dot(residual, direction)
-        for _ in range(500):
+        for _ in range(_MAX_ITERATIONS):
             if team.agree(size.sum() - tolerance**2 * dot(mean, self.correlation).sum()) <= 0:
                 break
             pushed = self._times(direction, noise, team)
@@ -76,6 +79,12 @@ class NormalEquations(NamedTuple):
             better = precondition(residual)
             size, before = dot(residual, better), size
             direction = better + size / before * direction
+        else:
+            warnings.warn(
+                f"Conjugate gradients did not converge in {_MAX_ITERATIONS} iterations, so the "
+                f"mean is inexact at a noise of {noise:.3g}. Use more noise, or fewer points.",
+                stacklevel=1,
+            )
         return mean
 
     def _times(self, v: Tensor, noise: float, team: Team) -> Tensor:

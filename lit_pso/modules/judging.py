@@ -1,0 +1,228 @@
+"""A fit beside trivial baselines on the same validation rows, and reasons to doubt it.
+
+A gain is in nats a row. Margins widen as the rows get fewer, as in a likelihood-ratio test.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from lit_pso import baselines
+from lit_pso.data import Batch, Schema
+from lit_pso.data.scaling import lopsided
+from lit_pso.metrics import Divergence
+
+Metrics = dict[str, float]
+
+_FEW_ROWS = 20
+_UNRELATED = (
+    "the inputs say nothing of the target, the rows are too few for its detail, or outliers hide it"
+)
+_TOO_HARD = "the rows are too few, a column has spikes or outliers, or the fit was too short"
+
+
+@dataclass
+class Verdict:
+    """What a fit makes of its own result.
+
+    Attributes:
+        rows: The number of validation rows.
+        metrics: The model's figures on them.
+        baselines: For each trivial model, its own.
+        doubts: Reasons not to trust the result, each with its likely causes.
+        notes: What is worth knowing, and no fault.
+    """
+
+    rows: int
+    metrics: Metrics
+    baselines: dict[str, Metrics] = field(default_factory=dict)
+    doubts: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.rows < _FEW_ROWS:
+            self.notes.append(f"With only {self.rows} validation rows, these figures are rough.")
+
+    def must_beat(self, name: str, gain: float, causes: str) -> bool:
+        """Doubt a model that gains nothing over a baseline that has learnt nothing."""
+        if beaten := gain > min(0.02, max(0.002, 2 / self.rows)):
+            return beaten
+        self.doubts.append(f"the fit is no better than {name}. Perhaps {causes}.")
+        return False
+
+    def must_match(self, name: str, gain: float, columns: int = 1) -> None:
+        """Doubt a model that loses to a baseline. A tie is no fault: the baseline may be true."""
+        if not gain > -0.03 * math.sqrt(columns) - 8 / self.rows:
+            self.doubts.append(f"the fit is worse than {name}. Perhaps {_TOO_HARD}.")
+        elif gain < 0.01:
+            self.notes.append(
+                f"The fit is no better than {name}, which may be all these rows show."
+            )
+
+
+def judge_density(verdict: Verdict, train: Tensor, val: Tensor, given: int, strict: bool) -> None:
+    """Beside a Gaussian and, if the first columns are given, a linear model."""
+    own, (x, y) = verdict.metrics["log_likelihood"], train.tensor_split([given], 1)
+    models = {"a Gaussian": baselines.gaussian(y)}
+    if given:
+        models["a linear model"] = baselines.linear(x, y, val[:, :given])
+    gains = {}
+    for name, model in models.items():
+        value = float(model.log_prob(val[:, given:]).mean())
+        verdict.baselines[name], gains[name] = {"log_likelihood": value}, own - value
+    if strict and (not given or verdict.must_beat("a Gaussian", gains["a Gaussian"], _UNRELATED)):
+        verdict.must_match(name, gains[name], y.shape[1])
+
+
+def judge_regression(
+    verdict: Verdict, train: Batch, val: Batch, schema: Schema, predict: Callable[[Tensor], Tensor]
+) -> None:
+    """Beside the mean and a linear model, target by target."""
+    assert train.y is not None
+    assert val.y is not None
+    models = {
+        "the mean": baselines.linear(train.x[:, :0], train.y, val.x[:, :0]),
+        "a linear model": baselines.linear(train.x, train.y, val.x),
+    }
+    errors = {name: (val.y - model.mean).square().mean(0) for name, model in models.items()}
+    for name, model in models.items():
+        each = torch.distributions.Normal(model.mean, model.stddev).log_prob(val.y).sum(1)
+        figures = {"log_likelihood": float(each.mean()), "rmse": float(errors[name].mean().sqrt())}
+        verdict.baselines[name] = {k: v for k, v in figures.items() if k in verdict.metrics}
+    for index, target in enumerate(schema.targets):
+        own = verdict.metrics.get(f"rmse_{target.name}", verdict.metrics["rmse"])
+        blind, informed = (float((e[index].sqrt() / own).log()) for e in errors.values())
+        which = f" for {target.name!r}" if schema.targets[1:] else ""
+        if verdict.must_beat(f"the mean{which}", blind, _UNRELATED):
+            verdict.must_match(f"a linear model{which}", informed)
+    x, y = (torch.cat([a[:512], b[:512]]) for a, b in ((train.x, val.x), (train.y, val.y)))
+    _judge_errors(verdict, y, predict(x).cpu().reshape(y.shape), schema)
+    coverage = verdict.metrics.get("coverage", 1.0)
+    if coverage < 0.9 - 3 * math.sqrt(0.05 / verdict.rows):
+        verdict.doubts.append(
+            f"the 95% intervals cover only {coverage:.0%} of the validation rows. Perhaps those "
+            "are unlike the training rows."
+        )
+
+
+def _judge_errors(verdict: Verdict, y: Tensor, predicted: Tensor, schema: Schema) -> None:
+    """Doubt least squares where a few of some (N, targets) rows, or a few decades, decide it."""
+    errors, spans = (y - predicted).abs(), lopsided(y)[1] > 0
+    for index, target in enumerate(schema.targets):
+        own, values = errors[:, index].square().sort().values, y[:, index]
+        most = own[-max(1, len(own) // 20) :].sum() / own.sum()
+        spread = (values - values.median()).abs().median()
+        if spans[index] and own.mean().sqrt() > spread / 4:
+            verdict.doubts.append(
+                f"{target.name!r} spans decades or has heavy tails, so its largest values decide "
+                "the fit and its noise. Predict its logarithm, or its asinh."
+            )
+        elif len(own) >= 100 and most > 0.7 and own.mean().sqrt() > spread / 5 > 0:
+            verdict.doubts.append(
+                f"a twentieth of the rows hold {most:.0%} of the squared error in {target.name!r}, "
+                "so they decide the fit and its intervals. Perhaps they are outliers, or the noise "
+                "varies widely."
+            )
+
+
+def judge_classifier(verdict: Verdict, train: Tensor, val: Tensor, classes: int) -> None:
+    """Beside the shares of the classes."""
+    shares = baselines.class_shares(train, classes)
+    value, accuracy = float(shares[val].mean()), float((val == shares.argmax()).double().mean())
+    verdict.baselines["the class shares"] = {"log_likelihood": value, "accuracy": accuracy}
+    verdict.must_beat("the class shares", verdict.metrics["log_likelihood"] - value, _UNRELATED)
+
+
+def judge_ratio(verdict: Verdict, train: tuple[Tensor, Tensor], val: tuple[Tensor, Tensor]) -> None:
+    """Beside equal densities, and the ratio of a Gaussian for each sample."""
+    up, down = map(baselines.gaussian, train) if train[0].ndim == 2 else (None, None)
+    verdict.baselines["equal densities"] = {"logistic_loss": 2 * math.log(2), "kl": 0.0}
+    if up and down:
+        heights = [up.log_prob(x) - down.log_prob(x) for x in val]
+        figures = {name: float(Divergence(name)(*heights)) for name in ("logistic_loss", "kl")}
+        verdict.baselines["two Gaussians"] = figures
+    own = verdict.metrics["logistic_loss"]
+    blind, *informed = ((b["logistic_loss"] - own) / 2 for b in verdict.baselines.values())
+    causes = "both samples have one law, or the rows are too few to show how they differ"
+    if verdict.must_beat("equal densities", blind, causes) and informed:
+        verdict.must_match("two Gaussians", informed[0])
+    for name in ("kl", "reverse_kl"):
+        _require_positive(verdict, name)
+
+
+def judge_information(verdict: Verdict, train: Tensor, val: Tensor, schema: Schema) -> None:
+    """Beside a Gaussian's mutual information, and between zero and either side's entropy."""
+    given, name = schema.conditions.features, "mutual_information"
+    own, error = verdict.metrics[name], verdict.metrics[f"{name}_se"]
+    x, y = train.tensor_split([given], 1)
+    gaussian = baselines.gaussian_information(x, y, val[:, :given], val[:, given:])
+    verdict.baselines |= {"independence": {name: 0.0}, "a Gaussian": {name: gaussian}}
+    causes = "the columns are independent, or the rows are too few to show how they depend"
+    for side, names in ((x, schema.inputs[: schema.given]), (y, schema.inputs[schema.given :])):
+        if (side == side[0]).all():
+            verdict.doubts.append(f"{names[0].name!r} is constant, so it holds no information.")
+            return
+    verdict.must_beat("independence", own, causes)
+    _require_positive(verdict, name)
+    bounds = [bound for side in (x, y) if (bound := baselines.entropy(side)) is not None]
+    if bounds and own > min(bounds) + 0.03 + 3 * error:
+        verdict.doubts.append(
+            f"the estimate is above {min(bounds):.3f}, the entropy of one side, which bounds it. "
+            "Perhaps that side decides the other, and the bound is the answer."
+        )
+    elif not bounds and (own > math.log(len(train)) / 2 or _is_exact(x, y)):
+        verdict.doubts.append(
+            "one side nearly decides a column of the other, so the information may be far higher, "
+            "or infinite. Perhaps a column is copied or computed from the others."
+        )
+
+
+def judge_draws(verdict: Verdict, train: Tensor, draws: Tensor, schema: Schema) -> None:
+    """Doubt draws whose columns are not distributed as the rows' are."""
+    rows, draws = train.T.sort().values.contiguous(), draws.T.sort().values.contiguous()
+    below = [torch.searchsorted(x, rows, right=True) / x.shape[1] for x in (rows, draws)]
+    gap, index = (below[0] - below[1]).abs().amax(1).max(0)
+    if gap > 0.04 + 1.5 / math.sqrt(len(train)):
+        verdict.doubts.append(
+            f"the draws misplace {gap:.0%} of column {schema.feature_names[index]!r}. Perhaps it "
+            "has a spike, few values or a rare group, which configs/density.yaml learns better."
+        )
+
+
+def judge_score(verdict: Verdict, z: Tensor, val: Tensor, std: Tensor, schema: Schema) -> None:
+    """Beside a Gaussian's score, on standardised rows. Doubt columns that are not smooth."""
+    model = baselines.gaussian(z)
+    precision = model.precision_matrix
+    each = (((val - model.mean) @ precision).square() / 2 - precision.diagonal()).mean(0)
+    figures = {"score_matching_loss": each / std.square(), "standardised_loss": each}
+    verdict.baselines["a Gaussian"] = {name: float(v.sum()) for name, v in figures.items()}
+    gain = (float(each.sum()) - verdict.metrics["standardised_loss"]) / float(precision.trace())
+    verdict.must_match("a Gaussian", gain, columns=4)
+    ranked, window = z.sort(0).values, max(8, len(z) // 20)
+    narrowest = (ranked[window:] - ranked[:-window]).amin(0) if len(z) > window else z.std(0)
+    steps = z.new_tensor([column.resolution for column in schema.inputs]) / std
+    for faulty, cause in (
+        (narrowest < 0.015, "has a spike, heavy tails or decades of range"),
+        (steps > 0.5, "has few values"),
+        (precision.diagonal() > 2500, "is a linear function of other columns"),
+    ):
+        if faulty.any():
+            name = schema.feature_names[int(faulty.nonzero()[-1])]
+            verdict.doubts.append(
+                f"column {name!r} {cause}, so no smooth score fits it. Transform or exclude it."
+            )
+
+
+def _require_positive(verdict: Verdict, name: str) -> None:
+    if (value := verdict.metrics[name]) < -0.01 - 2 * verdict.metrics[f"{name}_se"]:
+        verdict.doubts.append(
+            f"val/{name} is {value:.3g}, and cannot truly be below zero. Perhaps the validation "
+            "rows are unlike the training rows, or too few."
+        )
+
+
+def _is_exact(x: Tensor, y: Tensor) -> bool:
+    return bool((baselines.linear(x, y, x[0]).stddev < 0.01 * y.std(0)).any())
