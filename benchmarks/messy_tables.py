@@ -40,7 +40,8 @@ class Mess:
     """A kind of table.
 
     Attributes:
-        cause: A pattern for the warnings that would explain a wrong result on it.
+        cause: A pattern for the warnings that would explain a wrong result on it. Naming wild
+            cells is no excuse, since they must do no harm.
         snap: Turns standard normal values into those of u, and leaves the latter as they are.
         show: Column `a`, given u.
         hide: The inverse of that.
@@ -78,20 +79,20 @@ MESSES = {
     "replicates": Mess("few values", _levels(0.7, 2.1), spoil=lambda rows: rows.round(1)),
     "copied rows": Mess("too few", spoil=lambda rows: pd.concat([rows, rows[::2]])),
     "spike": Mess("spike", lambda u: np.where(abs(u) < 0.4, 0, u)),
-    "wild input": Mess("wild cells", spoil=_gaps("a", 1e30, 0)),
-    "wild target": Mess("wild cells", spoil=_gaps("b", -999, 0.002)),
-    "many codes": Mess("wild cells", spoil=_gaps("a", -9999, 0.15)),
+    "wild input": Mess("too few", spoil=_gaps("a", 1e30, 0)),
+    "wild target": Mess("too few", spoil=_gaps("b", -999, 0.002)),
+    "many codes": Mess("spike", spoil=_gaps("a", -9999, 0.15)),
     "ten decades": Mess(
-        "decades|wild cells",
+        "decades",
         show=lambda u: 10 ** (5 + 1.6 * u),
         hide=lambda a: (np.log10(np.maximum(a, 1e-9)) - 5) / 1.6,
     ),
     "heavy input": Mess(
-        "heavy tails|wild cells",
+        "heavy tails",
         show=lambda u: stats.cauchy.ppf(stats.norm.cdf(u)),
         hide=lambda a: stats.norm.ppf(stats.cauchy.cdf(a)),
     ),
-    "heavy noise": Mess("heavy tails|outliers|wild cells", noise=stats.t(2, 0, NOISE)),
+    "heavy noise": Mess("heavy tails|outliers", noise=stats.t(2, 0, NOISE)),
     "constant column": Mess("constant", extend=lambda rows: rows.assign(c=7.0)),
     "repeated column": Mess("linear function", extend=lambda rows: rows.assign(c=rows["a"])),
     "sorted rows": Mess("sorted", spoil=lambda rows: rows.sort_values("b")),

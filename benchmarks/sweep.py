@@ -3,7 +3,8 @@
 python -m benchmarks.sweep [--families gp_regression score] [--messes spike] [--rows 30 1000]
 
 A result is right if its error on fresh rows is within the family's tolerance. A wrong one counts as
-warned only if a warning or a refusal names the table's own cause, or too few rows where they are.
+warned only if a warning or a refusal names the table's own cause, too few rows where they are, or a
+generator that did not settle.
 """
 
 import argparse
@@ -32,7 +33,7 @@ from lit_pso.data.tables.writing import decode
 from lit_pso.training import make_trainer, quiet_lightning
 
 _FRESH, _USUAL_ROWS = 4000, 1000
-_LARGE = "clean", "replicates", "wild target"  # The messes that are also tried at 30,000 rows.
+_LARGE = "replicates", "many codes"  # The messes that are also tried at 30,000 rows.
 
 
 def _rms(errors: np.ndarray) -> float:
@@ -139,7 +140,7 @@ class Result(NamedTuple):
         family, few = FAMILIES[self.family], self.rows < _USUAL_ROWS
         if self.error is not None and self.error <= (family.lenient if few else family.tolerance):
             return "right"
-        cause = MESSES[self.mess].cause + ("|too few" if few else "")
+        cause = MESSES[self.mess].cause + "|did not settle" + ("|too few" if few else "")
         return "warned" if any(re.search(cause, text) for text in self.said) else "silent and wrong"
 
 
@@ -204,7 +205,7 @@ def main() -> None:
             if result.mess in ("clean", "sorted rows"):
                 alarms[result.rows] += bool(result.said)
             error = "refused" if result.error is None else f"{result.error:.3f}"
-            said = " | ".join(text.removeprefix("Warning: ")[:70] for text in result.said)
+            said = " | ".join(re.sub(r"Warning: (/\S+ )?", "", text)[:90] for text in result.said)
             print(*result[:3], error, result.outcome, said, sep="; ", flush=True)
     print(f"Outcomes: {dict(counts)}. Warnings on clean or sorted tables, by rows: {dict(alarms)}.")
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from lit_pso.data.schema import Column
+from lit_pso.data.schema import Column, Schema
 from lit_pso.data.tables.columns import find_column, has_column
 from lit_pso.data.tables.labels import category_indices
 from lit_pso.data.tables.reading import Format, frame_sheet
@@ -38,10 +38,15 @@ def by_name(values: Tensor | ArrayLike, columns: list[Column]) -> Tensor:
         return as_tensor(values)
     frame: Any = values if isinstance(values, pd.DataFrame) else pd.DataFrame(values)
     sheet = frame_sheet("The dataframe", frame[:0], Format())
-    if not any(has_column(sheet, column.name) for column in columns) or _encoded(frame, columns):
-        if not all(re.fullmatch(r"(x|given)?\d+", column.name) for column in columns):
-            names = ", ".join(column.name for column in columns[:20])
-            log.warning(f"Warning: the dataframe lacks some of {names}, so it goes by position.")
+    if list(frame.columns) == Schema(columns).feature_names:
+        return as_tensor(frame)
+    present = [has_column(sheet, column.name) for column in columns]
+    unnamed = all(re.fullmatch(r"(x|given)?\d+", column.name) for column in columns)
+    if not (present and all(present)) and unnamed:
+        return as_tensor(frame)
+    if not any(present) or _encoded(frame, columns):
+        names = ", ".join(column.name for column in columns[:20])
+        log.warning(f"Warning: the dataframe lacks some of {names}, so it goes by position.")
         return as_tensor(frame)
     found = [frame.iloc[:, find_column(sheet, column.name, "the model")] for column in columns]
     return torch.column_stack([_encode(*pair) for pair in zip(found, columns, strict=True)])

@@ -21,7 +21,7 @@ from lit_pso.tensors import as_tensor
 
 
 class TensorData(InMemoryDataModule):
-    """Rows in memory, split like a table. Dataframes give the columns their names.
+    """Rows in memory, split like a table. Dataframes give `x` and `given` their names.
 
     Args:
         x: The (N, d) inputs or samples.
@@ -60,10 +60,12 @@ class TensorData(InMemoryDataModule):
             )
         if y is not None and (values := self._beside_x("y", y)).is_floating_point():
             self._own.y = _matrix(values)
-            targets = _columns(y, "y", self._own.y)
+            targets = [Column(f"y{i}") for i in range(self._own.y.shape[1])]
         elif y is not None:
             self._own.y = values.long().squeeze(-1) if values.ndim == 2 else values.long()
             targets = [Column("y", [str(i) for i in range(int(values.max()) + 1)])]
+        if {c.name for c in conditions} & {c.name for c in inputs}:
+            conditions = [Column(f"given{i}") for i in range(len(conditions))]
         self._described = Schema(conditions + inputs, targets, given=len(conditions))
 
     def spec(self) -> None:
@@ -94,14 +96,8 @@ class TensorData(InMemoryDataModule):
     @functools.cached_property
     def _rows(self) -> Batch:
         """The rows, with their columns in the order that a fitted model knows them in."""
-        schema, own = self._schema or self._described, self._described
-        x = _reordered(self._own.x, own.inputs, schema.inputs)
-        y = (
-            self._own.y
-            if self._own.y is None
-            else _reordered(self._own.y, own.targets, schema.targets)
-        )
-        return Batch(x, y)
+        wanted = (self._schema or self._described).inputs
+        return Batch(_reordered(self._own.x, self._described.inputs, wanted), self._own.y)
 
     @functools.cached_property
     def _shares(self) -> dict[str, Tensor]:

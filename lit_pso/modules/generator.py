@@ -117,12 +117,14 @@ class Generator(SurfaceModule):
         metrics["mmd"].update(x, x[:0])
 
     def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
-        with seeded(self.device, "compared"):
-            gaussian = self.gaussian.sample(_COMPARED)
-        distance = float(MMD(self.schema.features).to(self.device)(self.scaled(val.x), gaussian))
-        verdict.baselines["a Gaussian"] = {"mmd": distance}
-        verdict.must_match("a Gaussian", distance - verdict.metrics["mmd"])
-        judge_draws(verdict, train.x[:_COMPARED], self.sample(_COMPARED).cpu(), self.schema)
+        def distance(rows: Tensor, scaled: Tensor) -> float:
+            return float(MMD(self.schema.features).to(self.device)(self.scaled(rows), scaled))
+
+        blind = distance(val.x, self.gaussian.sample(_COMPARED))
+        verdict.baselines["a Gaussian"] = {"mmd": blind}
+        verdict.must_match("a Gaussian", blind - verdict.metrics["mmd"])
+        rows, draws = train.x[:_COMPARED], self.sample(_COMPARED)
+        judge_draws(verdict, rows, draws.cpu(), distance(rows, self.scaled(draws)), self.schema)
 
     def probe_samples(self, count: int) -> tuple[Tensor, Tensor]:
         up = self.scaled(self.data.split("train").x[:count])

@@ -180,15 +180,22 @@ def judge_information(verdict: Verdict, train: Tensor, val: Tensor, schema: Sche
         )
 
 
-def judge_draws(verdict: Verdict, train: Tensor, draws: Tensor, schema: Schema) -> None:
-    """Doubt draws whose columns are not distributed as the rows' are."""
+def judge_draws(verdict: Verdict, train: Tensor, draws: Tensor, mmd: float, schema: Schema) -> None:
+    """Doubt draws that differ from the training rows in one column, or by their MMD."""
     rows, draws = train.T.sort().values.contiguous(), draws.T.sort().values.contiguous()
     below = [torch.searchsorted(x, rows, right=True) / x.shape[1] for x in (rows, draws)]
+    least = math.sqrt(1 / len(train) + 1 / draws.shape[1])
     gap, index = (below[0] - below[1]).abs().amax(1).max(0)
     if gap > 0.04 + 1.5 / math.sqrt(len(train)):
         verdict.doubts.append(
             f"the draws misplace {gap:.0%} of column {schema.feature_names[index]!r}. Perhaps it "
             "has a spike, few values or a rare group, which configs/density.yaml learns better."
+        )
+    elif mmd > max(0.06, 1.5 * least):
+        verdict.doubts.append(
+            f"the draws are an MMD of {mmd:.3f} from the training rows, where true ones would be "
+            f"{least:.3f}. Perhaps the contest with the critic did not settle: try another seed, "
+            "or configs/density.yaml."
         )
 
 

@@ -26,6 +26,8 @@ from lit_pso.phase import Phase
 from lit_pso.precision import without_autocast
 from lit_pso.seeding import seeded
 
+_JUDGED_ROWS = 200_000
+
 log = logging.getLogger(__name__)
 
 
@@ -196,6 +198,7 @@ class PhasedModule(BaseModule):
         if not (self.trainer.is_global_zero and self.progress.metrics):
             return
         train, val = self.data.split("train"), self.data.split("val")
+        train = train[:: math.ceil(len(train) / _JUDGED_ROWS)]
         metrics = {name.removeprefix("val/"): v for name, v in self.progress.metrics.items()}
         self.verdict, training = Verdict(len(val), metrics), self.training
         with torch.no_grad(), self._seeded("judge"):
@@ -234,7 +237,11 @@ class PhasedModule(BaseModule):
     def _checksum(self) -> int:
         """A number that tells these training rows from others, by the first of them."""
         train = self.data.split("train")
-        parts = (part[:256].numpy().tobytes() for part in (train.x, train.y) if part is not None)
+        parts = (
+            part[:256].numpy(force=True).tobytes()
+            for part in (train.x, train.y)
+            if part is not None
+        )
         return zlib.crc32(b"".join(parts), len(train))
 
     def _validated_phase(self) -> Phase | None:

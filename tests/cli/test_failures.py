@@ -5,8 +5,10 @@ import os
 import random
 import resource
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from unittest import mock
 
 import pytest
@@ -51,6 +53,35 @@ def test_a_schedulers_signal_to_one_rank_stops_both_with_a_checkpoint(fit_args, 
     second.finish(status=128 + number)
     assert f"Stopped after {step_of(tmp_path / LAST)} steps" in first.finish()
     assert lit_pso.load(tmp_path / LAST).progress.step > 0
+
+
+def test_a_stop_is_saved_before_the_slow_work_that_closes_it(cli, fit_args, tmp_path, monkeypatch):
+    monkeypatch.setattr(Density, "on_validation_epoch_start", lambda _: sys.exit("killed"))
+    with pytest.raises(SystemExit, match="killed"):
+        cli(*fit_args(tmp_path, "--model.down", "GaussianMixture", "--trainer.max_steps", 1))
+    assert step_of(tmp_path / LAST) == 1
+
+
+def launched_by_torchrun(pid_file, *args):
+    """Stands for torchrun: it starts a worker, and dies of SIGUSR1 without passing it on."""
+    if worker := os.fork():
+        pid_file.write_text(str(worker))
+        signal.pause()
+    command(*args)
+
+
+def test_workers_stop_when_torchrun_dies(fit_args, tmp_path):
+    places = dict.fromkeys(["RANK", "LOCAL_RANK", "GROUP_RANK"], "0")
+    env = places | {"TORCHELASTIC_RUN_ID": "x", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+    job = launched_by_torchrun, tmp_path / "pid", *fit_args(tmp_path, *ENDLESS)
+    launcher = Process(tmp_path / "log", *job, env=env)
+    wait_until(lambda: "surface" in launcher.log.read_text())
+    try:
+        os.kill(launcher.pid, signal.SIGUSR1)
+        wait_until(lambda: "fit --ckpt_path" in launcher.log.read_text())
+    finally:
+        with suppress(ProcessLookupError):
+            os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
 
 
 def test_sigterm_ends_a_prediction_and_leaves_no_file(cli, best, table, tmp_path, monkeypatch):

@@ -89,7 +89,8 @@ def test_a_damaged_file_is_named(cifar_root, tmp_path, name, damage):
         CIFAR10(tmp_path / "copy").split("test")
 
 
-def test_it_downloads_once(server, cifar_root, tmp_path):
+def test_it_downloads_once(server, cifar_root, tmp_path, monkeypatch):
+    monkeypatch.delattr("tarfile.TarFile.extractall")  # Before Python 3.11.4 it has no filter.
     url, checksum, requests = server
     for _ in range(2):
         test = CIFAR10(tmp_path / "new", url, checksum).split("test")

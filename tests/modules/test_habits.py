@@ -59,7 +59,8 @@ def test_a_second_fit_learns_the_new_data(first, tmp_path):
         model = lit_pso.load(tmp_path / "checkpoints/best.ckpt")
     trainer = trainer if first == "same trainer" else make_trainer()
     trainer.fit(model, TensorData(wider, 100 - 5 * wider[:, 1]))
-    assert model(torch.tensor([[0.0, 1.0]])).mean.item() == pytest.approx(95, abs=0.2)
+    new = pd.DataFrame({"x1": [0.0], "x2": [1.0]})  # The model has no names, so these are not its.
+    assert model(new).mean.item() == pytest.approx(95, abs=0.2)
 
 
 def test_a_stopped_fit_goes_on_with_its_own_rows_and_a_spent_trainer_is_refused():

@@ -100,11 +100,12 @@ def test_a_ratio_is_held_to_equal_densities_and_to_gaussians(loss, said):
     assert said in doubts(judging.judge_ratio, metrics, sides, sides)
 
 
-def test_draws_that_smear_a_spike_are_doubted():
+def test_draws_that_are_far_or_smear_a_spike_are_doubted():
     rows, draws = torch.randn(2, 2000, 2).double()
-    assert not doubts(judging.judge_draws, {}, rows, draws, PAIR)
+    assert not doubts(judging.judge_draws, {}, rows, draws, 0.03, PAIR)
+    assert "did not settle" in doubts(judging.judge_draws, {}, rows, draws, 0.08, PAIR)
     rows[:600, 1] = 0
-    assert "of column 'b'" in doubts(judging.judge_draws, {}, rows, draws, PAIR)
+    assert "of column 'b'" in doubts(judging.judge_draws, {}, rows, draws, 0.03, PAIR)
 
 
 def test_conjugate_gradients_that_run_out_say_so(monkeypatch):

@@ -40,7 +40,7 @@ def fit(model, data):
 def test_a_messy_table_gives_the_right_result(family, mess):
     result = sweep.run(family, mess, 1000, **QUICK[family])
     assert result.outcome == "right", result
-    assert bool(result.said) == (sweep.MESSES[mess].cause == "wild cells"), result
+    assert bool(result.said) == (mess in ("wild input", "wild target", "many codes")), result
 
 
 @pytest.mark.parametrize(
