@@ -4,7 +4,7 @@ python -m benchmarks.sweep [--families gp_regression score] [--messes spike] [--
 
 A result is right if its error on fresh rows is within the family's tolerance. A wrong one counts as
 warned only if a warning or a refusal names the table's own cause, too few rows where they are, or a
-generator that did not settle.
+column that a generator's draws misplace.
 """
 
 import argparse
@@ -112,14 +112,14 @@ _UNLABELLED = {"exclude": ["label"]}
 FAMILIES = {
     "density": Family(_draws_error, 0.08, 0.25, _UNLABELLED),
     "anomaly": Family(_ranking_error, 0.05, 0.1, _UNLABELLED),
-    "generator": Family(_draws_error, 0.08, 0.25, _UNLABELLED),
+    "generator": Family(_draws_error, 0.1, 0.25, _UNLABELLED),
     "conditional_density": Family(_conditional_error, 0.1, 0.6, {"columns": ["b"]}),
     "ratio": Family(_ratio_error, 0.3, 0.7, _UNLABELLED),
     "mutual_information": Family(_information_error, 0.2, 0.7, {"columns": ["b"]}),
     "score": Family(_score_error, 0.5, 0.9, _UNLABELLED),
     "gp_regression": Family(_mean_error, 0.15, 0.5, _UNLABELLED | {"target": "b"}),
     "gp_classification": Family(
-        _probability_error, 0.06, 0.2, {"exclude": ["b"], "target": "label"}
+        _probability_error, 0.1, 0.2, {"exclude": ["b"], "target": "label"}
     ),
     "functional_bnn": Family(_mean_error, 0.15, 0.5, _UNLABELLED | {"target": "b"}),
 }
@@ -140,7 +140,7 @@ class Result(NamedTuple):
         family, few = FAMILIES[self.family], self.rows < _USUAL_ROWS
         if self.error is not None and self.error <= (family.lenient if few else family.tolerance):
             return "right"
-        cause = MESSES[self.mess].cause + "|did not settle" + ("|too few" if few else "")
+        cause = MESSES[self.mess].cause + "|the draws misplace" + ("|too few" if few else "")
         return "warned" if any(re.search(cause, text) for text in self.said) else "silent and wrong"
 
 

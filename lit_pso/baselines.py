@@ -1,13 +1,14 @@
-"""Trivial models in closed form, for a fit to be compared with."""
+"""Trivial models and statistics, for a fit to be compared with."""
 
 import math
 
 import torch
+from sklearn.feature_selection import mutual_info_regression
 from torch import Tensor
 from torch.distributions import MultivariateNormal
 
 _WORK = 10**10  # Rows times columns squared. A larger table is cut short.
-_CONTRASTS = 1024
+_CONTRASTS, _PAIRED_COLUMNS = 1024, 8
 
 
 def linear(x: Tensor, y: Tensor, new_x: Tensor) -> MultivariateNormal:
@@ -63,6 +64,30 @@ def entropy(x: Tensor) -> float | None:
     if 5 * len(counts) > len(x):
         return None
     return float(torch.special.entr(counts / len(x)).sum())
+
+
+def neighbour_information(x: Tensor, y: Tensor) -> Tensor:
+    """The mutual information of pairs of the first columns of x and y, by Kraskov's estimate."""
+    x, y = x[:, :_PAIRED_COLUMNS], y[:, :_PAIRED_COLUMNS]
+    pairs = [mutual_info_regression(x.numpy(), column.numpy(), random_state=0) for column in y.T]
+    return torch.stack([torch.from_numpy(values) for values in pairs], 1)
+
+
+def neighbour_residuals(known: Tensor, x: Tensor) -> Tensor:
+    """Each of the first columns of x, less its mean over the known rows nearest in the others."""
+    residuals = []
+    for index in range(min(x.shape[1], _PAIRED_COLUMNS)):
+        rest = torch.arange(x.shape[1], device=x.device) != index
+        nearest = torch.cdist(x[:, rest], known[:, rest]).topk(16, largest=False).indices
+        residuals.append(x[:, index] - known[nearest, index].mean(1))
+    return torch.stack(residuals, 1)
+
+
+def distribution_gaps(first: Tensor, second: Tensor) -> Tensor:
+    """Each column's Kolmogorov-Smirnov distance between two samples."""
+    samples = [x.T.sort().values.contiguous() for x in (first, second)]
+    below = [torch.searchsorted(x, samples[0], right=True) / x.shape[1] for x in samples]
+    return (below[0] - below[1]).abs().amax(1)
 
 
 def _standardised(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -24,7 +24,7 @@ from lit_pso.pso import Logistic
 from lit_pso.seeding import seeded
 
 _COMPARED = 16_384  # The draws that held-out rows are compared with.
-_CHUNK = 8192
+_CHUNK, _JUDGED = 8192, 3000
 
 
 class Generator(SurfaceModule):
@@ -117,14 +117,12 @@ class Generator(SurfaceModule):
         metrics["mmd"].update(x, x[:0])
 
     def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
-        def distance(rows: Tensor, scaled: Tensor) -> float:
-            return float(MMD(self.schema.features).to(self.device)(self.scaled(rows), scaled))
-
-        blind = distance(val.x, self.gaussian.sample(_COMPARED))
+        mmd = MMD(self.schema.features).to(self.device)
+        blind = float(mmd(self.scaled(val.x), self.gaussian.sample(_COMPARED)))
         verdict.baselines["a Gaussian"] = {"mmd": blind}
         verdict.must_match("a Gaussian", blind - verdict.metrics["mmd"])
-        rows, draws = train.x[:_COMPARED], self.sample(_COMPARED)
-        judge_draws(verdict, rows, draws.cpu(), distance(rows, self.scaled(draws)), self.schema)
+        rows, draws = self.scaled(train.x[:_JUDGED]), self._draw(self.network, 2 * _JUDGED)
+        judge_draws(verdict, rows, draws.to(rows), self.schema)
 
     def probe_samples(self, count: int) -> tuple[Tensor, Tensor]:
         up = self.scaled(self.data.split("train").x[:count])

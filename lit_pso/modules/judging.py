@@ -17,7 +17,7 @@ from lit_pso.metrics import Divergence
 
 Metrics = dict[str, float]
 
-_FEW_ROWS = 20
+_FEW_ROWS, _LEAST_ROWS = 20, 50
 _UNRELATED = (
     "the inputs say nothing of the target, the rows are too few for its detail, or outliers hide it"
 )
@@ -46,6 +46,11 @@ class Verdict:
         if self.rows < _FEW_ROWS:
             self.notes.append(f"With only {self.rows} validation rows, these figures are rough.")
 
+    def needs_rows(self, rows: int) -> None:
+        """Doubt a model that cannot be expected to learn from so few training rows."""
+        if rows < _LEAST_ROWS:
+            self.doubts.append(f"{rows} training rows are too few for this model to be trusted.")
+
     def must_beat(self, name: str, gain: float, causes: str) -> bool:
         """Doubt a model that gains nothing over a baseline that has learnt nothing."""
         if beaten := gain > min(0.02, max(0.002, 2 / self.rows)):
@@ -68,6 +73,7 @@ def judge_density(verdict: Verdict, train: Tensor, val: Tensor, given: int, stri
     own, (x, y) = verdict.metrics["log_likelihood"], train.tensor_split([given], 1)
     models = {"a Gaussian": baselines.gaussian(y)}
     if given:
+        verdict.needs_rows(len(train))
         models["a linear model"] = baselines.linear(x, y, val[:, :given])
     gains = {}
     for name, model in models.items():
@@ -130,6 +136,7 @@ def _judge_errors(verdict: Verdict, y: Tensor, predicted: Tensor, schema: Schema
 
 def judge_classifier(verdict: Verdict, train: Tensor, val: Tensor, classes: int) -> None:
     """Beside the shares of the classes."""
+    verdict.needs_rows(len(train))
     shares = baselines.class_shares(train, classes)
     value, accuracy = float(shares[val].mean()), float((val == shares.argmax()).double().mean())
     verdict.baselines["the class shares"] = {"log_likelihood": value, "accuracy": accuracy}
@@ -138,6 +145,7 @@ def judge_classifier(verdict: Verdict, train: Tensor, val: Tensor, classes: int)
 
 def judge_ratio(verdict: Verdict, train: tuple[Tensor, Tensor], val: tuple[Tensor, Tensor]) -> None:
     """Beside equal densities, and the ratio of a Gaussian for each sample."""
+    verdict.needs_rows(min(map(len, train)))
     up, down = map(baselines.gaussian, train) if train[0].ndim == 2 else (None, None)
     verdict.baselines["equal densities"] = {"logistic_loss": 2 * math.log(2), "kl": 0.0}
     if up and down:
@@ -165,6 +173,7 @@ def judge_information(verdict: Verdict, train: Tensor, val: Tensor, schema: Sche
         if (side == side[0]).all():
             verdict.doubts.append(f"{names[0].name!r} is constant, so it holds no information.")
             return
+    verdict.needs_rows(len(train))
     verdict.must_beat("independence", own, causes)
     _require_positive(verdict, name)
     bounds = [bound for side in (x, y) if (bound := baselines.entropy(side)) is not None]
@@ -180,27 +189,43 @@ def judge_information(verdict: Verdict, train: Tensor, val: Tensor, schema: Sche
         )
 
 
-def judge_draws(verdict: Verdict, train: Tensor, draws: Tensor, mmd: float, schema: Schema) -> None:
-    """Doubt draws that differ from the training rows in one column, or by their MMD."""
-    rows, draws = train.T.sort().values.contiguous(), draws.T.sort().values.contiguous()
-    below = [torch.searchsorted(x, rows, right=True) / x.shape[1] for x in (rows, draws)]
-    least = math.sqrt(1 / len(train) + 1 / draws.shape[1])
-    gap, index = (below[0] - below[1]).abs().amax(1).max(0)
-    if gap > 0.04 + 1.5 / math.sqrt(len(train)):
+def judge_shortfall(verdict: Verdict, rows: Tensor, log_ratio: Tensor, schema: Schema) -> None:
+    """Doubt a mutual information well below that of one pair of columns, which bounds it."""
+    given, own = schema.conditions.features, float(log_ratio.mean())
+    pairs = baselines.neighbour_information(*rows.tensor_split([given], 1))
+    if own < 0.8 * (best := float(pairs.max())) - 0.02 - 1 / math.sqrt(len(rows)):
+        i, j = divmod(int(pairs.argmax()), pairs.shape[1])
+        a, b = schema.feature_names[i], schema.feature_names[given + j]
         verdict.doubts.append(
-            f"the draws misplace {gap:.0%} of column {schema.feature_names[index]!r}. Perhaps it "
-            "has a spike, few values or a rare group, which configs/density.yaml learns better."
+            f"the estimate is too low: nearest neighbours find {best:.2f} nats between {a!r} and "
+            f"{b!r} alone. Perhaps the rows are too few for fine detail, or for heavy tails."
         )
-    elif mmd > max(0.06, 1.5 * least):
+
+
+def judge_draws(verdict: Verdict, train: Tensor, draws: Tensor, schema: Schema) -> None:
+    """Doubt draws that misplace a column, alone or given the others. Both samples are scaled."""
+    verdict.needs_rows(len(train))
+    chance, names = 1.3 / math.sqrt(len(train)), schema.feature_names
+    gap, index = baselines.distribution_gaps(train, draws).max(0)
+    if gap > 0.05 + chance:
         verdict.doubts.append(
-            f"the draws are an MMD of {mmd:.3f} from the training rows, where true ones would be "
-            f"{least:.3f}. Perhaps the contest with the critic did not settle: try another seed, "
-            "or configs/density.yaml."
+            f"the draws misplace {gap:.0%} of column {names[index]!r}. Perhaps it has a spike, few "
+            "values or a rare group, which configs/density.yaml learns better."
         )
+    elif len(names) > 1:
+        known, others = draws.chunk(2)
+        residuals = (baselines.neighbour_residuals(known, x) for x in (train, others))
+        gap, index = baselines.distribution_gaps(*residuals).max(0)
+        if gap > 0.03 + chance:
+            verdict.doubts.append(
+                f"given the other columns, the draws misplace {gap:.0%} of {names[index]!r}. "
+                "Perhaps the fit did not settle: try another seed, or configs/density.yaml."
+            )
 
 
 def judge_score(verdict: Verdict, z: Tensor, val: Tensor, std: Tensor, schema: Schema) -> None:
     """Beside a Gaussian's score, on standardised rows. Doubt columns that are not smooth."""
+    verdict.needs_rows(len(z))
     model = baselines.gaussian(z)
     precision = model.precision_matrix
     each = (((val - model.mean) @ precision).square() / 2 - precision.diagonal()).mean(0)
@@ -213,7 +238,7 @@ def judge_score(verdict: Verdict, z: Tensor, val: Tensor, std: Tensor, schema: S
     steps = z.new_tensor([column.resolution for column in schema.inputs]) / std
     for faulty, cause in (
         (narrowest < 0.015, "has a spike, heavy tails or decades of range"),
-        (steps > 0.5, "has few values"),
+        (steps > 0.5, "has few values or is constant"),
         (precision.diagonal() > 2500, "is a linear function of other columns"),
     ):
         if faulty.any():

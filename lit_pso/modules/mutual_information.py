@@ -10,12 +10,12 @@ from torchmetrics import Metric
 
 from lit_pso.data import Batch, Schema
 from lit_pso.metrics import Divergence
-from lit_pso.modules.judging import Verdict, judge_information
+from lit_pso.modules.judging import Verdict, judge_information, judge_shortfall
 from lit_pso.modules.log_ratio import LogRatioModule
 from lit_pso.seeding import generator
 from lit_pso.tensors import register_optional
 
-_FEW_SYMBOLS, _COUNTED_ROWS = 32, 200_000
+_FEW_SYMBOLS, _COUNTED_ROWS, _JUDGED_ROWS = 32, 200_000, 3000
 
 
 class MutualInformation(LogRatioModule):
@@ -78,6 +78,8 @@ class MutualInformation(LogRatioModule):
 
     def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
         judge_information(verdict, train.x, val.x, self.schema)
+        rows = train.x[:_JUDGED_ROWS]
+        judge_shortfall(verdict, rows, self.log_ratio(rows), self.schema)
 
     def make_metrics(self) -> dict[str, Metric]:
         name = "mutual_information"

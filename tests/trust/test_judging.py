@@ -100,12 +100,24 @@ def test_a_ratio_is_held_to_equal_densities_and_to_gaussians(loss, said):
     assert said in doubts(judging.judge_ratio, metrics, sides, sides)
 
 
-def test_draws_that_are_far_or_smear_a_spike_are_doubted():
-    rows, draws = torch.randn(2, 2000, 2).double()
-    assert not doubts(judging.judge_draws, {}, rows, draws, 0.03, PAIR)
-    assert "did not settle" in doubts(judging.judge_draws, {}, rows, draws, 0.08, PAIR)
+def test_draws_that_are_too_narrow_or_smear_a_spike_are_doubted():
+    def curve(noise):
+        a = torch.randn(2000).double()
+        return torch.stack([a, (2 * a).sin() + a + noise * torch.randn(2000)], 1)
+
+    rows = curve(0.4)
+    assert not doubts(judging.judge_draws, {}, rows, curve(0.4), PAIR)
+    assert "did not settle" in doubts(judging.judge_draws, {}, rows, curve(0.2), PAIR)
+    assert "30 training rows are too few" in doubts(judging.judge_draws, {}, rows[:30], rows, PAIR)
     rows[:600, 1] = 0
-    assert "of column 'b'" in doubts(judging.judge_draws, {}, rows, draws, 0.03, PAIR)
+    assert "of column 'b'" in doubts(judging.judge_draws, {}, rows, curve(0.4), PAIR)
+
+
+@pytest.mark.parametrize(("share", "said"), [(1, False), (0.5, True)])
+def test_an_information_below_that_of_one_pair_is_doubted(share, said):
+    a, noise = torch.randn(2, 2000).double()
+    rows, truth = torch.stack([a, a + noise / 2], 1), torch.tensor([math.log(5) / 2])
+    assert ("too low" in doubts(judging.judge_shortfall, {}, rows, share * truth, PAIR)) == said
 
 
 def test_conjugate_gradients_that_run_out_say_so(monkeypatch):
