@@ -144,7 +144,7 @@ def shifted_solve(operator: Callable[[Tensor], Tensor], right: Tensor, shifts: T
     residual = direction = directions = right
     solutions, size = torch.zeros_like(right), inner(right, right)
     # Tikhonov's estimate divides the residual by the shift.
-    enough = size * (_TOLERANCE * least.clamp(max=1)) ** 2
+    enough = (size * (_TOLERANCE * least.clamp(max=1)) ** 2).clamp(min=1e-300)
     multiple = ratio = torch.ones_like(shifts)
     carried = torch.zeros_like(size)
     for _ in range(_MAX_ITERATIONS):

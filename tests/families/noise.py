@@ -27,7 +27,9 @@ class Tape(TorchDispatchMode):
             def call(*args):
                 with self:
                     self._key = key(args)
-                    return function(*args)
+                    result = function(*args)
+                self._key = None
+                return result
 
             return call
 
