@@ -14,7 +14,8 @@ from sklearn.mixture import GaussianMixture
 
 import lit_pso
 from benchmarks.fitting import DATA
-from lit_pso import checkpoint, spec
+from lit_pso.core import spec
+from lit_pso.io import checkpoint
 
 ROOT = Path(__file__).parents[1]
 TABLES = DATA / "tables"

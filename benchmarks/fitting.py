@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import yaml
 
-from lit_pso import spec
+from lit_pso.core import spec
 from lit_pso.data import InMemoryDataModule
 from lit_pso.training import make_trainer, quiet_lightning
 

@@ -14,7 +14,7 @@ import yaml
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
-from lit_pso import spec
+from lit_pso.core import spec
 from lit_pso.training import make_trainer, quiet_lightning
 
 ROOT = Path(__file__).parents[1]

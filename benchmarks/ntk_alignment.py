@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from benchmarks.ntk_alignment_report import BANDS, TOP, Run, report
 from datamodules.image import ImageFunction
 from lit_pso import ntk
-from lit_pso.files import replacing
+from lit_pso.io.files import replacing
 from lit_pso.nets import DenseSurface
 from lit_pso.pso import LDE, force_loss
 

@@ -27,9 +27,10 @@ from scipy import special
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.messy_tables import MESSES, NOISE, Mess
-from lit_pso import UserError, spec
+from lit_pso import UserError
 from lit_pso.cli.arguments import early_arguments
-from lit_pso.data.tables.writing import decode
+from lit_pso.core import spec
+from lit_pso.data.encoding import decode
 from lit_pso.training import make_trainer, quiet_lightning
 
 _FRESH, _USUAL_ROWS = 4000, 1000

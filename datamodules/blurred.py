@@ -7,8 +7,8 @@ from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
 from datamodules.cifar import CIFAR10
+from lit_pso.core.errors import require_positive
 from lit_pso.data import Schema, TwoSamples
-from lit_pso.errors import require_positive
 
 
 class BlurredCIFAR10(TwoSamples):

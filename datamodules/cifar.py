@@ -15,8 +15,8 @@ import torch
 from filelock import FileLock
 
 from datamodules.labelled_images import LabelledImages
-from lit_pso.data.images import Pictures
-from lit_pso.errors import UserError
+from lit_pso.core.errors import UserError
+from lit_pso.io.images import Pictures
 
 _PIXELS = 3 * 32 * 32  # The red, green and blue planes.
 

@@ -10,11 +10,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from lit_pso.core.errors import UserError, require_positive
+from lit_pso.core.seeding import generator
 from lit_pso.data import Batch, Column, InMemoryDataModule, Schema
 from lit_pso.data.datamodule import Split
-from lit_pso.data.images import as_shown, opened_image
-from lit_pso.errors import UserError, require_positive
-from lit_pso.seeding import generator
+from lit_pso.io.images import as_shown, opened_image
 
 _FEWEST_PIXELS = 10
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from lit_pso.core.errors import UserError, require_positive
 from lit_pso.data import Batch, Column, InMemoryDataModule, Schema
 from lit_pso.data.datamodule import Split
-from lit_pso.data.images import Pictures, read_images
 from lit_pso.data.splitting import row_hashes, split_rows
-from lit_pso.errors import UserError, require_positive
+from lit_pso.io.images import Pictures, read_images
 
 log = logging.getLogger("lit_pso.images")
 

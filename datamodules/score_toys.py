@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from datamodules.toys import RoundGaussians, ToyDensity
-from lit_pso.errors import require_positive
-from lit_pso.seeding import generator
+from lit_pso.core.errors import require_positive
+from lit_pso.core.seeding import generator
 
 
 class Grid(RoundGaussians):

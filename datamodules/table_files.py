@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+from lit_pso.core.errors import UserError
 from lit_pso.data import Column, InMemoryDataModule
-from lit_pso.data.batches import Piece
+from lit_pso.data.columns import find_column
+from lit_pso.data.encoding import cells_of, holds_text, read_input
 from lit_pso.data.inspection import Wild
-from lit_pso.data.tables.columns import find_column
-from lit_pso.data.tables.encoding import cells_of, holds_text, read_input
-from lit_pso.data.tables.labels import find_categories
-from lit_pso.data.tables.reading import Format, Sheet
-from lit_pso.errors import UserError
+from lit_pso.data.sampling import InputChunk
+from lit_pso.io.tables.labels import find_categories
+from lit_pso.io.tables.reading import Format, Sheet
 
 log = logging.getLogger("lit_pso.tables")
 
@@ -76,7 +76,7 @@ class TableFiles(InMemoryDataModule):
         self._format = Format(separator, decimal, header, encoding, na_values or ())
         self.categorical, self.wild = categorical or [], wild
 
-    def read_input(self, path: Path, keep: list[str | int]) -> Iterator[Piece]:
+    def read_input(self, path: Path, keep: list[str | int]) -> Iterator[InputChunk]:
         return read_input(path, self._format, self.schema, keep, self._drop)
 
     def _input_column(self, *places: tuple[Sheet, int]) -> Column:

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 
 from datamodules.table_files import TableFiles
+from lit_pso.core.errors import UserError
+from lit_pso.core.seeding import generator
 from lit_pso.data import Batch, Column, Schema
+from lit_pso.data.columns import choose_inputs, find_column
 from lit_pso.data.datamodule import Split
 from lit_pso.data.dequantising import dequantise, with_resolutions
+from lit_pso.data.encoding import encode_like, holds_text
 from lit_pso.data.inspection import name_row_counters, rows_to_learn_from
 from lit_pso.data.splitting import record_keys, row_hashes, split_rows, without
-from lit_pso.data.tables.columns import choose_inputs, find_column
-from lit_pso.data.tables.encoding import encode_like, holds_text
-from lit_pso.data.tables.reading import Sheet, read_sheet
-from lit_pso.errors import UserError
-from lit_pso.seeding import generator
+from lit_pso.io.tables.reading import Sheet, read_sheet
 
 MIN_ROWS = 10
 

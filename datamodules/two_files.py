@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from datamodules.table_files import TableFiles
+from lit_pso.core.errors import UserError, require_positive
 from lit_pso.data import Column, Schema, TwoSamples
+from lit_pso.data.columns import choose_inputs, has_column, locate
 from lit_pso.data.datamodule import Split
-from lit_pso.data.images import read_images
-from lit_pso.data.tables.columns import choose_inputs, has_column, locate
-from lit_pso.data.tables.encoding import encode_like
-from lit_pso.data.tables.reading import Sheet, read_sheet
-from lit_pso.errors import UserError, require_positive
+from lit_pso.data.encoding import encode_like
+from lit_pso.io.images import read_images
+from lit_pso.io.tables.reading import Sheet, read_sheet
 
 
 def _both(data: TwoSamples, numerator: Path | None, denominator: Path | None) -> list[Path]:

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
+from lit_pso.core.errors import require_positive
+from lit_pso.core.seeding import generator
 from lit_pso.data import Batch, Column, InMemoryDataModule, Schema
 from lit_pso.data.datamodule import Split
-from lit_pso.errors import require_positive
-from lit_pso.seeding import generator
 
 
 class Wave(InMemoryDataModule):

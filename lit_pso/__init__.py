@@ -3,8 +3,11 @@
 Names load on first use, so importing the maths does not import Lightning.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from lit_pso._moved import MOVED, Redirect
 
 if TYPE_CHECKING:
     from lit_pso import (
@@ -22,8 +25,8 @@ if TYPE_CHECKING:
         sklearn,
         training,
     )
-    from lit_pso.checkpoint import load
-    from lit_pso.errors import UserError
+    from lit_pso.core.errors import UserError
+    from lit_pso.io.checkpoint import load
 
 __all__ = [
     "UserError",
@@ -43,12 +46,14 @@ __all__ = [
     "training",
 ]
 
-_HOMES = {"load": "checkpoint", "UserError": "errors"}
+_HOMES = {"load": "io.checkpoint", "UserError": "core.errors"}
+
+sys.meta_path.insert(0, Redirect())
 
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"lit_pso.{_HOMES[name]}"), name)
-    if name in __all__:
+    if name in __all__ or name in MOVED:
         return import_module(f"lit_pso.{name}")
     raise AttributeError(f"module 'lit_pso' has no attribute {name!r}")

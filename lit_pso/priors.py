@@ -10,7 +10,7 @@ from linear_operator import to_dense
 from torch import Tensor, nn
 from torch.distributions import MultivariateNormal
 
-from lit_pso.errors import require_positive
+from lit_pso.core.errors import require_positive
 from lit_pso.gp import initialize_kernel, scaled_kernel
 from lit_pso.gp.linalg import add_diagonal, cholesky
 

@@ -19,9 +19,9 @@ from lit_pso.callbacks.checkpoints import CHECKPOINT_MINUTES, AtomicCheckpointIO
 from lit_pso.callbacks.dashboard import ScalarLayout
 from lit_pso.callbacks.interrupt import GracefulInterrupt
 from lit_pso.callbacks.progress import PhaseProgressBar
-from lit_pso.errors import UserError
-from lit_pso.files import exists, place
-from lit_pso.launch import join_launch, with_launchers_devices
+from lit_pso.core.errors import UserError
+from lit_pso.io.files import exists, place
+from lit_pso.loop.launch import join_launch, with_launchers_devices
 
 __all__ = ["make_trainer", "new_run_folder"]
 

@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from lit_pso.cli.arguments import early_arguments
-from lit_pso.spec import class_paths
+from lit_pso.core.spec import class_paths
 from tests.shipped import ROOT, smaller
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import yaml
 
 import lit_pso
+from lit_pso._moved import MOVED
 from tests.shipped import ROOT, smaller
 
 CONFIGS = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("configs/**/*.yaml"))
@@ -61,3 +63,8 @@ def test_a_shipped_config_runs_from_any_folder(cli, config, cifar_root, tmp_path
     (best,) = tmp_path.glob("runs/*/version_0/checkpoints/best.ckpt")
     model = lit_pso.load(best)
     assert np.isfinite(model.progress.metrics[model.monitor])
+
+
+@pytest.mark.parametrize("old", MOVED)
+def test_a_released_import_path_gives_the_module_itself(old):
+    assert import_module(f"lit_pso.{old}") is import_module(f"lit_pso.{MOVED[old]}")

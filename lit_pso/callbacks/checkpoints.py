@@ -9,8 +9,8 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lit_pso.errors import UserError, require_positive
-from lit_pso.files import Place, exists, place, remove_scraps, replacing
+from lit_pso.core.errors import UserError, require_positive
+from lit_pso.io.files import Place, exists, place, remove_scraps, replacing
 from lit_pso.modules import PhasedModule
 
 CHECKPOINT_MINUTES = 10.0
@@ -74,7 +74,7 @@ class RunCheckpoints(Checkpoint):
         if trainer.state.fn != TrainerFn.FITTING or trainer.sanity_checking:
             return
         assert isinstance(pl_module, PhasedModule)
-        score, progress = pl_module.merit, pl_module.progress
+        score, progress = pl_module.signed_monitor, pl_module.progress
         better = self.best_score is None or progress.finished or (score or 0) > self.best_score
         if trainer.strategy.broadcast(better):  # Other nodes may not see an earlier best.ckpt.
             self.best_score, self.best_metrics = score, progress.metrics

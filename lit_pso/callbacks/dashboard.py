@@ -11,8 +11,8 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from lit_pso.errors import require_positive
-from lit_pso.seeding import seeded
+from lit_pso.core.errors import require_positive
+from lit_pso.core.seeding import seeded
 
 
 def writers(trainer: Trainer) -> list[Any]:

@@ -29,7 +29,7 @@ class DensityFigures(Figures):
 
         up = module.scaled(module.data.split("val").x[: 5 * _SAMPLES])
         if (at_up := density.tilt(up)).any():
-            pushes = module.pushes(at_up, up)[0], module.pushes(at_down.to(up), scaled)[1]
+            pushes = module.magnitudes(at_up, up)[0], module.magnitudes(at_down.to(up), scaled)[1]
             yield "density/forces", forces_figure(at_up.cpu(), at_down, *(p.cpu() for p in pushes))
 
         if len(names) == 2:

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from lit_pso.callbacks.dashboard import log_figures, writers
 from lit_pso.callbacks.kernel_figures import draw_snapshot
 from lit_pso.callbacks.kernel_schedule import Schedule
-from lit_pso.errors import UserError, require_positive
-from lit_pso.files import replacing
+from lit_pso.core.errors import UserError, require_positive
+from lit_pso.core.tensors import even_steps
+from lit_pso.io.files import replacing
 from lit_pso.ntk import KernelProbe
 from lit_pso.ntk.jacobian import affordable_rows
 from lit_pso.ntk.outputs import Output
 from lit_pso.ntk.snapshot import Snapshot, take_snapshot
-from lit_pso.tensors import even_steps
 
 __all__ = ["KernelAlignment"]
 

@@ -9,19 +9,23 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from lit_pso.core.collectives import all_gather_object
 from lit_pso.data import Batch
-from lit_pso.data.batches import Piece
-from lit_pso.data.tables.reading import TEXT
-from lit_pso.data.tables.writing import Write, side_by_side, table_writer
-from lit_pso.modules.trainer_checks import check_predictor
+from lit_pso.data.sampling import InputChunk
+from lit_pso.io.tables.reading import TEXT
+from lit_pso.io.tables.writing import Write, side_by_side, table_writer
+from lit_pso.loop.trainer_checks import check_predictor
 
 
 def write_predictions(
-    trainer: Trainer, model: LightningModule, pieces: Iterator[Piece], path: Path, batch_size: int
+    trainer: Trainer,
+    model: LightningModule,
+    pieces: Iterator[InputChunk],
+    path: Path,
+    batch_size: int,
 ) -> int:
     """Write one row for each input row, in input order, and return their number.
 
@@ -47,7 +51,7 @@ class _Writer(Callback):
         self._waiting: deque[tuple[pd.DataFrame, int]] = deque()
         self._frames: list[pd.DataFrame] = []
 
-    def batches(self, trainer: Trainer, pieces: Iterator[Piece], size: int) -> Iterator[Batch]:
+    def batches(self, trainer: Trainer, pieces: Iterator[InputChunk], size: int) -> Iterator[Batch]:
         """This device's batches. All devices get as many, so the last of a piece may be empty."""
         together = size * trainer.world_size
         for rows, copied in pieces:
@@ -71,12 +75,10 @@ class _Writer(Callback):
         }
         self._frames.append(pd.DataFrame(columns, index=batch.row.numpy(force=True)))
         if len(self._frames) == self._waiting[0][1]:
-            self._write(trainer, self._waiting.popleft()[0])
+            self._write(self._waiting.popleft()[0])
 
-    def _write(self, trainer: Trainer, copied: pd.DataFrame) -> None:
-        shares, self._frames = [pd.concat(self._frames)] * trainer.world_size, []
-        if trainer.world_size > 1:
-            torch.distributed.all_gather_object(shares, shares[0])
+    def _write(self, copied: pd.DataFrame) -> None:
+        shares, self._frames = all_gather_object(pd.concat(self._frames)), []
         if self.write:
             self.write(side_by_side(copied, pd.concat(shares).reindex(copied.index)))
         self.rows += len(copied)

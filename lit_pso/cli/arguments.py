@@ -9,9 +9,10 @@ from typing import Any
 
 import yaml
 
-from lit_pso.errors import UserError
-from lit_pso.files import place
+from lit_pso.core.errors import UserError
+from lit_pso.io.files import place
 
+_OF_THE_MODEL = "optimizer", "lr_scheduler"  # LightningCLI has these at the top.
 _PACKAGE = Path(__file__).parents[1]
 _LISTS = "columns", "exclude", "given", "target", "categorical", "na_values"
 _COLUMN_FLAGS = "--keep", *(f"--data.{name}" for name in _LISTS)
@@ -71,6 +72,15 @@ def _with_nulls(flags: list[str]) -> list[str]:
     return result
 
 
+def _parts(config: str) -> list[str]:
+    """A config, with any optimiser and scheduler at its top moved into the model's arguments."""
+    content = yaml.safe_load(config)
+    moved = {k: content.pop(k) for k in _OF_THE_MODEL if isinstance(content, dict) and k in content}
+    return (
+        list(map(yaml.safe_dump, [content, {"model": {"init_args": moved}}])) if moved else [config]
+    )
+
+
 def early_arguments(args: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """The flags that decide how to parse the others, and all arguments with the configs first."""
     configs: list[Path] = []
@@ -82,6 +92,8 @@ def early_arguments(args: list[str]) -> tuple[argparse.Namespace, list[str]]:
             configs += _with_bases(find_config(value if joined else next(remaining, "")))
         elif flag in _COLUMN_FLAGS:
             flags.append(f"{flag}={_columns(flag, value if joined else next(remaining, ''))}")
+        elif flag.partition(".")[0] in (f"--{name}" for name in _OF_THE_MODEL):
+            flags.append(f"--model.{arg[2:]}")
         else:
             flags.append(arg)
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
@@ -89,7 +101,7 @@ def early_arguments(args: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--trust", default="false", type=str.lower)
     early = parser.parse_known_args(flags, argparse.Namespace(config=configs))[0]
     # Given a path, the parser would read it in the locale's encoding.
-    contents = (config.read_text("utf-8-sig") for config in configs)
+    contents = (part for config in configs for part in _parts(config.read_text("utf-8-sig")))
     return early, [f"--config={text}" for text in contents] + _with_nulls(flags)
 
 

@@ -6,20 +6,21 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, cast
 
 import yaml
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from lit_pso import checkpoint, spec
 from lit_pso.callbacks.checkpoints import CHECKPOINT_MINUTES
 from lit_pso.cli.arguments import bare_classes, changes, early_arguments
+from lit_pso.core import spec
+from lit_pso.core.errors import UserError
 from lit_pso.data import InMemoryDataModule
-from lit_pso.errors import UserError
-from lit_pso.files import Place
-from lit_pso.launch import require_whole_job
+from lit_pso.io import checkpoint
+from lit_pso.io.files import Place
+from lit_pso.loop.launch import require_whole_job
 from lit_pso.modules import PhasedModule
 from lit_pso.training import DEFAULTS, make_trainer
 
@@ -47,7 +48,7 @@ class Command(LightningCLI):
     needs_checkpoint: ClassVar[bool] = True
 
     model: PhasedModule
-    datamodule: InMemoryDataModule
+    datamodule: LightningDataModule
 
     def __init__(self, program: str, args: list[str]) -> None:
         self.program = f"python {sys.argv[0]}" if program == "train.py" else "lit-pso"
@@ -58,7 +59,7 @@ class Command(LightningCLI):
         self.checkpoint = checkpoint.read(self.ckpt_path) if self.ckpt_path else {}
         super().__init__(
             PhasedModule,
-            InMemoryDataModule,
+            LightningDataModule,
             trainer_defaults=DEFAULTS,
             seed_everything_default=0,
             parser_class=_Parser,
@@ -110,10 +111,11 @@ class Command(LightningCLI):
                 raise UserError("Choose a task, as in --config configs/density.yaml.")
         ahead = []
         if self.checkpoint:
-            said = " ".join(self._args)
+            said = set(re.findall(r"[\w.]+", " ".join(self._args)))
             stored = self.stored_config()
             named = [stored, *bare_classes(stored)]
             checkpoint.require_trusted(named, lambda p: self._early.trust == "true" or p in said)
+            spec.require_arguments(stored["model"])
             ahead = ["--config", json.dumps(stored)]
             self._stored = self._plain(parser.parse_args(ahead, defaults=False))
         if "--print_config" in self._args:
@@ -137,18 +139,26 @@ class Command(LightningCLI):
         if not self.settings.get("data"):
             return
         self.datamodule = spec.build(self.settings["data"])
-        if self.checkpoint:
-            self._refuse_changes("data", lambda name: name in self.datamodule.frozen)
-            self.datamodule.schema = self.model.schema
-            if state := self.checkpoint.get(type(self.datamodule).__qualname__):
-                self.datamodule.load_state_dict(state)
+        if not isinstance(data := self.datamodule, InMemoryDataModule):
+            self.model.data_spec = self.settings["data"]
+        elif self.checkpoint:
+            self._refuse_changes("data", lambda name: name in data.frozen)
+            data.schema = self.model.schema
+            if state := self.checkpoint.get(type(data).__qualname__):
+                data.load_state_dict(state)
 
     @property
-    def data(self) -> InMemoryDataModule:
+    def data(self) -> LightningDataModule:
         """The datamodule, for a command that cannot do without one."""
         if not self.settings.get("data"):
             raise UserError("Say where the data is: --data datamodules.Table --data.path FILE.")
         return self.datamodule
+
+    @property
+    def own_data(self) -> InMemoryDataModule | None:
+        """The datamodule, if it is of our kind: it has splits to check, and reads input files."""
+        ours = self.settings.get("data") and isinstance(self.datamodule, InMemoryDataModule)
+        return cast(InMemoryDataModule, self.datamodule) if ours else None
 
     def changed(self, section: str) -> list[str]:
         """The flags of the model or the data that differ from the checkpoint."""

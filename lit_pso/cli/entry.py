@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from lit_pso.errors import LOST_PEER, UserError
+from lit_pso.core.errors import LOST_PEER, UserError
 
 _COMMANDS = {
     "fit": "train a model, or resume a run",

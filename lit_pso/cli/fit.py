@@ -16,9 +16,10 @@ from lit_pso.callbacks.checkpoints import RunCheckpoints
 from lit_pso.callbacks.interrupt import GracefulInterrupt
 from lit_pso.cli.command import Command
 from lit_pso.cli.output import say, say_metrics, say_verdict
-from lit_pso.errors import UserError, require_positive
-from lit_pso.files import Place, exists, place, replacing, write_error
-from lit_pso.modules.trainer_checks import check_trainer
+from lit_pso.core.errors import UserError, require_positive
+from lit_pso.data import InMemoryDataModule
+from lit_pso.io.files import Place, exists, place, replacing, write_error
+from lit_pso.loop.trainer_checks import check_trainer
 from lit_pso.training import new_run_folder
 
 # Trainer settings that a resumed run does not inherit: its limits, and what could name any class.
@@ -47,8 +48,9 @@ class Fit(Command):
             return
         minutes = self.config.checkpoint_minutes
         require_positive(**{"--checkpoint_minutes": minutes})
-        self.data.split("train")
-        self.data.split("val")
+        if isinstance(data := self.data, InMemoryDataModule):  # Its mistakes come before a folder.
+            data.split("train")
+            data.split("val")
         check_trainer(self.make_trainer())
         folder = self._run_folder()
         trainer = self.make_trainer(folder, self._resumable_config(), minutes)

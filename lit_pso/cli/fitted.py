@@ -12,12 +12,13 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lit_pso.callbacks.predictions import write_predictions
 from lit_pso.cli.command import Command
 from lit_pso.cli.output import checked_output, report_written, say_metrics
+from lit_pso.core.errors import UserError, require_positive
 from lit_pso.data import Schema
-from lit_pso.data.batches import Piece
 from lit_pso.data.datamodule import read_usual_input
-from lit_pso.data.tables.writing import decode, table_writer, writer_for
-from lit_pso.errors import UserError, require_positive
-from lit_pso.files import replacing
+from lit_pso.data.encoding import decode
+from lit_pso.data.sampling import InputChunk
+from lit_pso.io.files import replacing
+from lit_pso.io.tables.writing import table_writer, writer_for
 
 
 class Test(Command):
@@ -36,7 +37,8 @@ class Test(Command):
         as_json = not output or output.suffix.lower() in ("", ".json", ".txt", ".yaml", ".yml")
         if output and not as_json:
             writer_for(output)
-        self.data.split(self.split)
+        if self.own_data:
+            self.own_data.split(self.split)
         trainer = self.make_trainer(logger=False)
         run = trainer.test if self.split == "test" else trainer.validate
         metrics = dict(run(self.model, datamodule=self.data, verbose=False)[0])
@@ -73,7 +75,7 @@ class Predict(Command):
         if source is None:
             raise UserError("Name the table to predict for with --input FILE.")
         output = checked_output(self, source)
-        size = self.data.eval_batch_size if self.settings.get("data") else 4096
+        size = self.own_data.eval_batch_size if self.own_data else 4096
         trainer, pieces = self.make_trainer(logger=False), _input(self, self.model.schema)
         rows = write_predictions(trainer, self.model, pieces, output, size)
         report_written(f"{rows:,} rows", output)
@@ -119,7 +121,7 @@ class Sample(Command):
             write(draws)
         report_written(f"{len(draws):,} draws", output)
 
-    def _draws_for(self, draw: Callable[..., torch.Tensor], piece: Piece) -> pd.DataFrame:
+    def _draws_for(self, draw: Callable[..., torch.Tensor], piece: InputChunk) -> pd.DataFrame:
         """Each row's draws beside its conditions. A row that was dropped gets empty ones."""
         schema, count = self.model.schema, self.config.count or 1
         rows, copied = piece
@@ -131,10 +133,10 @@ class Sample(Command):
         return copied.loc[copied.index.repeat(count)].reset_index(drop=True).join(table)
 
 
-def _input(command: Command, schema: Schema) -> Iterator[Piece]:
+def _input(command: Command, schema: Schema) -> Iterator[InputChunk]:
     """A schema's columns of --input, read with the data's settings if the checkpoint has any."""
     source, keep = command.config.input, command.config.keep
-    if not command.settings.get("data"):
+    if (data := command.own_data) is None:
         return read_usual_input(source, schema, keep)
-    command.data.schema = schema
-    return command.data.read_input(source, keep)
+    data.schema = schema
+    return data.read_input(source, keep)

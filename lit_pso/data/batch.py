@@ -1,6 +1,7 @@
 """The batch that every datamodule gives and every module takes."""
 
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -36,6 +37,17 @@ class Batch:
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
         """The same rows on a device."""
         return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    @staticmethod
+    def cat(batches: Sequence["Batch"]) -> "Batch":
+        """The rows of several batches."""
+        names = [name for name, tensor in vars(batches[0]).items() if tensor is not None]
+        return Batch(**{name: torch.cat([vars(b)[name] for b in batches]) for name in names})
+
+    def checksum(self, rows: int | None = None) -> int:
+        """A number that tells these rows from others, by the first so many of them."""
+        parts = (t[:rows].numpy(force=True).tobytes() for t in (self.x, self.y) if t is not None)
+        return zlib.crc32(b"".join(parts), len(self))
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         return Batch(**{name: function(t) for name, t in vars(self).items() if t is not None})

@@ -1,8 +1,7 @@
 """The base of datamodules whose splits fit in memory."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -10,43 +9,32 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 
+from lit_pso.core.collectives import placement
+from lit_pso.core.errors import UserError, require_positive
+from lit_pso.core.seeding import generator
+from lit_pso.core.spec import Recorded, Spec, describe, live_arguments
 from lit_pso.data.batch import Batch
-from lit_pso.data.batches import (
+from lit_pso.data.encoding import read_image_input, read_input
+from lit_pso.data.sampling import (
+    Epochs,
     EvaluationBatches,
-    Piece,
+    InputChunk,
     Round,
-    Scheduled,
-    placement,
     training_rows,
 )
-from lit_pso.data.images import read_image_input
 from lit_pso.data.schema import Schema
-from lit_pso.data.tables.encoding import read_input
-from lit_pso.data.tables.reading import Format
-from lit_pso.errors import UserError, require_positive
-from lit_pso.seeding import generator
-from lit_pso.spec import Recorded, Spec, describe
+from lit_pso.io.tables.reading import Format
 
 Split = Literal["train", "val", "test"]
 
 _DEVICE_SHARE = 0.25  # Rows stay on a GPU if they take no more than this share of its free memory.
 
 
-def read_usual_input(path: Path, schema: Schema, keep: list[str | int]) -> Iterator[Piece]:
+def read_usual_input(path: Path, schema: Schema, keep: list[str | int]) -> Iterator[InputChunk]:
     """Images or a table to predict for, where no settings say how to read it."""
     if schema.image_shape:
         return iter([read_image_input(path, schema.image_shape, keep)])
     return read_input(path, Format(), schema, keep, drop=False)
-
-
-@dataclass
-class _Epochs:
-    """An iterable that Lightning starts afresh for each epoch."""
-
-    batches: Callable[[], Iterator[Batch]]
-
-    def __iter__(self) -> Iterator[Batch]:
-        return self.batches()
 
 
 class InMemoryDataModule(Recorded, LightningDataModule, ABC):
@@ -88,7 +76,7 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
         """The given training rows. A subclass may add fresh noise to them."""
         return self.resident(self.split("train"))[rows]
 
-    def read_input(self, path: Path, keep: list[str | int]) -> Iterator[Piece]:
+    def read_input(self, path: Path, keep: list[str | int]) -> Iterator[InputChunk]:
         """A file to predict for, piece by piece, with the `keep` columns to copy through."""
         return read_usual_input(path, self.schema, keep)
 
@@ -117,7 +105,7 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
     def spec(self) -> Spec | None:
         """What a checkpoint holds to make this datamodule again."""
         spec: Spec = describe(self)
-        return spec
+        return None if live_arguments(spec) else spec
 
     @property
     def schema(self) -> Schema:
@@ -168,8 +156,23 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
     def teardown(self, stage: str) -> None:
         self._resident = {}
 
-    def train_dataloader(self) -> _Epochs:
-        return _Epochs(self._epoch)
+    @property
+    def train_rows(self) -> int:
+        """The number of training rows."""
+        return len(self.split("train"))
+
+    def training_batches(self, plan: Round) -> Iterator[Batch]:
+        """This device's batches for the steps of a round."""
+        rank, ranks = (0, 1) if plan.shared else placement()
+        rows, size = len(self.split("train")), plan.batch_size or self.batch_size
+        shards = range(rank, ranks * plan.accumulate, ranks)
+        each = (training_rows(plan, rows, size, shard, ranks * len(shards)) for shard in shards)
+        for step, *chosen in zip(plan.steps, *each, strict=True):
+            for shard, indices in zip(shards, chosen, strict=True):
+                yield self.training_batch(indices, generator(plan.stream, "noise", step, shard))
+
+    def train_dataloader(self) -> Epochs:
+        return Epochs(self._epoch)
 
     def val_dataloader(self) -> EvaluationBatches:
         return EvaluationBatches(self.resident(self.split("val")), self.eval_batch_size)
@@ -177,17 +180,10 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
     def test_dataloader(self) -> EvaluationBatches:
         return EvaluationBatches(self.split("test"), self.eval_batch_size)
 
+    predict_dataloader = test_dataloader
+
     def _epoch(self) -> Iterator[Batch]:
-        """The round that the module asks for, or for any other module, one pass over the rows."""
-        rank, ranks = placement()
-        rows = len(self.split("train"))
-        module = self.trainer.lightning_module if self.trainer else None
-        if isinstance(module, Scheduled):
-            plan = module.next_round()
-        else:
-            epoch = self.trainer.current_epoch if self.trainer else 0
-            plan = Round(f"{self.seed}/{epoch}", range(max(1, rows // (self.batch_size * ranks))))
-        rank, ranks = (0, 1) if plan.shared else (rank, ranks)
-        chosen = training_rows(plan, rows, plan.batch_size or self.batch_size, rank, ranks)
-        for step, indices in zip(plan.steps, chosen, strict=True):
-            yield self.training_batch(indices, generator(plan.stream, "noise", step, rank))
+        """One shuffled pass, for a module that is not fitted in phases."""
+        epoch = self.trainer.current_epoch if self.trainer else 0
+        steps = max(1, self.train_rows // (self.batch_size * placement()[1]))
+        return self.training_batches(Round(f"{self.seed}/{epoch}", range(steps)))

@@ -6,11 +6,11 @@ import logging
 import torch
 from torch import Tensor
 
+from lit_pso.core.wild import wild_cells
 from lit_pso.data.batch import Batch
 from lit_pso.data.scaling import Standardiser, linear_residuals, typical_rows
 from lit_pso.data.schema import Schema
 from lit_pso.data.squeezing import Squeeze
-from lit_pso.wild import wild_cells
 
 _TIED = 0.8  # A column is rounded if it has fewer distinct values than this share of its rows.
 _NEGLIGIBLE = 1e-3  # A share of a column's spread that is too fine for a model to see.

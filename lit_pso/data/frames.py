@@ -10,12 +10,12 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from lit_pso.core.errors import UserError
+from lit_pso.core.tensors import as_tensor
+from lit_pso.data.columns import find_column, has_column
 from lit_pso.data.schema import Column, Schema
-from lit_pso.data.tables.columns import find_column, has_column
-from lit_pso.data.tables.labels import category_indices
-from lit_pso.data.tables.reading import Format, frame_sheet
-from lit_pso.errors import UserError
-from lit_pso.tensors import as_tensor
+from lit_pso.io.tables.labels import category_indices
+from lit_pso.io.tables.reading import Format, frame_sheet
 
 log = logging.getLogger(__name__)
 

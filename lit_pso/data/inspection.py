@@ -6,9 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from lit_pso.core.wild import wild_cells
 from lit_pso.data.batch import Batch
 from lit_pso.data.schema import Schema
-from lit_pso.wild import wild_cells
 
 Wild = Literal["drop", "keep"]
 

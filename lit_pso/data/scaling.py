@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from lit_pso.core.tensors import even_steps, register_optional
 from lit_pso.data.squeezing import Squeeze
-from lit_pso.tensors import even_steps, register_optional
 
 _FIT_ROWS = 5000
 _WARP_GAIN = 0.02  # Nats a row that a warp must gain to be used; more where rows are few.

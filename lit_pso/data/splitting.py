@@ -7,8 +7,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from lit_pso.core.seeding import generator
 from lit_pso.data.batch import Batch
-from lit_pso.seeding import generator
 
 _CHANCE = 0.05  # Rows are copies if fewer matches than this are to be expected by chance.
 _JUDGED_COLUMNS = 64

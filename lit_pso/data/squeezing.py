@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from lit_pso.tensors import register_optional
-from lit_pso.wild import tame_limits
+from lit_pso.core.tensors import register_optional
+from lit_pso.core.wild import tame_limits
 
 _LONGEST = 2  # What is left of a gap, in standard deviations of the values that are not wild.
 _CODES = 3  # Up to so many wild values on a side each keep the space around them.

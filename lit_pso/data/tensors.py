@@ -7,6 +7,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from lit_pso.core.errors import UserError
+from lit_pso.core.seeding import generator
+from lit_pso.core.tensors import as_tensor
 from lit_pso.data.batch import Batch
 from lit_pso.data.datamodule import InMemoryDataModule, Split
 from lit_pso.data.dequantising import dequantise, with_resolutions
@@ -15,9 +18,6 @@ from lit_pso.data.inspection import Wild, name_row_counters, rows_to_learn_from
 from lit_pso.data.schema import Column, Schema
 from lit_pso.data.splitting import record_keys, row_hashes, split_rows, without
 from lit_pso.data.two_samples import TwoSamples
-from lit_pso.errors import UserError
-from lit_pso.seeding import generator
-from lit_pso.tensors import as_tensor
 
 
 class TensorData(InMemoryDataModule):

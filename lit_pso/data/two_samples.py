@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_pso.core.errors import UserError
 from lit_pso.data.batch import Batch
 from lit_pso.data.datamodule import InMemoryDataModule, Split
 from lit_pso.data.inspection import Wild, name_row_counters, rows_to_learn_from
 from lit_pso.data.splitting import record_keys, row_hashes, split_together, without
-from lit_pso.errors import UserError
 
 _SIDES = "numerator", "denominator"
 _MIN_ROWS = 10

@@ -9,9 +9,9 @@ from gpytorch.variational import _VariationalDistribution
 from linear_operator.operators import CholLinearOperator, TriangularLinearOperator
 from torch import Tensor, nn
 
-from lit_pso.errors import UserError
+from lit_pso.core.errors import UserError
+from lit_pso.core.precision import full_precision
 from lit_pso.gp.linalg import log_determinant
-from lit_pso.precision import full_precision
 
 __all__ = ["BlockVariationalDistribution", "Covariance", "Projection"]
 

@@ -8,9 +8,9 @@ import torch
 from gpytorch.models import ApproximateGP
 from torch import Tensor
 
+from lit_pso.core.precision import full_precision
 from lit_pso.gp.blocks import Block, BlockVariationalDistribution, Projection
 from lit_pso.gp.linalg import add_diagonal, cholesky, log_determinant, times_inverse_root
-from lit_pso.precision import full_precision
 
 __all__ = ["Statistics", "collapsed_bound", "fit_closed_form"]
 

@@ -11,7 +11,7 @@ from linear_operator import to_dense
 from torch import Tensor, nn
 from torch.distributions import Uniform
 
-from lit_pso.errors import UserError
+from lit_pso.core.errors import UserError
 from lit_pso.gp.distance import smooth_distance
 
 __all__ = ["ProductKernel", "SumKernel", "initialize_kernel", "scaled_kernel"]
@@ -33,7 +33,7 @@ def scaled_kernel(features: int, base: Callable[..., Kernel] = RQKernel) -> Scal
     Args:
         features: The number of inputs.
         base: A kernel's class, or a partial of it. With `ard_num_dims=1` its inputs share one
-            lengthscale.
+            lengthscale. A kernel itself keeps the lengthscales that it has.
 
     Example:
         >>> scaled_kernel(3).base_kernel.lengthscale.shape
@@ -55,6 +55,8 @@ def scaled_kernel(features: int, base: Callable[..., Kernel] = RQKernel) -> Scal
 
 def _for_inputs(base: Callable[..., Kernel], features: int) -> Kernel:
     """Make a kernel with a lengthscale for each input that it uses, or with one for all."""
+    if isinstance(base, Kernel):
+        return base
     kind, given = getattr(base, "func", base), dict(getattr(base, "keywords", {}))
     used = given.get("active_dims") or range(features)
     if max(used) >= features:

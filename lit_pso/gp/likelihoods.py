@@ -13,7 +13,7 @@ from torch.distributions import Categorical
 from torch.nn.functional import one_hot
 from torch.special import log_ndtr
 
-from lit_pso.errors import UserError
+from lit_pso.core.errors import UserError
 
 __all__ = ["BernoulliLikelihood", "ClassLikelihood", "RobustMaxLikelihood", "SoftmaxLikelihood"]
 

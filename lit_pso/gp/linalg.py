@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lit_pso.errors import UserError
+from lit_pso.core.errors import UserError
 
 __all__: list[str] = []
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_pso.core.precision import full_precision
 from lit_pso.gp.blocks import BlockVariationalDistribution
 from lit_pso.gp.linalg import add_diagonal, times_inverse_root
-from lit_pso.precision import full_precision
 
 __all__ = ["NaturalGradient"]
 

@@ -8,9 +8,9 @@ from gpytorch.models import ApproximateGP
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from lit_pso.core.precision import full_precision
 from lit_pso.gp.closed_form import centred, residual_penalty
 from lit_pso.gp.linalg import add_diagonal, cholesky, log_determinant
-from lit_pso.precision import full_precision
 
 __all__ = ["exact_evidence", "gaussian_elbo"]
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import torch
 from gpytorch.kernels import Kernel
-from sklearn.cluster import KMeans
 from torch import Tensor
 
-from lit_pso.errors import require_positive
+from lit_pso.core.errors import require_positive
+from lit_pso.core.precision import full_precision
+from lit_pso.core.solvers import improve_centres
 from lit_pso.gp.linalg import cholesky, solve_lower
-from lit_pso.precision import full_precision
 
 __all__ = ["GreedyVariancePlacement", "KMeansPlacement", "Placement"]
 
@@ -70,17 +70,17 @@ class KMeansPlacement(Placement):
     @torch.no_grad()
     @full_precision
     def extend(self, kernel: Kernel, x: Tensor, count: int, chosen: Tensor) -> Tensor:
-        distinct, copies = x.unique(dim=0, return_counts=True)
+        # Shuffled, because `unique` sorts, and every block should cover the whole input space.
+        distinct, noise = x.unique(dim=0), torch.Generator().manual_seed(0)
+        order = torch.randperm(max(count, len(distinct)), generator=noise, device="cpu")
+        centres = distinct[order[:count] % len(distinct)]
         if len(distinct) <= count:
-            # Shuffled, because `unique` sorts, and every block should cover the whole input space.
-            order = torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")
-            return distinct[order % len(distinct)]
-        stretch = _sensitivity(kernel, x)
-        clusters = KMeans(count, init="random", n_init=1, max_iter=self.iterations, random_state=0)
-        clusters.fit(
-            (distinct * stretch).double().cpu().numpy(), sample_weight=copies.cpu().numpy()
-        )
-        return torch.from_numpy(clusters.cluster_centers_).to(x) / stretch
+            return centres
+        middle, stretch = x.mean(0), _sensitivity(kernel, x)
+        centres, points = (centres - middle) * stretch, (x - middle) * stretch
+        for _ in range(self.iterations):
+            centres = improve_centres(centres, points, spherical=False)
+        return centres / stretch + middle
 
 
 def _sensitivity(kernel: Kernel, x: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ from gpytorch.kernels import Kernel
 from gpytorch.models import ApproximateGP
 from torch import Tensor
 
+from lit_pso.core.precision import full_precision
+from lit_pso.core.spectral import nystrom, top_eigenpairs
 from lit_pso.gp.linalg import cholesky
-from lit_pso.precision import full_precision
-from lit_pso.spectral import nystrom, top_eigenpairs
 
 __all__ = ["sample_posterior", "sample_prior"]
 

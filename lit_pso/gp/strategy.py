@@ -11,10 +11,10 @@ from gpytorch.variational import _VariationalStrategy
 from linear_operator.operators import DiagLinearOperator, MatmulLinearOperator, SumLinearOperator
 from torch import Tensor, nn
 
-from lit_pso.errors import UserError
+from lit_pso.core.errors import UserError
+from lit_pso.core.precision import full_precision
 from lit_pso.gp.blocks import BlockVariationalDistribution, Projection
 from lit_pso.gp.linalg import cholesky, solve_lower
-from lit_pso.precision import full_precision
 
 __all__ = ["SolveVariationalStrategy"]
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lit_pso.precision import without_autocast
-from lit_pso.seeding import generator
+from lit_pso.core.precision import without_autocast
+from lit_pso.core.seeding import generator
 
 _FREQUENCIES = 1536
 _LENGTHSCALES = (0.03, 0.06, 0.12, 0.25, 0.5, 1.0)  # Times the square root of the dimension.

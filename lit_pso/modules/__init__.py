@@ -1,5 +1,7 @@
 """LightningModules. Each wires maths, metrics and optimisers together."""
 
+from lit_pso.core.phase import Phase
+from lit_pso.loop.phased import PhasedModule
 from lit_pso.modules.conditional_density import ConditionalDensity
 from lit_pso.modules.conv_gp import ConvGP
 from lit_pso.modules.deep_conv_gp import DeepConvGP
@@ -11,11 +13,9 @@ from lit_pso.modules.gp_regression import GPRegression
 from lit_pso.modules.infomax import MIGE, CriticInfoMax
 from lit_pso.modules.mutual_information import MutualInformation
 from lit_pso.modules.optimizer import AdamW, AdversarialAdam
-from lit_pso.modules.phased import PhasedModule
 from lit_pso.modules.ratio import Ratio
 from lit_pso.modules.regression import Regression
 from lit_pso.modules.score import KernelScore, SlicedScoreMatching
-from lit_pso.phase import Phase
 
 __all__ = [
     "MIGE",

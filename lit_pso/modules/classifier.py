@@ -1,6 +1,7 @@
 """What the classifiers share: calibration, metrics and the prediction file's columns."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import ClassVar
 
 import torch
@@ -9,12 +10,14 @@ from torch import Tensor
 from torch.distributions import Categorical
 from torchmetrics import Metric
 
+from lit_pso.core.errors import UserError
 from lit_pso.data import Batch, Schema
-from lit_pso.errors import UserError
+from lit_pso.gp import ClassLikelihood
 from lit_pso.gp.calibration import temperature
+from lit_pso.loop.phased import PhasedModule
+from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import CalibrationError, LogLikelihood, RowMean
-from lit_pso.modules.judging import Verdict, judge_classifier
-from lit_pso.modules.phased import PhasedModule
+from lit_pso.modules.judging import judge_classifier
 
 
 class Classifier(PhasedModule):
@@ -30,6 +33,7 @@ class Classifier(PhasedModule):
         "Calibration": {"calibration error": ["val/calibration_error"]},
         "Training": {"objective": ["train/(evidence|elbo)"]},
     }
+    batch_keys: ClassVar[tuple[str, ...]] = "x", "label"
     temperature: Tensor
 
     @abstractmethod
@@ -60,6 +64,15 @@ class Classifier(PhasedModule):
         images = torch.as_tensor(images, device=self.device)
         self.require_image_shape(images)
         return images.to(self.dtype) / (1 if images.is_floating_point() else 255)
+
+    def class_likelihood(self, make: Callable[[int], ClassLikelihood]) -> ClassLikelihood:
+        """The likelihood that an argument makes, once it is known to suit the classes."""
+        likelihood, count = make(len(self.classes)), len(self.classes)
+        if not isinstance(likelihood, ClassLikelihood) or likelihood.num_classes != count:
+            raise UserError(
+                f"The likelihood must be a lit_pso.gp.ClassLikelihood of {count} classes."
+            )
+        return likelihood
 
     def recalibrate(self, held_out: Batch) -> None:
         """Fit the temperature."""

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -12,17 +12,19 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lit_pso import pso
+from lit_pso.core.errors import require_positive
+from lit_pso.core.phase import Phase
+from lit_pso.core.spec import as_factory
+from lit_pso.core.tensors import as_tensor
 from lit_pso.data import Batch, Schema
 from lit_pso.data.scaling import DensityScaling
-from lit_pso.errors import require_positive
+from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import LogLikelihood
-from lit_pso.modules.judging import Verdict, judge_density
+from lit_pso.modules.judging import judge_density
 from lit_pso.modules.optimizer import AdamW
 from lit_pso.modules.surface import SurfaceModule
 from lit_pso.nets import DenseSurface
-from lit_pso.phase import Phase
 from lit_pso.pso import LDE
-from lit_pso.tensors import as_tensor
 
 _TEMPERING_ROWS = 2048
 
@@ -43,6 +45,7 @@ class ConditionalDensity(SurfaceModule):
         **SurfaceModule.charts,
     }
     knows_down_density = needs_given = True
+    batch_keys = "x", "given"
 
     def __init__(
         self,
@@ -53,16 +56,17 @@ class ConditionalDensity(SurfaceModule):
         steps: int = 1000,
         epochs: int = 20,
         draws: int = 128,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(surface, instance, optimizer, steps, epochs)
+        super().__init__(surface, instance, optimizer, steps, epochs, **kwargs)
         require_positive(draws=draws)
-        self._make_down, self.draws = down, draws
+        self._make_down, self.draws = as_factory(down), draws
 
     def build(self, schema: Schema) -> None:
         self.require_columns(schema)
         d, self._given = schema.features, schema.conditions.features
         self.scaling = DensityScaling(d, self._given)
-        down = self._make_down(d, given=self._given)  # type: ignore[call-arg]
+        down = self._make_down(d, given=self._given)
         self.density = pso.TiltedConditional(down, self._make_surface(d), self.draws)
         self.pushed = copy.deepcopy(self.density.tilt.surface)
         self.density.tilt.strength.zero_()  # Until there is a surface, nothing needs normalising.
@@ -113,7 +117,7 @@ class ConditionalDensity(SurfaceModule):
 
         def loss(up: Tensor, index: int) -> Tensor:
             points = torch.cat([up, density.down.sample_given(up[:, : self._given])])
-            return self.push(self.pushed(points).flatten(), points, len(up))
+            return self.force_loss(self.pushed(points).flatten(), points, len(up))
 
         def settle() -> None:
             tilt.confine(train)

@@ -9,18 +9,18 @@ from gpytorch.kernels import RBFKernel
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from lit_pso.core.errors import require_positive
+from lit_pso.core.phase import Phase
+from lit_pso.core.solvers import improve_centres
 from lit_pso.data import Batch, Schema
-from lit_pso.errors import require_positive
 from lit_pso.gp import SoftmaxLikelihood
 from lit_pso.gp.calibration import temperature, variance_scale
 from lit_pso.gp.conv import ConvolutionalKernel, Patches
 from lit_pso.gp.conv.model import GridGP
 from lit_pso.gp.conv.normal_equations import NormalEquations
-from lit_pso.gp.conv.patches import improve_centres
 from lit_pso.gp.conv.strategy import grid_points
+from lit_pso.loop.sums import ShardedSums
 from lit_pso.modules.image_gp import ImageGP
-from lit_pso.modules.sums import ShardedSums
-from lit_pso.phase import Phase
 
 _SAMPLE_IMAGES = 256  # Images that the whitening, and each k-means step, look at.
 _CALIBRATION_IMAGES = 2000
@@ -106,7 +106,7 @@ class ConvGP(ImageGP):
         """One phase, since there is nothing to validate until it has seen some images."""
         train = self.data.split("train")
         fit = _ClosedForm(self, self.data.split("val")[:_CALIBRATION_IMAGES].to(self.device))
-        batches = math.ceil(len(train) / (self.data.batch_size * self.trainer.world_size))
+        batches = math.ceil(self.data.train_rows / (self.data.batch_size * self.trainer.world_size))
 
         def step(batch: Batch, index: int) -> None:
             if index < _KMEANS_STEPS:
@@ -174,7 +174,7 @@ class _ClosedForm:
         scores = torch.cat([(part @ mean.mT).sum(0) for part in self._features])
         scores = self.team.gather(scores, len(self.images)).log_softmax(1)
         tempered = (scores / temperature(scores, self.labels)).log_softmax(1)
-        score = float(self.team.agree(tempered.gather(1, self.labels[:, None]).mean()))
+        score = float(self.team.broadcast(tempered.gather(1, self.labels[:, None]).mean()))
         if best and score <= best["score"]:
             best["passed"] = True  # Less noise would only overfit more.
         else:

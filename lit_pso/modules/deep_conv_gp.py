@@ -11,16 +11,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lit_pso import gp
+from lit_pso.core.errors import UserError, require_positive
+from lit_pso.core.phase import Phase, warmup_cosine
+from lit_pso.core.seeding import generator
+from lit_pso.core.solvers import improve_centres
+from lit_pso.core.spec import as_factory
 from lit_pso.data import Batch, Schema
-from lit_pso.errors import UserError, require_positive
 from lit_pso.gp import SoftmaxLikelihood
 from lit_pso.gp.blocks import Covariance
 from lit_pso.gp.conv import ConvolutionalGP, ConvolutionalKernel, HiddenLayer, Patches
-from lit_pso.gp.conv.patches import improve_centres
 from lit_pso.gp.natural import natural_and_adam
 from lit_pso.modules.image_gp import ImageGP
-from lit_pso.phase import Phase, warmup_cosine
-from lit_pso.seeding import generator
 
 _SAMPLE_IMAGES = 256  # Images that each layer's starting values come from.
 _CALIBRATION_IMAGES = 1000
@@ -59,7 +60,15 @@ class DeepConvGP(ImageGP):
     """
 
     adjustable = frozenset(
-        {"steps", "validate_every", "lr", "natural_lr", "decay_every", "test_samples"}
+        {
+            "steps",
+            "validate_every",
+            "lr",
+            "natural_lr",
+            "decay_every",
+            "test_samples",
+            "lr_scheduler",
+        }
     )
     mean_image: Tensor
 
@@ -83,8 +92,9 @@ class DeepConvGP(ImageGP):
         decay_every: int | None = None,
         test_samples: int = 1,
         calibrate: bool = True,
+        **kwargs: Any,
     ) -> None:
-        super().__init__()
+        super().__init__(**kwargs)
         layers = patch_sizes, strides, inducing, lengthscales, outputscales, [*channels, 0]
         if len({len(setting) for setting in layers}) > 1:
             raise UserError(
@@ -93,7 +103,10 @@ class DeepConvGP(ImageGP):
             )
         require_positive(steps=steps, validate_every=validate_every, test_samples=test_samples)
         require_positive(lr=lr, natural_lr=natural_lr, decay_every=decay_every)
-        self._layers, self._make_likelihood = list(zip(*layers, strict=True)), likelihood
+        self._layers, self._make_likelihood = (
+            list(zip(*layers, strict=True)),
+            as_factory(likelihood),
+        )
         self.position_lengthscale, self.hidden_mean = position_lengthscale, hidden_mean
         self.whiten, self.covariance = whiten, covariance
         self.steps, self.validate_every = steps, validate_every
@@ -120,7 +133,7 @@ class DeepConvGP(ImageGP):
         cut = Patches(shape, size, stride, self.whiten and not self.hidden, self.whiten)
         kernel = ConvolutionalKernel(cut, by_position, spherical=self.whiten)
         kernel.lengthscale, kernel.outputscale = lengthscale, outputscale
-        self.likelihood = self._make_likelihood(len(self.classes))
+        self.likelihood = self.class_likelihood(self._make_likelihood)
         points = torch.zeros(sum(blocks), cut.features + 2).split(list(blocks))
         if (outputs := self.likelihood.outputs) is None:
             raise UserError("Choose a likelihood with a function for each class, such as softmax.")
@@ -128,7 +141,8 @@ class DeepConvGP(ImageGP):
 
     def initialise(self, train: Batch) -> None:
         if not self.whiten:
-            self.mean_image.copy_(train.x.flatten(1).sum(0) / (255 * len(train)))
+            white = 1 if train.x.is_floating_point() else 255
+            self.mean_image.copy_(train.x.flatten(1).sum(0) / (white * len(train)))
 
     def features(self, images: Tensor | ArrayLike, noise: torch.Generator | None = None) -> Tensor:
         """One draw of the last layer's inputs."""
@@ -144,7 +158,7 @@ class DeepConvGP(ImageGP):
         return each.logsumexp(0) - math.log(len(draws))
 
     def phases(self) -> list[Phase]:
-        train = self.data.split("train")
+        train, rows = self.data.split("train"), self.data.train_rows
 
         @torch.no_grad()
         def place(batch: Batch, index: int) -> None:
@@ -158,14 +172,14 @@ class DeepConvGP(ImageGP):
             assert batch.y is not None
             fit = self.likelihood.expected(batch.y, *self.marginals(self.features(batch.x))).mean()
             layers = self.gp.variational_strategy, *self.hidden
-            elbo = fit - sum(layer.kl_divergence() for layer in layers) / len(train)
+            elbo = fit - sum(layer.kl_divergence() for layer in layers) / rows
             self.report({"elbo": elbo.detach()})
             return -elbo
 
         def optimizers() -> list[Optimizer]:
             learnt = [parameter for parameter in self.parameters() if parameter.requires_grad]
             q = self.gp.variational_strategy.q
-            return natural_and_adam(learnt, q, len(train), self.lr, self.natural_lr)
+            return natural_and_adam(learnt, q, rows, self.lr, self.natural_lr)
 
         def schedule(done: float) -> float:
             if self.decay_every is None:
@@ -173,8 +187,16 @@ class DeepConvGP(ImageGP):
             return 0.25 ** (done * self.steps // self.decay_every)
 
         placing = Phase("inducing points", len(self._layers), place, shared_noise=True)
-        learning = Phase("gradient steps", self.steps, step, optimizers, schedule, settle=calibrate)
-        learning.round_steps, learning.keep_best = self.validate_every, True
+        learning = Phase(
+            "gradient steps",
+            self.steps,
+            step,
+            optimizers,
+            schedule,
+            round_steps=self.validate_every,
+            settle=calibrate,
+            keep_best=True,
+        )
         return [placing, learning]
 
     def _place(self, depth: int, x: Tensor) -> None:

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from numpy.typing import ArrayLike
@@ -11,18 +11,20 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lit_pso import pso
+from lit_pso.core.errors import require_positive
+from lit_pso.core.phase import Phase
+from lit_pso.core.seeding import seeded
+from lit_pso.core.spec import as_factory
 from lit_pso.data import Batch, Schema
 from lit_pso.data.datamodule import Split
 from lit_pso.data.scaling import DensityScaling
-from lit_pso.errors import require_positive
+from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import LSQR, EffectiveSampleSize, LogLikelihood, LogNormaliser, RowMean
-from lit_pso.modules.judging import Verdict, judge_density
+from lit_pso.modules.judging import judge_density
 from lit_pso.modules.optimizer import AdamW
 from lit_pso.modules.surface import SurfaceModule
 from lit_pso.nets import BlockDiagonalSurface
-from lit_pso.phase import Phase
 from lit_pso.pso import LDE
-from lit_pso.seeding import seeded
 
 _BLOCK = 2**15  # Down samples are drawn this many at a time, which is far cheaper than by batch.
 _NORMALISING_BLOCKS = 8
@@ -66,10 +68,11 @@ class Density(SurfaceModule):
         down_per_up: int = 1,
         smoothing: float = 0.16,
         blur: float = 0.0,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(surface, instance, optimizer, steps, epochs)
+        super().__init__(surface, instance, optimizer, steps, epochs, **kwargs)
         require_positive(down_per_up=down_per_up, blur=blur or None)
-        self._make_down, self.down_per_up, self.smoothing = down, down_per_up, smoothing
+        self._make_down, self.down_per_up, self.smoothing = as_factory(down), down_per_up, smoothing
         self.blur = blur
         self._blocks: dict[str, tuple[int, Tensor]] = {}
 
@@ -132,11 +135,12 @@ class Density(SurfaceModule):
 
         def loss(up: Tensor, index: int) -> Tensor:
             size = self.data.batch_size * self.down_per_up
-            block, place = divmod(index, max(1, _BLOCK // size))
+            batch = index * self.trainer.accumulate_grad_batches + self.shard // self.team.size
+            block, place = divmod(batch, max(1, _BLOCK // size))
             down = self._down_samples("push", block, max(size, _BLOCK))[place * size :][:size]
             points = torch.cat([up, down])
             heights = self.pushed(points + jitter * torch.randn_like(points)).flatten()
-            return self.push(heights, points, len(up))
+            return self.force_loss(heights, points, len(up))
 
         def settle() -> None:
             tilt.confine(train)

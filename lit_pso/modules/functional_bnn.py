@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from numpy.typing import ArrayLike
@@ -11,20 +11,22 @@ from torch import Tensor, nn
 from torch.distributions import Normal
 from torchmetrics import Metric
 
+from lit_pso.core.errors import UserError, require_positive
+from lit_pso.core.phase import Phase
+from lit_pso.core.seeding import generator
+from lit_pso.core.spec import as_factory
 from lit_pso.data import Batch, Schema, Standardiser
 from lit_pso.data.scaling import InputScaling
-from lit_pso.errors import UserError, require_positive
 from lit_pso.gp.calibration import variance_scale
 from lit_pso.gp.replicates import has_replicates, without_copies
+from lit_pso.loop.phased import PhasedModule
+from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import RMSE, IntervalCoverage, LogLikelihood
-from lit_pso.modules.judging import Verdict, judge_regression
-from lit_pso.modules.phased import PhasedModule
+from lit_pso.modules.judging import judge_regression
 from lit_pso.nets import BayesianNet
-from lit_pso.phase import Phase
 from lit_pso.priors import FunctionPrior, GPPrior
 from lit_pso.score import kl_surrogate
 from lit_pso.score.surrogates import FewSamplesWarning
-from lit_pso.seeding import generator
 
 _ROUNDS = 10
 _PRIOR_ROWS, _CALIBRATION_ROWS = 256, 2048
@@ -57,7 +59,10 @@ class FunctionalBNN(PhasedModule):
         variance_scale: A factor on the predictions' variance, fitted on validation rows.
     """
 
-    adjustable = frozenset({"steps", "lr", "functions", "measurement_points", "margin", "jitter"})
+    adjustable = frozenset(
+        {"steps", "lr", "functions", "measurement_points", "margin", "jitter", "lr_scheduler"}
+    )
+    batch_keys = "x", "target"
     charts: ClassVar = {
         "Fit": {"log-likelihood": ["val/log_likelihood"], "RMSE": ["val/rmse"]},
         "Calibration": {"coverage of the 95% interval": ["val/coverage"]},
@@ -78,12 +83,13 @@ class FunctionalBNN(PhasedModule):
         margin: float = 0.25,
         jitter: float = 0.01,
         prior_steps: int = 100,
+        **kwargs: Any,
     ) -> None:
-        super().__init__()
+        super().__init__(**kwargs)
         require_positive(steps=steps, lr=lr, measurement_points=measurement_points, jitter=jitter)
         if functions < 2:
             raise UserError(f"functions is {functions}, but their entropy needs two or more.")
-        self._make_prior, self._make_net = prior, net
+        self._make_prior, self._make_net = as_factory(prior), as_factory(net)
         self.steps, self.lr, self.prior_steps = steps, lr, prior_steps
         self.functions, self.measurement_points = functions, measurement_points
         self.margin, self.jitter = margin, jitter
@@ -141,9 +147,7 @@ class FunctionalBNN(PhasedModule):
     def phases(self) -> list[Phase]:
         prior_phases = self._prior_phases()
         # The evidence's noise suits the exact posterior, which is the aim only if X has all rows.
-        exact = (
-            prior_phases and len(self.data.split("train")) <= self.data.batch_size * self.team.size
-        )
+        exact = prior_phases and self.data.train_rows <= self.data.batch_size * self.team.size
         learnt = [*self.net.parameters(), *([] if exact else [self.log_noise])]
         network = Phase(
             "network",
@@ -207,19 +211,27 @@ class FunctionalBNN(PhasedModule):
             groups = [{"params": [p], "lr": 0.002 if "period" in n else 0.1} for n, p in named]
             return [torch.optim.Adam(groups)]
 
-        phase = Phase("prior", self.prior_steps, negative_evidence, optimizers, start=start)
-        phase.batch_size, phase.shared_rows = _PRIOR_ROWS, True
-        return [phase]
+        return [
+            Phase(
+                "prior",
+                self.prior_steps,
+                negative_evidence,
+                optimizers,
+                batch_size=_PRIOR_ROWS,
+                shared_rows=True,
+                start=start,
+            )
+        ]
 
     def _negative_elbo(self, rows: Tensor, index: int) -> Tensor:
-        rows = self.team.join(rows)
+        rows = self.team.unshard(rows)
         x, y = rows[:, :-1], rows[:, -1]
         low, high = self.box
         shares = x.new_empty(self.measurement_points, len(low))
         shares.uniform_(-self.margin, 1 + self.margin)
         points = torch.cat([x, low + (high - low) * shares])
         noise = self.net.mean.new_empty(self.functions, self.net.size).normal_()
-        values = self.team.join(self.net(points.to(noise), self.team.deal(noise))).double()
+        values = self.team.unshard(self.net(points.to(noise), self.team.shard(noise))).double()
 
         # Against a narrow jitter the first steps would only chase the prior's stiffest directions.
         early = max(0, 1 - 2 * index / self.steps)
@@ -230,4 +242,4 @@ class FunctionalBNN(PhasedModule):
             kl = kl_surrogate(blurred, self.prior.marginal(points, jitter))
         fit = Normal(values[:, : len(x)], self.noise.sqrt(), validate_args=False).log_prob(y).mean()
         self.report({"log_likelihood": fit.detach(), "noise": self.noise.detach()})
-        return kl / len(self.data.split("train")) - fit
+        return kl / self.data.train_rows - fit

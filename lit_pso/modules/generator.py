@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable
-from typing import ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -10,18 +10,20 @@ from torch.nn.functional import softplus
 from torchmetrics import Metric
 
 from lit_pso import pso
+from lit_pso.core.errors import UserError, require_positive
+from lit_pso.core.phase import Phase
+from lit_pso.core.seeding import seeded
+from lit_pso.core.spec import as_factory
 from lit_pso.data import Batch, Schema
 from lit_pso.data.scaling import DensityScaling
-from lit_pso.errors import UserError, require_positive
+from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import MMD
-from lit_pso.modules.judging import Verdict, judge_draws
+from lit_pso.modules.judging import judge_draws
 from lit_pso.modules.optimizer import AdversarialAdam
 from lit_pso.modules.surface import SurfaceModule
 from lit_pso.nets import DenseSurface
 from lit_pso.nets.layers import zero_output
-from lit_pso.phase import Phase
 from lit_pso.pso import Logistic
-from lit_pso.seeding import seeded
 
 _COMPARED = 16_384  # The draws that held-out rows are compared with.
 _CHUNK, _JUDGED = 8192, 3000
@@ -57,10 +59,11 @@ class Generator(SurfaceModule):
         epochs: int = 1000,
         extra_noise: int = 4,
         blur: float = 0.3,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(surface, instance, optimizer, steps, epochs)
+        super().__init__(surface, instance, optimizer, steps, epochs, **kwargs)
         require_positive(extra_noise=extra_noise or None, blur=blur or None)
-        self._make_network, self.extra_noise, self.blur = network, extra_noise, blur
+        self._make_network, self.extra_noise, self.blur = as_factory(network), extra_noise, blur
 
     def build(self, schema: Schema) -> None:
         self.require_columns(schema)
@@ -99,7 +102,7 @@ class Generator(SurfaceModule):
             fixed = {name: weight.detach() for name, weight in self.pushed.named_parameters()}
             uphill = torch.func.functional_call(self.pushed, fixed, points[len(up) :])
             points = points.detach()
-            critic = self.push(self.pushed(points).flatten(), points, len(up))
+            critic = self.force_loss(self.pushed(points).flatten(), points, len(up))
             return critic + softplus(-uphill).mean()
 
         phase = self.surface_phase(self.network, self.climbing, loss, lambda: None)

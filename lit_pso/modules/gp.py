@@ -11,18 +11,19 @@ from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
 from lit_pso import gp
+from lit_pso.core.errors import UserError, require_positive
+from lit_pso.core.phase import Phase
+from lit_pso.core.spec import as_factory
 from lit_pso.data import Batch, Schema
 from lit_pso.data.scaling import InputScaling
-from lit_pso.errors import UserError, require_positive
 from lit_pso.gp import KMeansPlacement
 from lit_pso.gp.blocks import Covariance, covariance_kinds
 from lit_pso.gp.closed_form import Statistics
 from lit_pso.gp.kernels import keep_within_priors
 from lit_pso.gp.natural import natural_and_adam
 from lit_pso.gp.replicates import has_replicates, without_copies
-from lit_pso.modules.phased import PhasedModule
-from lit_pso.modules.sums import ShardedSums
-from lit_pso.phase import Phase
+from lit_pso.loop.phased import PhasedModule
+from lit_pso.loop.sums import ShardedSums
 
 Rows = tuple[Tensor, Tensor]
 
@@ -46,7 +47,8 @@ class GPModule(PhasedModule):
     Args:
         inducing: The points in each block: [M] is SVGP and [M, M] is SOLVE-GP. A table with fewer
             different rows fills the blocks in order, as far as they go.
-        kernel: Any GPyTorch kernel. It gets a learnt scale and a lengthscale for each input.
+        kernel: Any GPyTorch kernel. It gets a learnt scale, and a class gets a lengthscale for
+            each input.
         covariance: The form of q's covariance, for all blocks or for each. [full, prior] is ODVGP.
         float64: Compute in double precision. Factorisations always do.
         placement: How the inducing points are chosen.
@@ -62,7 +64,10 @@ class GPModule(PhasedModule):
         gp: The GPyTorch model, a `lit_pso.gp.SparseGP`, in standardised units.
     """
 
-    adjustable = frozenset({"hyper_steps", "hyper_rows", "hyper_lr", "steps", "lr", "natural_lr"})
+    adjustable = frozenset(
+        {"hyper_steps", "hyper_rows", "hyper_lr", "steps", "lr", "natural_lr", "lr_scheduler"}
+    )
+    main_phase = "gradient steps"
     needs_full_precision = True
     placed: Tensor
 
@@ -80,12 +85,13 @@ class GPModule(PhasedModule):
         lr: float = 0.03,
         natural_lr: float | None = 0.1,
         calibrate: bool = True,
+        **kwargs: Any,
     ) -> None:
-        super().__init__()
+        super().__init__(**kwargs)
         require_positive(hyper_steps=hyper_steps, hyper_rows=hyper_rows, hyper_lr=hyper_lr)
         require_positive(steps=steps or None, lr=lr, natural_lr=natural_lr)
         self.inducing, self.covariance = list(inducing), covariance_kinds(inducing, covariance)
-        self._make_kernel, self._float64, self.placement = kernel, float64, placement
+        self._make_kernel, self._float64, self.placement = as_factory(kernel), float64, placement
         self.hyper_steps, self.hyper_rows, self.hyper_lr = hyper_steps, hyper_rows, hyper_lr
         self.steps, self.lr, self.natural_lr, self.calibrate = steps, lr, natural_lr, calibrate
 
@@ -165,16 +171,15 @@ class GPModule(PhasedModule):
         train = self.data.split("train")
         wanted = sum(self.inducing)
         count = min(wanted, len(train.x[: max(_SAMPLE_ROWS, 4 * wanted)].unique(dim=0)))
-        closed_form = self.closed_form_phase()
-        closed_form.start = lambda: self._use_points(self.placed[:count])
+        closed_form = self.closed_form_phase(start=lambda: self._use_points(self.placed[:count]))
         phases = [
             self._hyperparameter_phase(train),
             self._placement_phase(train, count),
             closed_form,
         ]
-        return [*phases, self._gradient_phase(len(train))] if self.steps else phases
+        return [*phases, self._gradient_phase(self.data.train_rows)] if self.steps else phases
 
-    def closed_form_phase(self) -> Phase:
+    def closed_form_phase(self, start: Callable[[], None] = lambda: None) -> Phase:
         """One pass that sums what q depends on. Cut short, q is that of the rows seen so far."""
         sums = ShardedSums(
             lambda: Statistics.zeros(self.gp.variational_strategy.q), self.team, self.device
@@ -189,14 +194,13 @@ class GPModule(PhasedModule):
             Statistics(*sums.total()).solve(self.gp.variational_strategy.q, self.noise)
             self._calibrate()
 
-        batches = range(
-            0, len(self.data.split("train")), self.data.batch_size * self.trainer.world_size
-        )
+        batches = range(0, self.data.train_rows, self.data.batch_size * self.trainer.world_size)
         return Phase(
             "closed form",
             len(batches),
             add,
             ordered=True,
+            start=start,
             settle=settle,
             state=sums.state,
             gather=sums.gather,
@@ -222,9 +226,16 @@ class GPModule(PhasedModule):
             gp.fit_closed_form(self.gp, x, self.regression_targets(y), self.noise)
             self._calibrate()
 
-        phase = Phase("hyperparameters", self.hyper_steps, step, optimizers, _hold_then_fall)
-        phase.batch_size, phase.shared_rows, phase.settle = self.hyper_rows, True, settle
-        return phase
+        return Phase(
+            "hyperparameters",
+            self.hyper_steps,
+            step,
+            optimizers,
+            _hold_then_fall,
+            batch_size=self.hyper_rows,
+            shared_rows=True,
+            settle=settle,
+        )
 
     def _placement_phase(self, train: Batch, count: int) -> Phase:
         rounds = self.placement.rounds(count)
@@ -248,10 +259,16 @@ class GPModule(PhasedModule):
             q = self.gp.variational_strategy.q
             return natural_and_adam(list(self.parameters()), q, rows, self.lr, self.natural_lr)
 
-        phase = Phase("gradient steps", self.steps, step, optimizers, _hold_then_fall)
-        phase.round_steps, phase.settle = -(-self.steps // _ROUNDS), self._calibrate
-        phase.keep_best = True
-        return phase
+        return Phase(
+            "gradient steps",
+            self.steps,
+            step,
+            optimizers,
+            _hold_then_fall,
+            round_steps=-(-self.steps // _ROUNDS),
+            settle=self._calibrate,
+            keep_best=True,
+        )
 
     def _calibrate(self) -> None:
         if self.calibrate:

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lit_pso import gp
+from lit_pso.core.spec import as_factory
 from lit_pso.data import Schema
 from lit_pso.gp.blocks import Covariance
 from lit_pso.modules.classifier import Classifier
@@ -20,8 +21,8 @@ class GPClassification(Classifier, GPModule):
     The closed form regresses on the labels, and gradient steps on the true likelihood follow.
 
     Args:
-        likelihood: Makes the likelihood, given the number of classes. By default Bernoulli for two
-            classes, and softmax for more.
+        likelihood: One, or what makes one given the number of classes. By default Bernoulli for
+            two classes, and softmax for more.
     """
 
     def __init__(
@@ -37,12 +38,12 @@ class GPClassification(Classifier, GPModule):
     ) -> None:
         kwargs |= {"hyper_rows": hyper_rows, "steps": steps}
         super().__init__(inducing, kernel, covariance, float64, **kwargs)
-        self._make_likelihood = likelihood
+        self._make_likelihood = as_factory(likelihood)
 
     def build(self, schema: Schema) -> None:
         super().build(schema)
         usual = gp.BernoulliLikelihood if len(self.classes) == 2 else gp.SoftmaxLikelihood
-        self.likelihood = (self._make_likelihood or usual)(len(self.classes))
+        self.likelihood = self.class_likelihood(self._make_likelihood or usual)
         self.build_gp(schema, self.likelihood.outputs, noises=1)
 
     def regression_targets(self, y: Tensor) -> Tensor:

@@ -11,14 +11,15 @@ from torch.distributions import Normal
 from torchmetrics import Metric
 
 from lit_pso import gp
+from lit_pso.core.errors import UserError, require_positive
+from lit_pso.core.phase import Phase
 from lit_pso.data import Batch, Schema, Standardiser
-from lit_pso.errors import UserError, require_positive
 from lit_pso.gp.blocks import Covariance
 from lit_pso.gp.calibration import variance_scale
+from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import RMSE, IntervalCoverage, LogLikelihood
 from lit_pso.modules.gp import GPModule
-from lit_pso.modules.judging import Verdict, judge_regression
-from lit_pso.phase import Phase
+from lit_pso.modules.judging import judge_regression
 
 
 class GPRegression(GPModule):
@@ -36,6 +37,7 @@ class GPRegression(GPModule):
         "Calibration": {"coverage of the 95% interval": ["val/coverage"]},
         "Training": {"objective": ["train/(evidence|elbo)"], "noise": ["train/noise"]},
     }
+    batch_keys = "x", "target"
     variance_scale: Tensor
 
     def __init__(

@@ -3,8 +3,8 @@
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from lit_pso.core.errors import UserError
 from lit_pso.data import Schema
-from lit_pso.errors import UserError
 from lit_pso.gp.conv import ConvolutionalGP
 from lit_pso.modules.classifier import Classifier
 
@@ -17,6 +17,7 @@ class ImageGP(Classifier):
     """
 
     needs_full_precision = True
+    batch_keys = "image", "label"
     gp: ConvolutionalGP
 
     def build(self, schema: Schema) -> None:

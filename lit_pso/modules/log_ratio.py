@@ -3,22 +3,23 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from lit_pso import pso
+from lit_pso.core.errors import UserError, require_positive
+from lit_pso.core.phase import Phase
+from lit_pso.core.seeding import seeded
+from lit_pso.core.tensors import as_tensor
 from lit_pso.data import Batch, Schema
 from lit_pso.data.scaling import PixelScaling, Warp
-from lit_pso.errors import UserError, require_positive
 from lit_pso.modules.optimizer import AdamW
 from lit_pso.modules.surface import SurfaceModule
 from lit_pso.nets import ShallowSurface
-from lit_pso.phase import Phase
 from lit_pso.pso import Logistic
-from lit_pso.seeding import seeded
-from lit_pso.tensors import as_tensor
 
 _BRIDGES = 4
 
@@ -44,8 +45,9 @@ class LogRatioModule(SurfaceModule):
         epochs: int = 40,
         bridges: int | None = None,
         gaussian_start: bool = True,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(surface, instance, optimizer, steps, epochs)
+        super().__init__(surface, instance, optimizer, steps, epochs, **kwargs)
         require_positive(bridges=bridges)
         self.bridges, self.gaussian_start = bridges, gaussian_start
         self._held_out_loss = 0.0
@@ -113,7 +115,7 @@ class LogRatioModule(SurfaceModule):
 
         def loss(samples: tuple[Tensor, Tensor], index: int) -> Tensor:
             pairs = ratio.pairs(*samples)
-            return self.push(ratio.heights(self.pushed, pairs), pairs.x, len(samples[0]))
+            return self.force_loss(ratio.heights(self.pushed, pairs), pairs.x, len(samples[0]))
 
         def settle() -> None:
             with seeded(self.device, "temper"):  # The same waymarks in every round.

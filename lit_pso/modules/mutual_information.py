@@ -8,12 +8,13 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torchmetrics import Metric
 
+from lit_pso.core.seeding import generator
+from lit_pso.core.tensors import register_optional
 from lit_pso.data import Batch, Schema
+from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import Divergence
-from lit_pso.modules.judging import Verdict, judge_information, judge_shortfall
+from lit_pso.modules.judging import judge_information, judge_shortfall
 from lit_pso.modules.log_ratio import LogRatioModule
-from lit_pso.seeding import generator
-from lit_pso.tensors import register_optional
 
 _FEW_SYMBOLS, _COUNTED_ROWS, _JUDGED_ROWS = 32, 200_000, 3000
 
@@ -37,6 +38,7 @@ class MutualInformation(LogRatioModule):
         **LogRatioModule.charts,
     }
     needs_given = True
+    batch_keys = "x", "given"
     symbols: Tensor
 
     def build(self, schema: Schema) -> None:

@@ -11,13 +11,15 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lit_pso import pso
+from lit_pso.core.errors import UserError
+from lit_pso.core.phase import Phase
 from lit_pso.data import Batch, Schema, TwoSamples
-from lit_pso.errors import UserError
+from lit_pso.data.loaders import LoaderData
+from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import Divergence, EffectiveSampleSize
 from lit_pso.metrics.divergences import DIVERGENCES
-from lit_pso.modules.judging import Verdict, judge_ratio
+from lit_pso.modules.judging import judge_ratio
 from lit_pso.modules.log_ratio import LogRatioModule
-from lit_pso.phase import Phase
 
 _QUICK_ROWS = 1024  # Of each sample, that set the weights until the last phase sees them all.
 _MOST_UNREACHED = 0.1
@@ -47,6 +49,7 @@ class Ratio(LogRatioModule):
         },
         **LogRatioModule.charts,
     }
+    batch_keys = "numerator", "denominator"
     efficiency: Tensor
     unreached: Tensor
 
@@ -65,7 +68,7 @@ class Ratio(LogRatioModule):
         self.register_buffer("unreached", torch.tensor(0.0))
 
     def initialise(self, train: Batch) -> None:
-        if not isinstance(self.data, TwoSamples):
+        if not isinstance(self.data, TwoSamples | LoaderData):
             raise UserError("A ratio needs two samples: datamodules.TwoTables, or TwoTensors.")
         super().initialise(train)
 
@@ -134,8 +137,10 @@ class Ratio(LogRatioModule):
                 log.warning(self.overlap_warning)
 
     def _samples(self) -> tuple[Tensor, Tensor]:
-        assert isinstance(self.data, TwoSamples)
-        return self.data.usable_samples
+        data = self.data
+        return (
+            data.usable_samples if isinstance(data, TwoSamples) else self.sides(data.split("train"))
+        )
 
     @torch.no_grad()
     def _weigh(self, most: float = math.inf) -> None:

@@ -2,23 +2,26 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lit_pso.core.errors import UserError, require_positive
+from lit_pso.core.phase import Phase
+from lit_pso.core.spec import as_factory
+from lit_pso.core.tensors import even_steps
 from lit_pso.data import Batch, Schema, Standardiser
 from lit_pso.data.scaling import InputScaling
-from lit_pso.errors import UserError, require_positive
+from lit_pso.loop.phased import PhasedModule
+from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import RMSE
-from lit_pso.modules.judging import Verdict, judge_regression
-from lit_pso.modules.phased import PhasedModule
+from lit_pso.modules.judging import judge_regression
+from lit_pso.modules.optimizer import new_optimizer
 from lit_pso.nets import DenseSurface
 from lit_pso.ntk import KernelProbe
-from lit_pso.phase import Phase
-from lit_pso.tensors import even_steps
 
 _ROUNDS = 20
 
@@ -30,17 +33,19 @@ class Regression(PhasedModule):
     model kernel.
 
     Args:
-        surface: Makes the network f, given the dimension.
+        surface: The network f, or what makes it given the dimension.
         optimizer: Makes its optimiser.
         steps: The number of gradient steps.
         cooldown: The last share of the steps, over which the learning rate falls to zero.
+        lr: A learning rate in place of the optimiser's own.
 
     Example:
         >>> from functools import partial
         >>> model = Regression(partial(DenseSurface, depth=6), partial(torch.optim.SGD, lr=0.1))
     """
 
-    adjustable = frozenset({"optimizer", "steps", "cooldown"})
+    adjustable = frozenset({"optimizer", "steps", "cooldown", "lr", "lr_scheduler"})
+    batch_keys = "x", "target"
     monitor = "val/rmse"
     mode = "min"
     charts: ClassVar = {
@@ -54,11 +59,13 @@ class Regression(PhasedModule):
         optimizer: Callable[[Iterable], torch.optim.Optimizer] = torch.optim.Adam,
         steps: int = 5000,
         cooldown: float = 0.5,
+        lr: float | None = None,
+        **kwargs: Any,
     ) -> None:
-        super().__init__()
-        require_positive(steps=steps, cooldown=cooldown)
-        self._make_surface, self._make_optimizer = surface, optimizer
-        self.steps, self.cooldown = steps, cooldown
+        super().__init__(**kwargs)
+        require_positive(steps=steps, cooldown=cooldown, lr=lr)
+        self._make_surface, self._make_optimizer = as_factory(surface), optimizer
+        self.steps, self.cooldown, self.lr = steps, cooldown, lr
 
     def build(self, schema: Schema) -> None:
         if len(schema.targets) != 1 or schema.targets[0].categories:
@@ -94,7 +101,7 @@ class Regression(PhasedModule):
                 "surface",
                 self.steps,
                 self._loss,
-                lambda: [self._make_optimizer(self.surface.parameters())],
+                lambda: [new_optimizer(self._make_optimizer, self.surface.parameters(), self.lr)],
                 schedule=lambda done: min(1.0, (1 - done) / self.cooldown),
                 round_steps=math.ceil(self.steps / _ROUNDS),
             )

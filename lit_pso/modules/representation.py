@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from numpy.typing import ArrayLike
@@ -11,14 +11,16 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torchmetrics import Metric
 
+from lit_pso.core.errors import UserError, require_positive
+from lit_pso.core.phase import Phase
+from lit_pso.core.spec import as_factory
 from lit_pso.data import Batch, Schema, Standardiser
 from lit_pso.data.scaling import PixelScaling
-from lit_pso.errors import UserError, require_positive
 from lit_pso.metrics import RowMean
 from lit_pso.modules.classifier import Classifier
 from lit_pso.modules.optimizer import AdamW
 from lit_pso.nets import Encoder, RandomFilters, Sketch
-from lit_pso.phase import Phase
+from lit_pso.nets.encoder import as_encoder
 
 _ROUNDS = 5
 _SAMPLE_ROWS = 4096
@@ -54,7 +56,7 @@ class Representation(Classifier):
     predictions, and `accuracy`, are those of the code's classifier.
 
     Args:
-        encoder: Makes the encoder, given the images' shape.
+        encoder: A network from images to codes, or what makes one given the images' shape.
         sketch: Makes the sketch, given the images' shape.
         mirror: Show the encoder half of the images flipped, and the sketch none.
         steps: The encoder's gradient steps at most. With 0 it stays untrained, as a baseline.
@@ -63,7 +65,8 @@ class Representation(Classifier):
         classifier_epochs: The classifiers' passes over the frozen features.
     """
 
-    adjustable = frozenset({"lr", "classifier_epochs"})
+    adjustable = frozenset({"lr", "classifier_epochs", "lr_scheduler"})
+    batch_keys, main_phase = ("image", "label"), "encoder"
     monitor = "val/accuracy"
     charts: ClassVar = {"Fit": {"accuracy by layer": ["val/accuracy"]}}
 
@@ -76,10 +79,15 @@ class Representation(Classifier):
         epochs: int = 100,
         lr: float = 0.002,
         classifier_epochs: int = 12,
+        **kwargs: Any,
     ) -> None:
-        super().__init__()
+        super().__init__(**kwargs)
         require_positive(epochs=epochs, lr=lr, classifier_epochs=classifier_epochs)
-        self._make_encoder, self._make_sketch, self.mirror = encoder, sketch, mirror
+        self._make_encoder, self._make_sketch, self.mirror = (
+            as_factory(encoder),
+            as_factory(sketch),
+            mirror,
+        )
         self.steps, self.epochs, self.lr = steps, epochs, lr
         self.classifier_epochs = classifier_epochs
         self._frozen: dict[str, Tensor] = {}
@@ -92,7 +100,7 @@ class Representation(Classifier):
         if not schema.image_shape:
             raise UserError("An encoder needs images, from datamodules.Images or a CIFAR.")
         super().build(schema)
-        self.encoder = self._make_encoder(schema.image_shape)
+        self.encoder = as_encoder(self._make_encoder(schema.image_shape), schema.image_shape)
         self.sketch = self._make_sketch(schema.image_shape)
         widths = self.encoder.widths | {"sketch": self.sketch.size}
         self.probes = nn.ModuleDict({k: _Probe(n, len(self.classes)) for k, n in widths.items()})
@@ -160,7 +168,7 @@ class Representation(Classifier):
         if self.mirror:
             seen = x.where(x.new_empty(len(x), 1, 1, 1).uniform_() < 0.5, x.flip(-1))
         features = {**self.encoder(seen), "sketch": self.sketch(x)}
-        codes, sketches = (self.team.join(features[name].to(x)) for name in ("code", "sketch"))
+        codes, sketches = (self.team.unshard(features[name].to(x)) for name in ("code", "sketch"))
         # Information ignores the code's scale, so errors in its gradient must not move that.
         codes = (codes - codes.mean(0)) / (codes.var(0) + 1e-12).sqrt()
         assert batch.y is not None

@@ -4,25 +4,28 @@ import logging
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lit_pso.core.errors import UserError, require_positive
+from lit_pso.core.phase import Phase
+from lit_pso.core.solvers import cautious_choice
+from lit_pso.core.spec import as_factory
+from lit_pso.core.tensors import register_optional, thinned
+from lit_pso.core.wild import tame_limits, wild_cells
 from lit_pso.data import Batch, Schema, Standardiser
-from lit_pso.errors import UserError, require_positive
+from lit_pso.loop.phased import PhasedModule
+from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import RowMean
-from lit_pso.modules.judging import Verdict, judge_score
-from lit_pso.modules.optimizer import AdamW
-from lit_pso.modules.phased import PhasedModule
+from lit_pso.modules.judging import judge_score
+from lit_pso.modules.optimizer import AdamW, new_optimizer
 from lit_pso.nets import SmoothSurface
-from lit_pso.phase import Phase
 from lit_pso.score import SSGE, ScoreEstimator, score_matching_loss
 from lit_pso.score.geometry import whitening
-from lit_pso.tensors import register_optional, thinned
-from lit_pso.wild import tame_limits, wild_cells
 
 _EXACT_COLUMNS = 32  # Beyond this many columns, the metrics' divergence is sliced.
 _ROUNDS, _HELD_OUT_ROWS, _JUDGED_ROWS = 20, 10_000, 50_000
@@ -42,6 +45,7 @@ class ScoreModule(PhasedModule):
 
     monitor = "val/standardised_loss"
     mode = "min"
+    batch_keys = ("x",)
     charts: ClassVar = {
         "Fit": {
             "score-matching loss": ["val/score_matching_loss"],
@@ -128,7 +132,7 @@ class KernelScore(ScoreModule):
 
     def __init__(self, estimator: Callable[[], ScoreEstimator] = SSGE) -> None:
         super().__init__()
-        self._make_estimator = estimator
+        self._make_estimator = as_factory(estimator)
 
     def build(self, schema: Schema) -> None:
         super().build(schema)
@@ -143,8 +147,8 @@ class KernelScore(ScoreModule):
 
     def on_fit_end(self) -> None:
         if self.trainer.is_global_zero and (estimator := self.estimator).is_fitted:
-            rows = len(self.data.split("train"))
-            used = min(rows, estimator.max_samples or rows)
+            rows = self.data.train_rows
+            used = min(len(self.data.split("train")), estimator.max_samples or rows)
             settings = ", ".join(f"{name} {value}" for name, value in estimator.settings.items())
             log.info(f"{type(estimator).__name__} on {used:,} of {rows:,} rows: {settings}.")
 
@@ -161,14 +165,15 @@ class SlicedScoreMatching(ScoreModule):
     on the surface, by the loss plus two standard errors. The fewer they are, the sooner it stops.
 
     Args:
-        surface: Makes the network, given the dimension. It must have second derivatives.
+        surface: A network with second derivatives, or what makes one given the dimension.
         optimizer: Makes its optimiser. Its rate follows a warm-up and a cosine decay.
         steps: The gradient steps at most. Small tables take fewer: see `epochs`.
         epochs: The passes over the training rows at most.
         slices: Random directions for each row in a step.
+        lr: A peak learning rate in place of the optimiser's own.
     """
 
-    adjustable = frozenset({"optimizer", "steps", "epochs", "slices"})
+    adjustable = frozenset({"optimizer", "steps", "epochs", "slices", "lr", "lr_scheduler"})
     whitening: Tensor
     strength: Tensor
 
@@ -179,11 +184,13 @@ class SlicedScoreMatching(ScoreModule):
         steps: int = 3000,
         epochs: int = 200,
         slices: int = 1,
+        lr: float | None = None,
+        **kwargs: Any,
     ) -> None:
-        super().__init__()
-        require_positive(steps=steps, epochs=epochs, slices=slices)
-        self._make_surface, self._make_optimizer = surface, optimizer
-        self.steps, self.epochs, self.slices = steps, epochs, slices
+        super().__init__(**kwargs)
+        require_positive(steps=steps, epochs=epochs, slices=slices, lr=lr)
+        self._make_surface, self._make_optimizer = as_factory(surface), optimizer
+        self.steps, self.epochs, self.slices, self.lr = steps, epochs, slices, lr
         self._held_out_gain = 0.0
 
     def build(self, schema: Schema) -> None:
@@ -215,7 +222,7 @@ class SlicedScoreMatching(ScoreModule):
                 "surface",
                 steps,
                 self._loss,
-                lambda: [self._make_optimizer(self.surface.parameters())],
+                lambda: [new_optimizer(self._make_optimizer, self.surface.parameters(), self.lr)],
                 max_grad_norm=1.0,
                 round_steps=math.ceil(steps / _ROUNDS),
                 settle=self._temper,
@@ -242,6 +249,6 @@ class SlicedScoreMatching(ScoreModule):
         divergence = score_matching_loss(self._slope, u, self.held_out_slices) - square
         factors = torch.linspace(0, 1, 21, device=u.device)[:, None]
         losses = factors * (divergence - (slope * u).sum(1)) + factors**2 * square
-        bounds = losses.mean(1) + _DOUBT * losses.std(1, correction=0) / len(u) ** 0.5
-        self.strength.copy_(factors[bounds.argmin(), 0])
-        self._held_out_gain = -float(bounds.min())
+        bound, best = cautious_choice(losses, _DOUBT)
+        self.strength.copy_(factors[best, 0])
+        self._held_out_gain = -float(bound)

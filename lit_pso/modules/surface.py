@@ -12,12 +12,14 @@ from torch.optim import Optimizer
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from lit_pso import pso
+from lit_pso.core.errors import UserError, require_positive
+from lit_pso.core.phase import Phase
+from lit_pso.core.seeding import seeded
+from lit_pso.core.spec import as_factory
 from lit_pso.data import Schema
-from lit_pso.errors import UserError, require_positive
-from lit_pso.modules.phased import PhasedModule
+from lit_pso.loop.phased import PhasedModule
+from lit_pso.modules.optimizer import new_optimizer
 from lit_pso.ntk import KernelProbe
-from lit_pso.phase import Phase
-from lit_pso.seeding import seeded
 
 MAX_COLUMNS = 500
 _AVERAGED = 0.05  # The share of the steps over which the weights are averaged.
@@ -31,18 +33,20 @@ class SurfaceModule(PhasedModule):
     instance serves any task. A subclass supplies the samples.
 
     Args:
-        surface: Makes the network, given the dimension.
+        surface: A network, or what makes one given the dimension.
         instance: The PSO magnitudes.
         optimizer: Makes the surface's optimiser. Its rate follows a warm-up and a cosine decay.
         steps: The surface's gradient steps at most. Small tables take fewer: see `epochs`.
         epochs: The surface's passes over the training rows at most.
+        lr: A peak learning rate in place of the optimiser's own.
 
     Attributes:
         scaling: Maps points from the data's units to those that the network takes.
         pushed: The network that the forces push.
     """
 
-    adjustable = frozenset({"optimizer", "steps", "epochs"})
+    adjustable = frozenset({"optimizer", "steps", "epochs", "lr", "lr_scheduler"})
+    batch_keys: ClassVar[tuple[str, ...]] = ("x",)
     charts: ClassVar = {
         "Forces": {"up and down": ["train/force_"], "logistic loss": ["train/logistic_loss"]},
         "Model kernel": {"relative energy": ["kernel/energy_"], "alignment": ["kernel/alignment"]},
@@ -62,17 +66,19 @@ class SurfaceModule(PhasedModule):
         optimizer: Callable[[Iterable], Optimizer],
         steps: int,
         epochs: int,
+        lr: float | None = None,
+        **kwargs: Any,
     ) -> None:
-        super().__init__()
-        require_positive(steps=steps, epochs=epochs)
+        super().__init__(**kwargs)
+        require_positive(steps=steps, epochs=epochs, lr=lr)
         if instance.needs_down_density and not self.knows_down_density:
             raise UserError(
                 f"--model.instance: {type(instance).__name__} needs the down density, which a "
                 f"{type(self).__name__} model lacks. Choose one that learns a ratio, such as KLIEP."
             )
-        self._make_surface, self._make_optimizer = surface, optimizer
+        self._make_surface, self._make_optimizer = as_factory(surface), optimizer
         self.instance, self._linked = instance, instance.linked()
-        self.steps, self.epochs = steps, epochs
+        self.steps, self.epochs, self.lr = steps, epochs, lr
 
     @abstractmethod
     def probe_samples(self, count: int) -> tuple[Tensor, Tensor]:
@@ -85,7 +91,9 @@ class SurfaceModule(PhasedModule):
     def require_columns(self, schema: Schema) -> None:
         """Refuse images, tables that are too wide, and conditions that are missing or unwanted."""
         if self.needs_given and not schema.given:
-            raise UserError("Name the given columns, as in --data.given '[a,b]'.")
+            raise UserError(
+                "Name the given columns, as in --data.given '[a,b]', or load batches of (x, given)."
+            )
         if schema.given and not self.needs_given:
             raise UserError("--data.given needs configs/conditional_density.yaml.")
         if not 0 < (d := schema.features) <= MAX_COLUMNS:
@@ -104,23 +112,27 @@ class SurfaceModule(PhasedModule):
             return {}
         return {"surface": self.instance.target(log_ratio.double(), at)}
 
-    def push(self, heights: Tensor, scaled: Tensor, ups: int) -> Tensor:
+    def force_loss(self, heights: Tensor, scaled: Tensor, ups: int) -> Tensor:
         """PSO's surrogate loss, from the log-ratios at some up samples followed by down samples."""
         up, down = heights[:ups], heights[ups:]
         up_at, down_at = self.points(scaled[:ups]), self.points(scaled[ups:])
+        loss = pso.force_loss(self._linked, up, down, up_at, down_at)
         if self.reporting:
             logistic = softplus(-up.detach()).mean() + softplus(down.detach()).mean()
             push_up, push_down = (
-                self.pushes(up, scaled[:ups])[0],
-                self.pushes(down, scaled[ups:])[1],
+                self.magnitudes(up, scaled[:ups])[0],
+                self.magnitudes(down, scaled[ups:])[1],
             )
             forces = {"force_up": push_up.mean(), "force_down": push_down.mean()}
             self.report(forces | {"logistic_loss": logistic})
-        return pso.force_loss(self._linked, up, down, up_at, down_at)
+            loss = loss + (logistic - loss.detach())  # A value that means something, for lr_find.
+        return loss
 
-    def pushes(self, heights: Tensor, scaled: Tensor) -> tuple[Tensor, Tensor]:
+    def magnitudes(self, heights: Tensor, scaled: Tensor) -> tuple[Tensor, Tensor]:
         """How hard an up and a down sample would push the log-ratios at scaled points."""
         return self._linked.magnitudes(heights, self.points(scaled))
+
+    push, pushes = force_loss, magnitudes  # Released names.
 
     @torch.no_grad()
     def points(self, scaled: Tensor) -> pso.Points:
@@ -144,11 +156,13 @@ class SurfaceModule(PhasedModule):
     ) -> Phase:
         """The phase that descends a loss, keeps a running average, and ends on its best round."""
         steps = self.steps_within(self.steps, self.epochs)
-        optimizer, averages, weights = self._new_optimizer(), _floats(average), _floats(trained)
+        optimizer = new_optimizer(self._make_optimizer, self.trained_parameters(), self.lr)
+        averages, weights = _floats(average), _floats(trained)
         update = get_ema_multi_avg_fn(max(0, 1 - 1 / (_AVERAGED * steps)))
 
         def step(batch: Any, index: int) -> Tensor:
-            update(averages, weights, index)
+            if self.shard == self.global_rank:  # Once, however many batches the step has.
+                update(averages, weights, index)
             return loss(batch, index)
 
         def check_and_settle() -> None:
@@ -177,7 +191,7 @@ class SurfaceModule(PhasedModule):
         net, offset, target = self.probed(inputs)
 
         def force(heights: Tensor) -> Tensor:
-            push_up, push_down = self.pushes(heights.flatten() + offset, inputs)
+            push_up, push_down = self.magnitudes(heights.flatten() + offset, inputs)
             return torch.cat([push_up[: len(up)], -push_down[len(up) :]])
 
         names = self.schema.feature_names or None
@@ -186,15 +200,6 @@ class SurfaceModule(PhasedModule):
     def probed(self, inputs: Tensor) -> tuple[nn.Module, Tensor | float, Tensor | None]:
         """The network to probe, what the log-ratios add to its outputs, and their goal if known."""
         return self.pushed, 0.0, None
-
-    def _new_optimizer(self) -> Optimizer:
-        try:
-            optimizer = self._make_optimizer(self.trained_parameters())
-        except ValueError as error:
-            raise UserError(f"--model.optimizer: {error}") from error
-        if isinstance(optimizer, torch.optim.LBFGS):
-            raise UserError("--model.optimizer: LBFGS needs a loss's value, and PSO has none.")
-        return optimizer
 
 
 def _floats(net: nn.Module) -> list[Tensor]:

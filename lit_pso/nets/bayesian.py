@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from lit_pso.errors import require_positive
+from lit_pso.core.errors import require_positive
 
 
 class BayesianNet(nn.Module):

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from lit_pso.errors import require_positive
+from lit_pso.core.errors import require_positive
 
 
 class _Residual(nn.Module):

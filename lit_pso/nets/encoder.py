@@ -4,12 +4,13 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, conv2d
 
-from lit_pso.errors import UserError, require_positive
+from lit_pso.core.errors import UserError, require_positive
 
 _SIDE = 4  # The side of the last convolution's output, at most.
 _CELLS = 3  # `RandomFilters` averages over this many cells along each side.
@@ -56,6 +57,23 @@ class Encoder(nn.Module):
         conv = self.conv(images.contiguous(memory_format=torch.channels_last)).flatten(1)
         hidden = self.hidden(conv).relu()
         return {"conv": conv, "hidden": hidden, "code": self.code(hidden)}
+
+
+class _CodeOnly(nn.Module):
+    def __init__(self, net: nn.Module, shape: Sequence[int]) -> None:
+        super().__init__()
+        self.net, weight = net, next(net.parameters())
+        with torch.no_grad():
+            self.widths = {"code": self.eval()(weight.new_zeros(2, *shape))["code"].shape[1]}
+        self.train()
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        return {"code": self.net(images).flatten(1)}
+
+
+def as_encoder(net: nn.Module, shape: Sequence[int]) -> Encoder:
+    """An `Encoder` as it is, or any network from images to codes made to look like one."""
+    return cast(Encoder, net if hasattr(net, "widths") else _CodeOnly(net, shape))
 
 
 class Sketch(nn.Module, ABC):

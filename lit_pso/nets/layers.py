@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from lit_pso.core.errors import UserError
+
 
 class BlockLinear(nn.Module):
     """A linear layer whose matrix is block-diagonal: (N, blocks * in) to (N, blocks * out).
@@ -56,7 +58,9 @@ class PeriodicFeatures(nn.Module):
 
 def zero_output(net: nn.Module, outputs: int = 1) -> nn.Module:
     """Give a network's last `nn.Linear` so many outputs, all starting at zero, in place."""
-    *_, last = (layer for layer in net.modules() if isinstance(layer, nn.Linear))
+    *_, last = None, *(layer for layer in net.modules() if isinstance(layer, nn.Linear))
+    if last is None:
+        raise UserError(f"The network must end in an nn.Linear, and {type(net).__name__} has none.")
     last.out_features = outputs
     for name, parameter in list(last.named_parameters()):
         setattr(last, name, nn.Parameter(parameter.new_zeros(outputs, *parameter.shape[1:])))

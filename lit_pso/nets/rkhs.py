@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from lit_pso.errors import require_positive
+from lit_pso.core.errors import require_positive
 
 
 class RKHSSurface(nn.Module):

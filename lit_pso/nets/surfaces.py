@@ -5,7 +5,7 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from lit_pso.errors import require_positive
+from lit_pso.core.errors import require_positive
 from lit_pso.nets.layers import BlockLinear, PeriodicFeatures
 
 Activation = Literal["relu", "leaky_relu", "silu", "gelu", "tanh"]

@@ -8,7 +8,7 @@ from functools import partial, reduce
 import torch
 from torch import Tensor, nn
 
-from lit_pso.errors import UserError, require_positive
+from lit_pso.core.errors import UserError, require_positive
 from lit_pso.ntk.layers import Factors, factor_layers, widened
 from lit_pso.ntk.outputs import Output, Outputs, undisturbed
 from lit_pso.ntk.per_sample import coupled_rows, independent_rows, mixes_samples

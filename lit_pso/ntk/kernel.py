@@ -4,10 +4,10 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from lit_pso.errors import UserError, require_positive
+from lit_pso.core.errors import UserError, require_positive
+from lit_pso.core.spectral import Eigenpairs, lanczos, nystrom, top_eigenpairs
 from lit_pso.ntk.jacobian import jacobians
 from lit_pso.ntk.outputs import Output
-from lit_pso.spectral import Eigenpairs, lanczos, nystrom, top_eigenpairs
 
 __all__ = ["eigenfunctions", "eigenpairs", "gram"]
 

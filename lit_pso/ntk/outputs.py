@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from lit_pso.errors import UserError
+from lit_pso.core.errors import UserError
 
 __all__ = ["Output", "Outputs", "undisturbed"]
 

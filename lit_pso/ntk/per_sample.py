@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.func import functional_call, jacrev, vmap
 
-from lit_pso.errors import UserError
+from lit_pso.core.errors import UserError
 from lit_pso.ntk.layers import nearly_equal, widened
 from lit_pso.ntk.outputs import Outputs
 

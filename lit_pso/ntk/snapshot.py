@@ -8,12 +8,12 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from lit_pso.errors import UserError
+from lit_pso.core.errors import UserError
+from lit_pso.core.spectral import Eigenpairs, nystrom, top_eigenpairs
 from lit_pso.ntk.jacobian import jacobians
 from lit_pso.ntk.measures import alignment, bandwidth, relative_energy
 from lit_pso.ntk.outputs import Output, Outputs
 from lit_pso.ntk.probe import KernelProbe
-from lit_pso.spectral import Eigenpairs, nystrom, top_eigenpairs
 
 __all__ = ["Snapshot", "take_snapshot"]
 

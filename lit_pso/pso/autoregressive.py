@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from lit_pso.errors import require_positive
-from lit_pso.phase import Phase
-from lit_pso.precision import without_autocast
+from lit_pso.core.errors import require_positive
+from lit_pso.core.phase import Phase
+from lit_pso.core.precision import without_autocast
 from lit_pso.pso.down import DownDensity
 from lit_pso.pso.likelihood import Descent, likelihood_phase
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from lit_pso.phase import Phase
+from lit_pso.core.phase import Phase
 from lit_pso.pso.autoregressive import Autoregressive
 from lit_pso.pso.down import DownDensity, Gaussian
 from lit_pso.pso.independent import IndependentComponents

@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor, nn
 
+from lit_pso.core.solvers import cautious_choice
+from lit_pso.core.tensors import thinned
 from lit_pso.nets.layers import zero_output
 from lit_pso.pso.down import DownDensity
-from lit_pso.tensors import thinned
 
 _CHUNK = 8192
 _POOL = 2**18  # Candidates that are resampled at once.
@@ -63,10 +64,9 @@ class Tilt(nn.Module):
         """
         self.strength.fill_(1)
         at_val, at_down = self(val), self(down.flatten(0, 1)).reshape(down.shape[:2])
-        height = at_val.mean() - at_val.std(correction=0) / math.sqrt(len(val))
-        factors = torch.linspace(0, 1.25, 26, dtype=val.dtype, device=val.device)
-        log_likelihoods = factors * height - (factors[:, None, None] * at_down).logsumexp(2).mean(1)
-        self.strength.copy_(factors[log_likelihoods.argmax()])
+        factors = torch.linspace(0, 1.25, 26, dtype=val.dtype, device=val.device)[:, None]
+        log_z = (factors[..., None] * at_down).logsumexp(2).mean(1, keepdim=True)
+        self.strength.copy_(factors[cautious_choice(log_z - factors * at_val, errors=1)[1], 0])
 
     def _heights(self, x: Tensor) -> Tensor:
         heights = [self.surface(rows) for rows in x.clamp(self.low, self.high).split(_CHUNK)]

@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor, nn
 
-from lit_pso.phase import Phase
-from lit_pso.precision import without_autocast
+from lit_pso.core.phase import Phase
+from lit_pso.core.precision import without_autocast
 
 
 class DownDensity(nn.Module, ABC):

@@ -7,8 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lit_pso.phase import Phase
-from lit_pso.precision import without_autocast
+from lit_pso.core.phase import Phase
+from lit_pso.core.precision import without_autocast
 from lit_pso.pso.down import DownDensity
 from lit_pso.pso.likelihood import Descent, likelihood_phase
 from lit_pso.pso.zuko_import import zuko

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from lit_pso.precision import without_autocast
+from lit_pso.core.precision import without_autocast
 
 
 class Moments(NamedTuple):

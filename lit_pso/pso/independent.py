@@ -8,9 +8,10 @@ from sklearn.decomposition import FastICA
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
-from lit_pso.errors import require_positive
-from lit_pso.phase import Phase
-from lit_pso.precision import without_autocast
+from lit_pso.core.errors import require_positive
+from lit_pso.core.phase import Phase
+from lit_pso.core.precision import without_autocast
+from lit_pso.core.solvers import centred_moments, expected_moments
 from lit_pso.pso.down import DownDensity
 
 _WORK = 1e7  # A cap on rows x d^2, which an iteration of FastICA costs.
@@ -77,10 +78,10 @@ class IndependentComponents(DownDensity):
         self.log_weight.fill_(-math.inf)[:, :count] = -math.log(count)
         sources = _quantiles(ranked, min(len(ranked), _QUANTILES))
         for _ in range(_ITERATIONS):
-            share = self._log_joint(sources)[..., :count].log_softmax(2).clamp_min(-30).exp()
-            mass = share.sum(0)
-            mean = (share * sources[..., None]).sum(0) / mass
-            variance = (share * (sources[..., None] - mean).square()).sum(0) / mass
+            joint = self._log_joint(sources)[..., :count].transpose(0, 1)
+            moments = centred_moments(expected_moments(joint, sources.T[..., None]))
+            mass, mean, scatter = (moment[..., 0, 0] for moment in moments)
+            variance = scatter.clamp_min(0) / mass
             self.log_weight[:, :count] = (mass / len(sources)).log()
             self.mean[:, :count], self.std[:, :count] = mean, (variance + 2 / len(train)).sqrt()
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from lit_pso.spec import Recorded
+from lit_pso.core.spec import Recorded
 
 _REACH = 20.0  # Past this log-ratio, float64 cannot tell a probability from 0 or 1 for long.
 _NUDGE = 1e-4

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lit_pso.errors import require_positive
-from lit_pso.phase import Phase
+from lit_pso.core.errors import require_positive
+from lit_pso.core.phase import Phase
 from lit_pso.pso.down import DownDensity
 
 _BATCH = 256

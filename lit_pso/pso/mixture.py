@@ -1,5 +1,6 @@
 """A Gaussian mixture as down density, fitted by expectation-maximisation (EM)."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -7,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lit_pso.errors import require_positive
-from lit_pso.phase import Phase
-from lit_pso.precision import without_autocast
+from lit_pso.core.errors import require_positive
+from lit_pso.core.phase import Phase
+from lit_pso.core.precision import without_autocast
+from lit_pso.core.solvers import centred_moments, expected_moments
+from lit_pso.core.tensors import resize_buffers, thinned
 from lit_pso.pso.down import DownDensity
 from lit_pso.pso.stacking import stacking_weights
-from lit_pso.tensors import resize_buffers, thinned
 
 _CHUNK = 2**19  # Elements of the (rows, components, d) tensor that exist at once on a CPU.
 _WORK = 2e9  # A cap on rows x components x d (d + 16), which EM's iteration costs.
@@ -56,17 +58,9 @@ def _seed_components(x: Tensor, count: int) -> _Components:
 @without_autocast
 def _improve(components: _Components, x: Tensor) -> _Components:
     """One EM iteration. Covariances are shrunk towards their average, most where rows are few."""
-    count, d = components.mean.shape
-    moments = x.new_zeros(count, (d + 1) ** 2, dtype=torch.float64)
-    for rows, joint in components.log_joint(x):
-        # Without the floor, denormal numbers would slow a CPU's product down many times.
-        share = joint.log_softmax(1).clamp_min(-40).exp()
-        padded = torch.nn.functional.pad(rows, (0, 1), value=1.0)
-        moments += share.T.double() @ (padded[:, :, None].double() * padded[:, None]).flatten(1)
-    moments = moments.unflatten(1, (d + 1, d + 1))
-    mass = moments[:, d:, d:]
-    mean = moments[:, d:, :d] / mass
-    scatter = moments[:, :d, :d] - mass * mean.mT * mean
+    each = (expected_moments(joint, rows) for rows, joint in components.log_joint(x))
+    mass, mean, scatter = centred_moments(functools.reduce(torch.add, each))
+    d = x.shape[1]
     eye = torch.eye(d, device=x.device)
     prior_rows = d / 2
     prior = (scatter.sum(0) + eye) / len(x) / 2

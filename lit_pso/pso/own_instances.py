@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from lit_pso.errors import UserError
+from lit_pso.core.errors import UserError
 from lit_pso.pso.instance import ANYWHERE, Instance, Logistic, Points
 
 # With Tensor as its result, the parser would refuse a function that has no annotations.

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from lit_pso.core.tensors import thinned
 from lit_pso.nets.layers import zero_output
 from lit_pso.pso.gaussian_start import Moments, quadratic
 from lit_pso.pso.waymarks import Waymarks, on_up_side
-from lit_pso.tensors import thinned
 
 _CHUNK = 2**18  # Input numbers that go through the surface at once.
 _FIT_ROWS, _HELD_OUT_ROWS = 200_000, 20_000

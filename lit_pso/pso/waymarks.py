@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lit_pso.precision import without_autocast
+from lit_pso.core.precision import without_autocast
 from lit_pso.pso.gaussian_start import Moments, quadratic
 
 _SHARES = (0.0, 0.1, 0.3, 0.6, 1.0)

@@ -9,12 +9,12 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from lit_pso.errors import UserError, require_positive
+from lit_pso.core.errors import UserError, require_positive
+from lit_pso.core.tensors import as_tensor, resize_buffers
+from lit_pso.core.wild import wild_cells
 from lit_pso.score import geometry, tuning
 from lit_pso.score.gram import CurlFreeGram, Gram, dot
 from lit_pso.score.kernels import Kernel
-from lit_pso.tensors import as_tensor, resize_buffers
-from lit_pso.wild import wild_cells
 
 _WIDTHS = (4.0, 2.0, 1.0, 0.5, 0.25, 0.125, 0.0625)
 _BLOCK = 1024  # Queries are answered this many at a time.

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from lit_pso.core.seeding import generator
+from lit_pso.core.tensors import even_steps
 from lit_pso.score.gram import square_distances
-from lit_pso.seeding import generator
-from lit_pso.tensors import even_steps
 
 _LEAST_SHRINKAGE = 1e-6  # Keeps the whitening of collinear columns finite.
 _DISTANCE_ROWS = 1024

@@ -1,5 +1,6 @@
 """Estimators that need only products with the kernel matrix, and so suit curl-free kernels."""
 
+import itertools
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -7,7 +8,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from lit_pso.errors import require_positive
+from lit_pso.core.errors import require_positive
+from lit_pso.core.solvers import conjugate_gradients
 from lit_pso.score.estimator import ScoreEstimator
 from lit_pso.score.gram import Gram
 from lit_pso.score.kernels import IMQ, Kernel
@@ -141,23 +143,19 @@ def shifted_solve(operator: Callable[[Tensor], Tensor], right: Tensor, shifts: T
         return (a * b).sum((-2, -1), keepdim=True).clamp(min=1e-300)
 
     least = shifts.min()
-    residual = direction = directions = right
-    solutions, size = torch.zeros_like(right), inner(right, right)
+    directions, solutions, before = right, torch.zeros_like(right), inner(right, right)
     # Tikhonov's estimate divides the residual by the shift.
-    enough = (size * (_TOLERANCE * least.clamp(max=1)) ** 2).clamp(min=1e-300)
+    enough = (before * (_TOLERANCE * least.clamp(max=1)) ** 2).clamp(min=1e-300)
     multiple = ratio = torch.ones_like(shifts)
-    carried = torch.zeros_like(size)
-    for _ in range(_MAX_ITERATIONS):
-        image = operator(direction) + least * direction
-        rate = size / inner(direction, image)
+    carried = torch.zeros_like(before)
+    steps = conjugate_gradients(lambda v: operator(v) + least * v, right, inner)
+    for rate, _, residual, size in itertools.islice(steps, _MAX_ITERATIONS):
         ratio = 1 / (1 + (shifts - least) * rate + rate * carried * (1 - ratio))
         solutions = solutions + rate * ratio * directions
-        residual = residual - rate * image
-        size, before = inner(residual, residual), size
         if (size <= enough).all():
             break
         momentum, multiple = size / before, multiple * ratio
-        direction, carried = residual + momentum * direction, momentum / rate
+        before, carried = size, momentum / rate
         directions = multiple * residual + momentum * ratio.square() * directions
     else:
         warnings.warn(

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
-from lit_pso.spec import Recorded
+from lit_pso.core.spec import Recorded
 
 
 class Kernel(Recorded, ABC):

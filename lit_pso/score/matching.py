@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lit_pso.errors import require_positive
+from lit_pso.core.errors import require_positive
 
 
 def score_matching_loss(

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lit_pso.errors import UserError, require_positive
+from lit_pso.core.errors import UserError, require_positive
+from lit_pso.core.spectral import Eigenpairs, nystrom_weights, top_eigenpairs
 from lit_pso.score.estimator import ScoreEstimator
 from lit_pso.score.geometry import spread
 from lit_pso.score.gram import Gram
 from lit_pso.score.kernels import RBF, Kernel
-from lit_pso.spectral import Eigenpairs, nystrom_weights, top_eigenpairs
 
 _FLOOR = 1e-10  # Eigenvalues below this share of the largest give eigenfunctions full of rounding.
 _BLOCK = 2048

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lit_pso.errors import UserError, require_positive
+from lit_pso.core.errors import UserError, require_positive
 from lit_pso.score.estimator import ScoreEstimator
 from lit_pso.score.gram import Gram, dot
 from lit_pso.score.kernels import RBF, Kernel

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lit_pso.errors import UserError
+from lit_pso.core.errors import UserError
 from lit_pso.score.estimator import ScoreEstimator
 from lit_pso.score.ssge import SSGE
 

@@ -11,9 +11,9 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
+from lit_pso.core.seeding import seeded
 from lit_pso.data import InMemoryDataModule
 from lit_pso.modules import PhasedModule
-from lit_pso.seeding import seeded
 from lit_pso.training import make_trainer, quiet_lightning
 
 RandomState = int | np.random.RandomState | None

@@ -11,8 +11,8 @@ from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import validate_data
 
+from lit_pso.core.errors import UserError
 from lit_pso.data import TensorData
-from lit_pso.errors import UserError
 from lit_pso.modules import GPClassification, GPRegression
 from lit_pso.sklearn.base import FEWEST_ROWS, Estimator, RandomState
 

@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 from sklearn.base import DensityMixin
 from sklearn.utils.validation import validate_data
 
+from lit_pso.core.errors import UserError
 from lit_pso.data import TensorData, TwoTensors
-from lit_pso.errors import UserError
 from lit_pso.modules import Density, Ratio
 from lit_pso.sklearn.base import FEWEST_ROWS, Estimator, RandomState
 

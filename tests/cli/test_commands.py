@@ -8,7 +8,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lit_pso
-from lit_pso.data.tables import encoding, reading
+from lit_pso.data import encoding
+from lit_pso.io.tables import reading
 
 
 def weights(path):

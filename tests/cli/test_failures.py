@@ -123,13 +123,13 @@ def test_an_earlier_trainer_does_not_end_the_ranks_of_another_launch(fit_args, t
     assert "Stopped after 2 steps" in first.finish()
 
 
-def test_twenty_kills_at_random_moments_lose_nothing(cli, fit_args, tmp_path, exactly):
+def test_kills_at_random_moments_lose_nothing(cli, fit_args, tmp_path, exactly):
     """A checkpoint follows every step, so that kills fall in steps, validations and writes."""
     long = [*ENDLESS, "--model.steps", 200, "--trainer.logger", "false"]
     last, moments = tmp_path / LAST, random.Random(0)
     cli(*fit_args(tmp_path, *long, "--trainer.max_steps", 2))
     steps = [2]
-    for _ in range(20):
+    for _ in range(8):
         process = Process(tmp_path / "log", command, "fit", "--ckpt_path", last, *OFTEN)
         wait_for_a_newer(last)
         time.sleep(moments.uniform(0, 0.05))

@@ -21,8 +21,6 @@ import lit_pso
         (["--model.surface.depth", 0], "depth is 0"),
         (["--model.optimizer.lr", -1], "lr is -1"),
         (["--config", "configs/absent.yaml"], "configs/density.yaml"),
-        (["--trainer.accumulate_grad_batches", 2], "--trainer.accumulate_grad_batches"),
-        (["--trainer.gradient_clip_val", 1], "--trainer.gradient_clip_val"),
         (["--trainer.limit_val_batches", 0], "--trainer.limit_val_batches"),
         (["--trainer.strategy", "ddp_spawn"], "--trainer.strategy"),
         (["--trainer.min_steps", 5], "--trainer.min_steps"),
@@ -116,7 +114,7 @@ def test_a_users_class_is_imported_only_on_their_word(
 
 def test_a_class_that_our_modules_merely_import_is_not_trusted(best, tmp_path):
     checkpoint = torch.load(best, weights_only=True)
-    checkpoint["lit_pso"]["model"] = {"class_path": "lit_pso.checkpoint.Path"}
+    checkpoint["lit_pso"]["model"] = {"class_path": "lit_pso.io.checkpoint.Path"}
     torch.save(checkpoint, tmp_path / "odd.ckpt")
     with pytest.raises(lit_pso.UserError, match="not part of lit_pso"):
         lit_pso.load(tmp_path / "odd.ckpt")

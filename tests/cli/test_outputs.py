@@ -13,8 +13,8 @@ from filelock import FileLock
 
 import lit_pso
 from lit_pso.cli.output import say_metrics
-from lit_pso.data.tables.writing import side_by_side, table_writer
-from lit_pso.files import exists
+from lit_pso.io.files import exists
+from lit_pso.io.tables.writing import side_by_side, table_writer
 from lit_pso.modules import Density
 from tests.processes import Process, command
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 from datamodules import ClassificationTable, ImageFunction, RegressionTable
 from lit_pso import UserError
-from lit_pso.data.images import read_images
+from lit_pso.io.images import read_images
 
 A, Y = np.random.default_rng(0).normal(size=(2, 40)).round(3)
 QUOTE, FULL_WIDTH = '"', "\uff15\uff15"

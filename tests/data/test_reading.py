@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from datamodules import ClassificationTable, RegressionTable, Table
 from lit_pso import UserError
-from lit_pso.data.tables import reading
-from lit_pso.data.tables.writing import table_writer
+from lit_pso.io.tables import reading
+from lit_pso.io.tables.writing import table_writer
 
 FRAME = pd.DataFrame(np.random.default_rng(0).normal(size=(30, 3)).round(4) * [1, 2, 4])
 FRAME.columns = ["a", "b c", "d"]

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from datamodules import Columns, RotatedColumns, Spiral, Table
 from lit_pso import UserError
 from lit_pso.data import TensorData
-from lit_pso.data.batches import Round, training_rows
 from lit_pso.data.dequantising import resolutions
+from lit_pso.data.sampling import Round, training_rows
 from lit_pso.data.scaling import DensityScaling
 from lit_pso.data.splitting import split_rows
 

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from datamodules import RegressionTable
+from lit_pso.core.wild import wild_cells
 from lit_pso.data import TensorData
 from lit_pso.data.dequantising import resolutions
 from lit_pso.data.scaling import DensityScaling, InputScaling, Warp
 from lit_pso.score import SSGE
-from lit_pso.wild import wild_cells
 
 LAWS = {
     "normal": lambda rng, n: rng.normal(size=n),

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from lit_pso.checkpoint import FORMAT, KEY
+from lit_pso.io.checkpoint import FORMAT, KEY
 from lit_pso.training import make_trainer, quiet_lightning
 from tests.families.runs import make_data
 from tests.families.table import FAMILIES, write_data

@@ -94,5 +94,5 @@ def test_mixed_precision_and_tf32_reach_surfaces_and_no_gp(name, unbroken, exact
         assert_close(model.state_dict(), unbroken.state_dict(), **exactly)
     else:
         assert (True, "tf32") in seen
-        assert model.merit == pytest.approx(unbroken.merit, abs=0.05, rel=0.05)
+        assert model.signed_monitor == pytest.approx(unbroken.signed_monitor, abs=0.05, rel=0.05)
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -4,7 +4,7 @@ import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from torch.testing import assert_close
 
-from lit_pso.errors import UserError
+from lit_pso.core.errors import UserError
 from lit_pso.gp import (
     BernoulliLikelihood,
     ClassLikelihood,

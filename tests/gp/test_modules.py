@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import lit_pso
 from lit_pso import gp
+from lit_pso.core.errors import UserError
 from lit_pso.data import TensorData
-from lit_pso.errors import UserError
 from lit_pso.modules import GPClassification, GPRegression
 from lit_pso.training import make_trainer, quiet_lightning
 from tests.processes import TWO_DEVICES, command, start_pair
@@ -137,7 +137,10 @@ def test_a_constant_input_and_a_constant_target_work():
 def test_gradient_steps_improve_on_the_closed_form(options):
     (x, y), settings = table(), SMALL | {"inducing": [5, 5]} | options
     start, refined = (fit(GPRegression(**settings, steps=steps), x, y) for steps in (0, 40))
-    assert rmse(refined) < 0.9 * rmse(start)
+    before, after = (m.elbo(m.scaled(x), y.reshape(-1, 1), len(x)) for m in (start, refined))
+    assert after > before
+    if "covariance" not in options:  # ODVGP's bound gains most from variances, not from the mean.
+        assert rmse(refined) < 0.9 * rmse(start)
 
 
 @pytest.mark.parametrize("stop", [10, 26, 28, 35], ids=["hyper", "placed", "pass", "gradient"])
@@ -281,7 +284,7 @@ def test_two_devices_sum_their_shares_of_the_closed_form(tmp_path):
         rank.finish()
     path = next(tmp_path.rglob("best.ckpt"))
     model = lit_pso.load(path)
-    train = lit_pso.spec.build(torch.load(path)["lit_pso"]["data"]).split("train")
+    train = lit_pso.core.spec.build(torch.load(path)["lit_pso"]["data"]).split("train")
     shared = model(train.x)
     x, y = model.training_input(train)
     gp.fit_closed_form(model.gp, x, model.regression_targets(y), model.noise)

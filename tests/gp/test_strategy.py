@@ -7,7 +7,7 @@ from gpytorch import kernels, variational
 from gpytorch.distributions import MultivariateNormal
 from torch.testing import assert_close
 
-from lit_pso.errors import UserError
+from lit_pso.core.errors import UserError
 from lit_pso.gp import BlockVariationalDistribution, SolveVariationalStrategy, SparseGP, linalg
 
 

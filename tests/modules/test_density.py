@@ -83,13 +83,6 @@ def test_a_checkpoint_from_python_is_plain_data_even_when_saved_again(trained, t
     assert torch.equal(pickle.loads(pickle.dumps(loaded)).log_prob(x), loaded.log_prob(x))
 
 
-def test_an_argument_that_a_checkpoint_cannot_hold_is_refused_at_once():
-    with pytest.raises(UserError, match=r"functools\.partial"):
-        Density(surface=lambda d: DenseSurface(d))
-    with pytest.raises(UserError, match="live DenseSurface"):
-        Density(surface=DenseSurface(2))
-
-
 def test_rows_that_break_a_pattern_score_as_unlikely(tmp_path):
     a, b = np.random.default_rng(0).normal(size=(2, 600))
     frame = pd.DataFrame({"a": a, "b": b, "sum": a + b, "five": 5, "flag": (a > 0) * 1})

@@ -13,7 +13,7 @@ from torch import nn
 from lit_pso import ntk
 from lit_pso.callbacks import KernelAlignment
 from lit_pso.callbacks.kernel_schedule import Schedule
-from lit_pso.errors import UserError
+from lit_pso.core.errors import UserError
 
 no_figures = pytest.mark.filterwarnings("ignore:No logger takes figures")
 

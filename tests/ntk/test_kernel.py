@@ -7,7 +7,7 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 from lit_pso import ntk
-from lit_pso.errors import UserError
+from lit_pso.core.errors import UserError
 from lit_pso.nets import BlockDiagonalSurface, DenseSurface
 from lit_pso.ntk import jacobian
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from lit_pso import ntk
-from lit_pso.errors import UserError
+from lit_pso.core.errors import UserError
 from lit_pso.nets import DenseSurface, RKHSSurface
 from lit_pso.ntk.snapshot import take_snapshot
 

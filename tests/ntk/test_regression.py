@@ -11,8 +11,8 @@ from PIL import Image
 import lit_pso
 from datamodules import ImageFunction
 from lit_pso.callbacks import KernelAlignment
+from lit_pso.core.errors import UserError
 from lit_pso.data import TensorData
-from lit_pso.errors import UserError
 from lit_pso.modules import Regression
 from lit_pso.nets import RKHSSurface
 from lit_pso.training import make_trainer

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from lit_pso.spectral import lanczos, nystrom, top_eigenpairs
+from lit_pso.core.spectral import lanczos, nystrom, top_eigenpairs
 
 SIZE = 400
 SPECTRA = {

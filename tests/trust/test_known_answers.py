@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from benchmarks import sweep
-from lit_pso import modules, pso, spec
+from lit_pso import modules, pso
+from lit_pso.core import spec
 from lit_pso.data import TensorData, TwoTensors
 from lit_pso.nets import DenseSurface
 from lit_pso.training import make_trainer

@@ -6,10 +6,10 @@ import torch
 from gpytorch.kernels import RBFKernel, ScaleKernel
 from torch import Tensor, nn
 
+from lit_pso.core.precision import full_precision
 from lit_pso.gp.conv.patches import Patches
 from lit_pso.gp.linalg import log_determinant
 from lit_pso.gp.model import SparseGP
-from lit_pso.precision import full_precision
 
 _START = 1e-3  # q's standard deviation starts at this share of the prior's.
 

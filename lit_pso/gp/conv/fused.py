@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from lit_pso.core.private import onednn_product
+
 _LN2 = math.log(2)
 _STRIPS = 8  # The variance's symmetric sum skips all but (1 + 1 / strips) / 2 of its terms.
 
@@ -25,15 +27,11 @@ def chunk_size(like: Tensor) -> int:
 def product(left: Tensor, right: Tensor) -> Tensor:
     """Return left @ right.T, for two matrices.
 
-    On AMD processors oneDNN is twice as fast as the BLAS behind `@`. This is the operator that
-    `torch.compile` itself calls; it needs no compiler, and has no gradient.
+    On AMD processors oneDNN is twice as fast as the BLAS behind `@`.
     """
     differentiated = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
     suits = left.is_cpu and left.dtype == torch.float32 and left.numel() and not differentiated
-    if suits and torch.backends.mkldnn.is_available():
-        result: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
-        return result
-    return left @ right.T
+    return onednn_product(left, right) if suits else left @ right.T
 
 
 def _powers(exponents: Tensor) -> Tensor:

@@ -8,10 +8,10 @@ from gpytorch.constraints import Positive
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
+from lit_pso.core.collectives import ALONE, Team
+from lit_pso.core.precision import full_precision
 from lit_pso.gp.conv import fused
 from lit_pso.gp.conv.patches import Patches
-from lit_pso.precision import full_precision
-from lit_pso.team import ALONE, Team
 
 _LOG2_E = 1 / math.log(2)
 _FLAT = 0.05  # Added to a patch's squared norm, so that a flat patch has a direction near zero.

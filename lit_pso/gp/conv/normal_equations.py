@@ -1,16 +1,18 @@
 """The closed-form q for so many points that their Gram matrix can be held only once."""
 
+import itertools
 import warnings
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from lit_pso.core.collectives import ALONE, Team
+from lit_pso.core.precision import full_precision
+from lit_pso.core.solvers import conjugate_gradients
 from lit_pso.gp.blocks import BlockVariationalDistribution
 from lit_pso.gp.conv.fused import product
 from lit_pso.gp.linalg import add_diagonal, cholesky, times_inverse_root
-from lit_pso.precision import full_precision
-from lit_pso.team import ALONE, Team
 
 _MAX_ITERATIONS = 500
 
@@ -66,19 +68,15 @@ class NormalEquations(NamedTuple):
         def dot(u: Tensor, v: Tensor) -> Tensor:
             return (u * v).sum((0, 2), keepdim=True) + torch.finfo(u.dtype).tiny
 
-        # Measured against what the mean has explained, which blocks that overlap do not inflate.
-        mean, residual = start.clone(), self.correlation - self._times(start, noise, team)
-        direction = precondition(residual)
-        size = dot(residual, direction)
-        for _ in range(_MAX_ITERATIONS):
-            if team.agree(size.sum() - tolerance**2 * dot(mean, self.correlation).sum()) <= 0:
+        mean, residual = start, self.correlation - self._times(start, noise, team)
+        steps = conjugate_gradients(
+            lambda v: self._times(v, noise, team), residual, dot, precondition
+        )
+        for rate, direction, _, size in itertools.islice(steps, _MAX_ITERATIONS):
+            mean = mean + rate * direction
+            # Relative to m' F y. The preconditioned |F y|^2 would count overlapping blocks twice.
+            if team.broadcast(size.sum() - tolerance**2 * dot(mean, self.correlation).sum()) <= 0:
                 break
-            pushed = self._times(direction, noise, team)
-            step = size / dot(direction, pushed)
-            mean, residual = mean + step * direction, residual - step * pushed
-            better = precondition(residual)
-            size, before = dot(residual, better), size
-            direction = better + size / before * direction
         else:
             warnings.warn(
                 f"Conjugate gradients did not converge in {_MAX_ITERATIONS} iterations, so the "
@@ -93,7 +91,7 @@ class NormalEquations(NamedTuple):
             result[s].addmm_(v[t], block.T)
             if s != t:
                 result[t].addmm_(v[s], block)
-        return team.add_up(result)
+        return team.all_reduce(result)
 
     def _diagonal(self, team: Team) -> list[tuple[Tensor, int]]:
         """This device's share of the blocks (s, s)."""

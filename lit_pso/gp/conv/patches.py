@@ -5,10 +5,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
 
-from lit_pso.errors import UserError, require_positive
-from lit_pso.team import ALONE, Team
+from lit_pso.core.errors import UserError, require_positive
 
 _CONTRAST_FLOOR = 10 / 255**2  # Added to a patch's variance, for pixels in [0, 1].
 _WHITENING_FLOOR = 0.2  # Added to the eigenvalues of the patches, as a share of their mean.
@@ -80,15 +78,3 @@ class Patches(nn.Module):
             return patches
         centred = patches - patches.mean(-1, keepdim=True)
         return centred * (centred.square().mean(-1, keepdim=True) + _CONTRAST_FLOOR).rsqrt()
-
-
-def improve_centres(
-    centres: Tensor, patches: Tensor, spherical: bool, team: Team = ALONE
-) -> Tensor:
-    """One k-means iteration on each device's (N, D) patches. A centre that wins none stays."""
-    offsets = -centres.square().sum(1) / 2
-    nearest = torch.cat([torch.addmm(offsets, p, centres.T).argmax(1) for p in patches.split(2048)])
-    sums = team.add_up(centres.new_zeros(centres.shape).index_add_(0, nearest, patches))
-    counts = team.add_up(nearest.bincount(minlength=len(centres)))[:, None]
-    moved = normalize(sums) if spherical else sums / counts.clamp_min(1)
-    return torch.where(counts > 0, moved, centres)

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from lit_pso.errors import UserError
+from lit_pso.core.errors import UserError
+from lit_pso.core.precision import full_precision
 from lit_pso.gp.blocks import Projection
 from lit_pso.gp.conv.kernel import ConvolutionalKernel
 from lit_pso.gp.linalg import cholesky, solve_lower
 from lit_pso.gp.strategy import SolveVariationalStrategy, _Factor
-from lit_pso.precision import full_precision
 
 
 class PatchVariationalStrategy(SolveVariationalStrategy):

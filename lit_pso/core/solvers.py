@@ -1,0 +1,65 @@
+"""Small numerical routines that several methods share."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, pad
+
+from lit_pso.core.collectives import ALONE, Team
+
+
+def improve_centres(centres: Tensor, points: Tensor, spherical: bool, team: Team = ALONE) -> Tensor:
+    """One k-means iteration on each device's (N, D) points. A centre that wins none stays."""
+    offsets = -centres.square().sum(1) / 2
+    nearest = torch.cat([torch.addmm(offsets, p, centres.T).argmax(1) for p in points.split(2048)])
+    sums = team.all_reduce(centres.new_zeros(centres.shape).index_add_(0, nearest, points))
+    counts = team.all_reduce(nearest.bincount(minlength=len(centres)))[:, None]
+    moved = normalize(sums) if spherical else sums / counts.clamp_min(1)
+    return torch.where(counts > 0, moved, centres)
+
+
+def expected_moments(log_joint: Tensor, x: Tensor) -> Tensor:
+    """EM's E step: each Gaussian's sum of [x, 1] [x, 1]' over its share of the rows, in float64.
+
+    From (..., N, K) logs of weight times density and (..., N, d) rows, to (..., K, d + 1, d + 1).
+    """
+    # Without the floor, denormal numbers would slow a CPU's product down many times.
+    share, padded = log_joint.log_softmax(-1).clamp_min(-40).exp(), pad(x, (0, 1), value=1.0)
+    products = padded[..., None].double() * padded[..., None, :]
+    return (share.mT.double() @ products.flatten(-2)).unflatten(-1, products.shape[-2:])
+
+
+def centred_moments(moments: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For the M step: the (..., 1, 1) masses, (..., 1, d) means and (..., d, d) scatters."""
+    mass = moments[..., -1:, -1:]
+    mean = moments[..., -1:, :-1] / mass
+    return mass, mean, moments[..., :-1, :-1] - mass * mean.mT * mean
+
+
+def conjugate_gradients(
+    operator: Callable[[Tensor], Tensor],
+    residual: Tensor,
+    inner: Callable[[Tensor, Tensor], Tensor],
+    precondition: Callable[[Tensor], Tensor] = lambda v: v,
+) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """Endless iterations on A x = b, from the residual of a first guess. The caller keeps x.
+
+    Each gives the step's rate and direction, and then the new residual and its squared size.
+    """
+    direction = precondition(residual)
+    size = inner(residual, direction)
+    while True:
+        image = operator(direction)
+        rate = size / inner(direction, image)
+        residual = residual - rate * image
+        better = precondition(residual)
+        size, before = inner(residual, better), size
+        yield rate, direction, residual, size
+        direction = better + size / before * direction
+
+
+def cautious_choice(losses: Tensor, errors: float) -> tuple[Tensor, Tensor]:
+    """The least mean plus so many standard errors of (candidates, N) losses, and its index."""
+    bounds = losses.mean(1) + errors * losses.std(1, correction=0) / losses.shape[1] ** 0.5
+    return bounds.min(), bounds.argmin()

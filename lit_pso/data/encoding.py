@@ -1,0 +1,194 @@
+"""From cells to numbers. A cell that cannot be used is named, never guessed at."""
+
+import itertools
+import logging
+import math
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from lit_pso.core.errors import UserError
+from lit_pso.data.batch import Batch
+from lit_pso.data.columns import find_column, locate, with_own_header
+from lit_pso.data.sampling import InputChunk
+from lit_pso.data.schema import Column, Schema
+from lit_pso.io.images import read_images
+from lit_pso.io.tables.labels import category_indices
+from lit_pso.io.tables.layout import MISSING, NUMBER, is_number
+from lit_pso.io.tables.reading import Format, Sheet, read_pieces
+
+_LARGEST = 1e100  # Past this, a variance would overflow.
+# Grouped digits, percentages and prices are numbers too, to be refused rather than one-hot encoded.
+_DIGITS = r"(?:\d{1,3}(?:[,.'\u2019\s]\d{3})+|\d+)(?:[.,]\d+)?"
+_DRESSED = re.compile(rf"[-+(\u2212$€£¥\s]*{_DIGITS}\s?[%$€£¥)]?")
+
+log = logging.getLogger(__name__)
+
+
+def cells_of(sheet: Sheet, position: int) -> pd.Series:
+    """A column, with its cells emptied where they hold one of `na_values`."""
+    cells, values = sheet.cells[position], [str(value) for value in sheet.form.na_values]
+    if not values:
+        return cells
+    numbers = [float(value) for value in values if is_number(value) and "," not in value]
+    if cells.dtype.kind == "f":
+        return cells.mask(cells.isin(np.array(numbers, cells.dtype)))
+    return cells.mask(cells.isin(values) | np.isin(_numbers(cells, sheet), numbers), "")
+
+
+def holds_text(sheet: Sheet, position: int) -> bool:
+    """Whether a column is text, rather than numbers with some bad cells among them."""
+    if (cells := cells_of(sheet, position)).dtype.kind == "f":
+        return False
+    sample = cells.iloc[:: len(cells) // 2000 + 1]
+    sample = sample[~sample.str.lower().isin(MISSING)]
+    return sum(bool(is_number(c) or _DRESSED.fullmatch(c)) for c in sample) < len(sample) / 2
+
+
+def encode_like(sheet: Sheet, schema: Schema, drop: bool) -> Batch:
+    """A sheet's usable rows, as the schema's inputs and targets. `row` has their numbers."""
+    sheet, columns = with_own_header(sheet, schema), [*schema.inputs, *schema.targets]
+    placed = list(zip(locate(sheet, schema, columns), columns, strict=True))
+    count, faults = len(schema.inputs), _Faults()
+    rows = _encode(sheet, placed[:count], placed[count:], faults, sheet.cells.index.to_numpy())
+    faults.report(drop)
+    return rows
+
+
+def decode(x: torch.Tensor, schema: Schema) -> pd.DataFrame:
+    """Rows of `x` as a table, with text in place of one-hot columns."""
+    places = x.cpu().split([len(column.categories or [0]) for column in schema.inputs], dim=1)
+    cells = [
+        np.array(column.categories)[part.argmax(1).numpy()] if column.categories else part[:, 0]
+        for column, part in zip(schema.inputs, places, strict=True)
+    ]
+    return pd.DataFrame(dict(zip((column.name for column in schema.inputs), cells, strict=True)))
+
+
+def read_image_input(path: Path, shape: Sequence[int], keep: Sequence[str | int]) -> InputChunk:
+    """The images to predict for, and a table of their file names if they have any."""
+    if set(keep) - {"file"}:
+        raise UserError("Images have no columns for --keep. A folder's file names are written.")
+    pixels, _, files = read_images(path, shape)
+    copied = pd.DataFrame({"file": files} if files else None, index=range(len(pixels)))
+    return InputChunk(Batch(pixels, row=torch.arange(len(pixels))), copied)
+
+
+def read_input(
+    path: Path, form: Format, schema: Schema, keep: Sequence[str | int], drop: bool
+) -> Iterator[InputChunk]:
+    """A file to predict for, piece by piece, with its `keep` columns.
+
+    A row of empty cells keeps its place. At the file's end it is padding, unless rows are dropped.
+    """
+    sheets, faults = read_pieces(path, form), _Faults()
+    top = with_own_header(next(sheets), schema)
+    kept = list(dict.fromkeys(find_column(top, name, "--keep") for name in keep))
+    placed = list(zip(locate(top, schema, schema.inputs), schema.inputs, strict=True))
+    waiting, empties = list[int](), 0
+    for sheet in itertools.chain([top], sheets):
+        filled, waiting = sheet.cells.index, [*waiting, *sheet.empty]
+        end = math.inf if drop and path.suffix != ".xlsx" else max(filled[-1:], default=0)
+        empty, waiting = [n for n in waiting if n < end], [n for n in waiting if n > end]
+        numbers, empties = filled.union(pd.Index(empty, dtype=int)), empties + len(empty)
+        rows = _encode(sheet, placed, [], faults, numbers.get_indexer(filled))
+        if len(numbers) and (drop or not faults.unusable):  # Or else only count the faults.
+            copied = sheet.cells[kept].set_axis([top.names[i] for i in kept], axis=1)
+            yield InputChunk(rows, copied.reindex(numbers).reset_index(drop=True))
+    faults.report(drop)
+    if empties:
+        log.warning(f"{path}: {empties:,} rows have only empty cells, and so has their output.")
+
+
+class _Faults:
+    """Counts a file's unusable rows, and keeps the first one's problem."""
+
+    def __init__(self) -> None:
+        self.rows = self.unusable = self._in_column = self._place = 0
+        self._problem = ""
+
+    def add(self, sheet: Sheet, used: Sequence[tuple[int, Column]], bad: np.ndarray) -> None:
+        """Take note of more rows, given which of their used cells are bad."""
+        if bad.any() and not self.unusable:
+            row, self._place = np.argwhere(bad)[0]
+            self._problem = _problem(sheet, row, *used[self._place])
+        self.rows += len(bad)
+        self.unusable += bad.any(1).sum()
+        self._in_column += bad[:, self._place].sum()
+
+    def report(self, drop: bool) -> None:
+        """Refuse the file if it has any, or with `drop`, say how many."""
+        problem, count = self._problem, f"{self.unusable:,} of {self.rows:,} rows"
+        if self._in_column == self.rows > 9:
+            raise UserError(f"{problem}, and no row of that column is usable. Mend or exclude it.")
+        if self.unusable and not drop:
+            raise UserError(
+                f"{problem}. Mend it, or pass --data.missing drop to leave out such rows ({count})."
+            )
+        if self.unusable:
+            log.info(f"Leaving out {count}. The first: {problem}.")
+
+
+def _encode(
+    sheet: Sheet,
+    inputs: Sequence[tuple[int, Column]],
+    targets: Sequence[tuple[int, Column]],
+    faults: _Faults,
+    row: np.ndarray,
+) -> Batch:
+    """Encode the columns at the given positions, in the rows that are usable."""
+    used = [*inputs, *targets]
+    values = [
+        category_indices(cells_of(sheet, position), column.categories)
+        if column.categories
+        else _numbers(cells_of(sheet, position), sheet)
+        for position, column in used
+    ]
+    bad = np.stack([~(np.abs(column) < _LARGEST) for column in values], 1)
+    faults.add(sheet, used, bad)
+    usable = ~bad.any(1)
+    kept = [torch.from_numpy(column[usable]) for column in values]
+    x = [
+        torch.eye(len(column.categories), dtype=t.dtype)[t.long()] if column.categories else t
+        for t, (_, column) in zip(kept, inputs, strict=False)
+    ]
+    y = None
+    if targets:
+        y = kept[-1].long() if targets[0][1].categories else torch.stack(kept[len(inputs) :], 1)
+    return Batch(torch.column_stack(x), y, row=torch.from_numpy(row[usable]))
+
+
+def _numbers(cells: pd.Series, sheet: Sheet) -> np.ndarray:
+    """A column as floats, with NaN where a cell is no number."""
+    if cells.dtype.kind != "f":
+        cells = cells.str.replace("\N{MINUS SIGN}", "-", regex=False)
+        cells = cells.where(cells.str.fullmatch(NUMBER.format(f"[{sheet.form.decimal or '.'}]")))
+        cells = cells.str.replace(",", ".", regex=False).astype("double[pyarrow]")
+    return cells.to_numpy(np.float64, na_value=np.nan)
+
+
+def _problem(sheet: Sheet, row: int, position: int, column: Column) -> str:
+    cell, left = str(sheet.cells.iat[row, position]), cells_of(sheet, position).iat[row]
+    shown, decimal = repr(cell[:40]), sheet.form.decimal or "."
+    if not cell:
+        cause = "the cell is empty"
+    elif left == "" or pd.isna(left) or (cell.lower() in MISSING and not column.categories):
+        cause = f"the value is missing ({shown})"
+    elif column.categories:
+        cause = f"{shown} is not one of the values in the training file"
+    elif re.fullmatch(rf"[+-]?inf(inity)?|{NUMBER.format(f'[{decimal}]')}", cell.lower()):
+        cause = f"{shown} is infinite or too large"
+    elif is_number(cell):
+        cause = f"{shown} is not a number where --data.decimal is {decimal!r}"
+    elif sheet.cells[position].nunique() <= 20:
+        flag = f"--data.categorical '[{column.name}]'"
+        cause = f"{shown} is not a number (for categories, fit with {flag})"
+    else:
+        cause = f"{shown} is not a number"
+    return (
+        f"{sheet.source}, row {sheet.cells.index[row]}, column {sheet.names[position]!r}: {cause}"
+    )

@@ -1,0 +1,154 @@
+"""A user's own loaders, behind the interface of our datamodules."""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from lit_pso.core.errors import UserError
+from lit_pso.core.wild import wild_cells
+from lit_pso.data.batch import Batch
+from lit_pso.data.collating import TWO_SAMPLES, Keys, as_batch, one_side, parts_of
+from lit_pso.data.datamodule import InMemoryDataModule, Split
+from lit_pso.data.sampling import Round
+from lit_pso.data.schema import Column, Schema
+from lit_pso.data.streaming import HELD_OUT_ROWS, LoaderRows
+from lit_pso.metrics.baselines import distribution_gaps
+
+_DRIFT = 0.2
+
+log = logging.getLogger(__name__)
+
+
+class LoaderData(InMemoryDataModule):
+    """Batches come from the loaders, and `split` gives a bounded sample of their rows.
+
+    Args:
+        keys: What the model calls the parts of a batch.
+        loaders: A loader for each split in use. Without one, validation rows are held out.
+    """
+
+    def __init__(self, keys: Keys, loaders: Mapping[Split, Any]) -> None:
+        super().__init__()
+        self._keys, self._given, self._classes = keys, 0, 0
+        self._sides = {
+            name: self._read(loader, name, hold_out=name == "train" and "val" not in loaders)
+            for name, loader in loaders.items()
+        }
+        self.batch_size = next(iter(self._sides.values()))[0].batch_size
+
+    @property
+    def train_rows(self) -> int:
+        return sum(side.count for side in self._sides["train"])
+
+    def recall(self, train_rows: int) -> None:
+        """Take the count that an earlier pass over a stream found."""
+        if len(sides := self._sides["train"]) == 1:
+            sides[0].count = train_rows
+
+    def make_schema(self) -> Schema:
+        train, val = self.make_split("train"), self.make_split("val")
+        names = [f"given{i}" for i in range(self._given)]
+        names += [f"x{i}" for i in range(train.x.shape[1] - self._given)]
+        if self._keys == TWO_SAMPLES or train.y is None or val.y is None:
+            targets = []
+        elif train.y.is_floating_point():
+            targets = [Column(f"y{i}") for i in range(train.y.shape[1])]
+        else:
+            self._classes = 1 + int(max(train.y.max(), val.y.max()))
+            targets = [Column("y", [str(i) for i in range(self._classes)])]
+        if train.x.ndim == 4:
+            return Schema([], targets, image_shape=list(train.x.shape[1:]))
+        return Schema(list(map(Column, names)), targets, given=self._given)
+
+    def make_split(self, name: Split) -> Batch:
+        if name not in self._sides:
+            return self._joined([side.held_out for side in self._sides["train"]])
+        most = HELD_OUT_ROWS if name == "val" else None
+        return self._joined([side.sample[:most] for side in self._sides[name]])
+
+    def training_batches(self, plan: Round) -> Iterator[Batch]:
+        if plan.shared:
+            yield from super().training_batches(plan)
+            return
+        size, parts = plan.batch_size or self.batch_size, plan.accumulate
+        for step in plan.steps:
+            sides = [
+                rows.batch(f"{plan.stream}/{side}", step, size * parts, plan.ordered)
+                for side, rows in enumerate(self._sides["train"])
+            ]
+            common = min(map(len, sides))
+            for part in range(parts):
+                yield self._joined([rows[min(part, common - 1) : common : parts] for rows in sides])
+
+    def evaluation_batches(self, name: Split) -> Iterator[Batch]:
+        """This device's share of all a loader's rows. The last batch is empty, so none has none."""
+        sides = self._sides[name]
+        passes = [
+            side.one_pass(f"{name}/{i}", side.batch_size, True) for i, side in enumerate(sides)
+        ]
+        for batches in itertools.chain(itertools.zip_longest(*passes), [[None] * len(sides)]):
+            yield self._joined([b or s.sample[:0] for b, s in zip(batches, sides, strict=True)])
+
+    def _read(self, loader: Any, name: Split, hold_out: bool) -> list[LoaderRows]:
+        """The rows of each side, of which only a ratio has two."""
+        sides: list[tuple[Any, Callable[[Any], Batch]]]
+        if isinstance(loader, Mapping) and set(loader) == set(self._keys) == set(TWO_SAMPLES):
+            alone = partial(as_batch, keys=TWO_SAMPLES[:1])
+            sides = [(loader[side], alone) for side in TWO_SAMPLES]
+        elif isinstance(loader, Mapping) or (
+            isinstance(loader, Sequence) and isinstance(loader[0], DataLoader)
+        ):
+            raise UserError(f"Give one {name} loader, or for a ratio a dict with {TWO_SAMPLES}.")
+        elif self._keys == TWO_SAMPLES:
+            sides = [(loader, partial(one_side, side)) for side in range(2)]
+        else:
+            sides = [(loader, self._convert)]
+        rows = [LoaderRows(*side, f"{name}/{i}", hold_out) for i, side in enumerate(sides)]
+        for side in rows if name == "train" else ():
+            _inspect(side)
+        return rows
+
+    def _convert(self, batch: Any) -> Batch:
+        rows = as_batch(batch, self._keys)
+        if "given" in self._keys and not self._given:
+            self._given = rows.x.shape[1] - parts_of(batch, self._keys)[0].shape[1:].numel()
+        if self._classes and rows.y is not None and (rows.y >= self._classes).any():
+            raise UserError(
+                f"A batch has the label {int(rows.y.max())}, but the loaders' first rows had only "
+                f"{self._classes} classes. Shuffle the data, or put each class in the val loader."
+            )
+        return rows
+
+    def _joined(self, sides: list[Batch]) -> Batch:
+        if len(sides) == 1:
+            return sides[0]
+        x = torch.cat([side.x for side in sides])
+        return Batch(x, (torch.arange(len(x), device=x.device) < len(sides[0])).long())
+
+
+def _inspect(rows: LoaderRows) -> None:
+    """Warn of wild cells, which stay in, and of a stream whose start is not like the rest."""
+    cells = _cells(Batch.cat([rows.held_out, rows.sample]))
+    if cells.is_floating_point() and wild_cells(cells).any():
+        log.warning(
+            f"Warning: the loader gives wild cells, such as {cells[wild_cells(cells)][0]:.6g}, far "
+            "from all others. Their rows stay in the fit. If they stand for gaps, remove them."
+        )
+    if rows.head and (cells := _cells(rows.head).double()).numel():
+        half = len(cells) // 2
+        if distribution_gaps(cells[:half], cells[half:]).max() > _DRIFT:
+            log.warning(
+                "Warning: the stream's rows drift, so its first ones, which set the scaling and "
+                "the start, do not stand for the rest. Shuffle it."
+            )
+
+
+def _cells(rows: Batch) -> torch.Tensor:
+    """A table's inputs and targets, or the labels of images."""
+    x = rows.x if rows.x.ndim == 2 else rows.x.new_zeros(len(rows), 0, dtype=torch.long)
+    return x if rows.y is None else torch.column_stack([x, rows.y])

@@ -1,0 +1,128 @@
+"""Reading a user's images: an npz file, or a folder of image files."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from lit_pso.core.errors import UserError
+
+MAX_SIDE = 256
+_ENDINGS = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+
+
+class Pictures(NamedTuple):
+    """Images as (N, channels, height, width) bytes, with their labels and file names if any."""
+
+    pixels: Tensor
+    labels: list[str] | None
+    files: list[str] | None
+
+
+def read_images(path: Path, shape: Sequence[int] = ()) -> Pictures:
+    """Read an npz file's `X` and `y`, or the images under a folder, labelled by their subfolders.
+
+    Args:
+        path: The file or the folder.
+        shape: The (channels, height, width) that a fitted model needs.
+    """
+    if not path.exists():
+        raise UserError(f"No file or folder {path}.")
+    pictures = _archive(path) if path.suffix.lower() == ".npz" else _files(path, shape)
+    found = list(pictures.pixels.shape[1:])
+    if shape and found != list(shape):
+        raise UserError(
+            f"The images in {path} have (channels, height, width) {found}, and the model's have "
+            f"{list(shape)}. Resize them first."
+        )
+    return pictures
+
+
+@contextmanager
+def opened_image(path: Path) -> Iterator[Image.Image]:
+    """An image. Given a name, Pillow maps the file, and scrambles a TIFF that is on its side."""
+    with path.open("rb") as file, Image.open(file) as image:
+        yield image
+
+
+def as_shown(image: Image.Image) -> Image.Image:
+    """An image as a viewer shows it: upright, and white where it is transparent."""
+    image = ImageOps.exif_transpose(image)
+    if not image.has_transparency_data:
+        return image
+    if image.mode.startswith("I"):  # Compositing would cut 16 bits down to 8.
+        pixels = np.asarray(image)
+        return Image.fromarray(np.where(pixels == image.info["transparency"], 2**16 - 1, pixels))
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+
+
+def _check_size(source: Path, *sides: int) -> None:
+    if max(sides) > MAX_SIDE:
+        raise UserError(f"{source} has a side of {max(sides)} pixels, and the limit is {MAX_SIDE}.")
+
+
+def _archive(path: Path) -> Pictures:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            x, y = archive["X"], archive.get("y")
+    except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(f"Cannot read the images `X` in {path}: {error}") from error
+    x = x[:, None] if x.ndim == 3 else x
+    if x.ndim == 4 and x.shape[3] in (1, 3) and x.shape[1] not in (1, 3):
+        x = x.transpose(0, 3, 1, 2)
+    if x.ndim != 4 or x.shape[1] not in (1, 3) or x.dtype.kind not in "biuf" or not x.size:
+        raise UserError(
+            f"{path}: X has shape {x.shape}. It must hold numbers, as (images, height, width), "
+            "with or without an axis of 1 or 3 channels."
+        )
+    _check_size(path, *x.shape[2:])
+    if not (x.min() >= 0 and x.max() <= 255):
+        raise UserError(f"{path}: pixels must run from 0 to 1, or 0 to 255, with no NaN.")
+    if x.dtype != np.uint8 or x.max() <= 1:
+        x = np.rint(x * (255.0 if x.max() <= 1 else 1.0)).astype(np.uint8)
+    if y is not None and y.size != len(x):
+        raise UserError(f"{path}: y has shape {y.shape}, but needs a label for each of {len(x)}.")
+    labels = None if y is None else [label.removesuffix(".0") for label in y.ravel().astype(str)]
+    return Pictures(torch.from_numpy(np.ascontiguousarray(x)), labels, None)
+
+
+def _files(path: Path, shape: Sequence[int]) -> Pictures:
+    root = path if path.is_dir() else path.parent
+    walk = os.walk(path, followlinks=True)
+    found = sorted(Path(folder, name) for folder, _, files in walk for name in files) or [path]
+    names = [file.relative_to(root) for file in found if file.suffix.lower() in _ENDINGS]
+    names = [name for name in names if not any(part.startswith(".") for part in name.parts)]
+    if not names:
+        raise UserError(f"There are no images in {path}. Give an npz file, or a folder of images.")
+    images = [_pixels(root / name) for name in names]
+    for name, image in zip(names, images, strict=True):
+        if image.shape != images[0].shape:
+            raise UserError(
+                f"{root / name} is {image.shape[1]} x {image.shape[0]} pixels, but {names[0]} is "
+                f"{images[0].shape[1]} x {images[0].shape[0]}. Resize the images to one size."
+            )
+    pixels = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).contiguous()
+    if not (shape and shape[0] == 3) and (pixels == pixels[:, :1]).all():
+        pixels = pixels[:, :1].contiguous()
+    labelled = all(len(name.parts) > 1 for name in names)
+    labels = [name.parts[0] for name in names] if labelled else None
+    return Pictures(pixels, labels, [name.as_posix() for name in names])
+
+
+def _pixels(file: Path) -> np.ndarray:
+    try:
+        with opened_image(file) as image:
+            _check_size(file, *image.size)
+            if image.mode.startswith(("I", "F")):
+                raise UserError(f"{file} has more than 8 bits a channel. Save it with 8.")
+            return np.asarray(as_shown(image).convert("RGB"))
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UserError(f"Cannot read the image {file}: {error}") from error

@@ -1,0 +1,248 @@
+"""Reading a file into cells. Cells stay text until a column is asked for as numbers."""
+
+import csv
+import gzip
+import itertools
+import logging
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import mode
+from typing import NamedTuple
+
+import numpy as np
+import openpyxl
+import pandas as pd
+from pyarrow import parquet
+
+from lit_pso.core.errors import UserError
+from lit_pso.io.tables import layout
+from lit_pso.io.tables.layout import Record
+
+MAX_ROWS, MAX_COLUMNS = 20_000_000, 5_000
+PIECE_ROWS = 2**16  # For up to 16 columns. A wider table has fewer, down to a sixteenth.
+TEXT = "string[pyarrow]"
+_TOP_ROWS = 200
+_DAMAGED = OSError, ValueError, EOFError, LookupError, csv.Error, zipfile.BadZipFile, zlib.error
+
+log = logging.getLogger(__name__)
+
+
+class Format(NamedTuple):
+    """How a file is written. None means to find out from its first rows."""
+
+    separator: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    encoding: str = "utf-8-sig"
+    na_values: Sequence[str | float] = ()
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A file's table, or a piece of it."""
+
+    source: str
+    cells: pd.DataFrame  # Text or floats, by row number as an editor shows it, and by position.
+    names: list[str]  # The headers, or the positions where there is no header.
+    has_header: bool
+    form: Format
+    reserved: tuple[int, ...] = ()  # Columns that are used only when asked for by name.
+    empty: Sequence[int] = ()  # The rows whose cells are all empty, which `cells` leaves out.
+
+
+def read_sheet(path: Path, form: Format) -> Sheet:
+    """Read a whole table in any of the supported formats, chosen by the file's ending."""
+    sheets = list(read_pieces(path, form, whole=True))
+    return replace(sheets[-1], cells=pd.concat(sheet.cells for sheet in sheets))
+
+
+def read_pieces(path: Path, form: Format, whole: bool = False) -> Iterator[Sheet]:
+    """Read a table some rows at a time. Only one that is wanted `whole` has a limit on its rows."""
+    readers = {".npy": _arrays, ".npz": _arrays, ".parquet": _parquet, ".xlsx": _workbook}
+    if not path.is_file():
+        raise UserError(f"{path} is a folder, not a file." if path.is_dir() else f"No file {path}.")
+    try:
+        pieces = readers.get(path.suffix.lower(), _delimited)(path, form, whole)
+        if (first := next(pieces, None)) is None or first.cells.empty:
+            raise UserError(f"{path} has no rows of data.")
+        yield from itertools.chain([first], pieces)
+    except UserError:
+        raise
+    except UnicodeError as error:
+        cure = "Name its encoding, as in --data.encoding cp1252 or --data.encoding utf-16."
+        if path.suffix.lower() not in ("", ".csv", ".tsv", ".txt", ".dat", ".data", ".gz"):
+            cure = f"Nor is {path.suffix} a format that is read: save it as CSV, xlsx or Parquet."
+        codec = form.encoding.removesuffix("-sig")
+        raise UserError(f"{path} is not {codec} text. {cure}") from error
+    except _DAMAGED as error:
+        raise UserError(f"Cannot read {path} as a table: {error}") from error
+
+
+def frame_sheet(source: str, frame: pd.DataFrame, form: Format, earlier: int = 0) -> Sheet:
+    """A dataframe, numbered on from earlier rows. Floats stay as they are; all else is text."""
+    cells = frame.set_axis(range(earlier + 1, earlier + 1 + len(frame)))
+    cells = cells.set_axis(range(frame.shape[1]), axis=1)
+    for position, column in cells.select_dtypes(exclude=[np.float32, np.float64]).items():
+        text = column.map(str, na_action="ignore") if column.dtype == object else column
+        cells[position] = text.astype(TEXT).fillna("").str.strip()
+    names = [str(name).strip() for name in frame.columns]
+    return Sheet(source, cells, names, True, form._replace(decimal="."))
+
+
+def _piece_rows(path: Path, rows: int, columns: int) -> int:
+    """How many rows to read at once. A table past the limits is refused."""
+    if rows > MAX_ROWS:
+        raise UserError(f"{path} has more than the limit of {MAX_ROWS:,} rows. Use a sample of it.")
+    if columns > MAX_COLUMNS:
+        raise UserError(f"{path} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}.")
+    return 16 * PIECE_ROWS // min(max(columns, 16), 256)
+
+
+def _delimited(path: Path, form: Format, whole: bool) -> Iterator[Sheet]:
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rt", encoding=form.encoding) as file:
+        if "\0" in "".join(top := list(itertools.islice(file, _TOP_ROWS))):
+            raise UnicodeError
+        counts = (block.count("\n") for block in iter(lambda: file.read(2**22), ""))
+        for lines in itertools.accumulate(counts, initial=len(top) - 1) if whole else ():
+            _piece_rows(path, lines, 0)
+        file.seek(0)
+        separator = form.separator or layout.find_separator(top, str(path))
+        separator = {"tab": "\t", "\\t": "\t", "space": " "}.get(separator, separator)
+        if len(separator) > 1:
+            raise UserError("--data.separator takes one character, or the word tab or space.")
+        yield from _table(path, _lines(path, file, separator), form, separator)
+
+
+def _lines(path: Path, file: Iterator[str], separator: str) -> Iterator[Record]:
+    """A text file's records. A quoted cell may hold line breaks, but no lines that are rows."""
+    parser, number = layout.parser(file, separator), 1
+    try:
+        for cells in parser:
+            if parser.line_num > number:
+                lines = [line.split(separator) for line in separator.join(cells).splitlines()]
+                alike = [line for line in lines if len(line) == len(lines[0]) >= len(cells)]
+                rows = sum(any(layout.is_number(cell.strip()) for cell in line) for line in alike)
+                if rows > max(1, len(lines) / 3) or (len(alike) > 3 and len(lines[0]) > 1):
+                    raise csv.Error
+            yield number, list(map(str.strip, cells))
+            number = parser.line_num + 1
+    except csv.Error:  # The parser's own complaint is of a cell above 128 kB.
+        raise UserError(f"{path}, row {number} opens a quote that it does not close.") from None
+
+
+def _workbook(path: Path, form: Format, whole: bool) -> Iterator[Sheet]:
+    def text(row: Sequence[object]) -> list[str]:
+        end = max((i for i, value in enumerate(row, 1) if value is not None), default=0)
+        return ["" if v is None else str(v).strip().removesuffix(" 00:00:00") for v in row[:end]]
+
+    with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
+        sheet, *others = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
+        if others:
+            log.info(f"{path}: reading only the first sheet, {sheet.title!r}.")
+        sheet.reset_dimensions()  # They count cells that have only a format.
+        yield from _table(
+            path,
+            enumerate((text(row) if row else [] for row in sheet.values), 1),
+            form,
+            separator="",
+        )
+
+
+def _table(path: Path, records: Iterator[Record], form: Format, separator: str) -> Iterator[Sheet]:
+    """The table among a file's records. A workbook has no separator, and no row of it is short."""
+    records, ahead = itertools.tee(records)
+    if not (top := list(itertools.islice((row for row in ahead if any(row[1])), _TOP_ROWS))):
+        raise UserError(f"{path} is empty.")
+    del ahead  # Or it would hold on to every row.
+    size = _piece_rows(path, 0, fields := mode(len(cells) for _, cells in top[len(top) // 2 :]))
+    start, header, span = layout.find_table(top, form.header, str(path))
+    if top[0][0] < start - bool(header):
+        log.info(f"{path}: the table starts at row {start - bool(header)}; above it is a title.")
+    records, sheet = (record for record in records if record[0] >= start), None
+    while piece := list(itertools.islice(records, size)):
+        rows = {number: cells for number, cells in piece if any(cells)}
+        for number, cells in rows.items():
+            more = any(cells[span.stop :]) or any(cells[: span.start])
+            fewer = separator and len(cells) < max(fields, span.stop)
+            if more or (fewer and not any(cells[span.stop - 1 :])):
+                raise UserError(
+                    f"{path}, row {number} has {'more' if more else 'fewer'} fields than the "
+                    f"{'header' if header else 'other rows'}: it ends with {cells[-1][:40]!r}, in "
+                    f"column {len(cells)}. Mend it, or check --data.separator."
+                )
+        grid = pd.DataFrame([row[span.start : span.stop] for row in rows.values()], list(rows))
+        grid = grid.reindex(columns=range(len(span))).astype(TEXT).fillna("")
+        form = form._replace(
+            decimal=form.decimal or layout.find_decimal(grid, separator, str(path))
+        )
+        names = header or list(map(str, grid.columns))
+        sheet = sheet or _without_index(Sheet(str(path), grid, names, bool(header), form))
+        spaced = bool(separator) and len(span) > 1  # Only there is a blank line no row.
+        empty = [n for n, cells in piece if n not in rows and (len(cells) > 1 or not spaced)]
+        yield (sheet := replace(sheet, cells=grid, form=form, empty=empty))
+    totals = grid.index[grid[0].str.fullmatch("(?i)(grand )?totals?:?")] if sheet else []
+    if len(totals) == 1 and totals[0] == grid.index[-1]:
+        raise UserError(f"{path}, row {totals[0]} is a total, not a sample. Remove it.")
+
+
+def _without_index(sheet: Sheet) -> Sheet:
+    """Set aside the leading columns that are a dataframe's saved index."""
+
+    def is_index(position: int) -> bool:
+        name, cells = sheet.names[position].lower(), sheet.cells[position]
+        if name in ("index", "level_0"):
+            return bool(cells.is_unique and cells.astype(TEXT).str.isdigit().all())
+        return not name or name.startswith("unnamed: ")
+
+    if reserved := tuple(itertools.takewhile(is_index, range(len(sheet.names) - 1))):
+        log.info(f"{sheet.source}: leaving out the saved index at its left.")
+    return replace(sheet, names=[n or str(i) for i, n in enumerate(sheet.names)], reserved=reserved)
+
+
+def _parquet(path: Path, form: Format, whole: bool) -> Iterator[Sheet]:
+    with parquet.ParquetFile(path, buffer_size=2**16, pre_buffer=False) as file:
+        rows = _piece_rows(path, whole * file.metadata.num_rows, file.metadata.num_columns)
+        indexes = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+        first, earlier = None, 0
+        for piece in file.iter_batches(rows):
+            frame = piece.to_pandas(integer_object_nulls=True)
+            for saved in (index for index in indexes if isinstance(index, dict)):
+                counted = pd.RangeIndex(*map(saved.get, ("start", "stop", "step")))  # No column.
+                frame.index = counted[earlier:][: len(frame)].rename(saved["name"])
+            named = [name for name in frame.index.names if name is not None]
+            sheet = frame_sheet(str(path), frame.reset_index(named), form, earlier)
+            sheet = replace(sheet, reserved=tuple(range(len(named))))
+            first, earlier = (
+                first or (sheet if named else _without_index(sheet)),
+                earlier + len(frame),
+            )
+            yield replace(first, cells=sheet.cells)
+
+
+def _arrays(path: Path, form: Format, whole: bool) -> Iterator[Sheet]:
+    """Columns go by position. An archive's `y` follows them, as y or as y0, y1, and so on."""
+    arrays: list[np.ndarray]
+    if mapped := path.suffix.lower() == ".npy":
+        arrays = [np.lib.format.open_memmap(path, mode="r")]
+    else:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            if "X" not in archive:
+                raise UserError(f"{path} needs an array named X, and has {', '.join(archive)}.")
+            arrays = [archive[key] for key in ("X", "y") if key in archive]
+    if any(array.ndim not in (1, 2) or len(array) != len(arrays[0]) for array in arrays):
+        shapes = " and ".join(str(array.shape) for array in arrays)
+        raise UserError(f"{path} should hold (rows, columns) values, but holds {shapes}.")
+    rows = _piece_rows(path, whole * len(arrays[0]), arrays[0][:1].size)
+    for start in range(0, len(arrays[0]), rows):
+        if mapped:  # A new map lets go of the pages that have been read.
+            arrays = [np.lib.format.open_memmap(path, mode="r")]
+        x, *y = (pd.DataFrame(np.array(array[start : start + rows])) for array in arrays)
+        y = [part.add_prefix("y") if part.shape[1] > 1 else part[0].rename("y") for part in y]
+        sheet = frame_sheet(str(path), pd.concat([x, *y], axis=1), form, start)
+        reserved = tuple(range(x.shape[1], len(sheet.names)))
+        yield replace(sheet, has_header=bool(arrays[0].dtype.names), reserved=reserved)

@@ -1,0 +1,379 @@
+"""The training loop that every model shares, in the order in which Lightning calls it."""
+
+import logging
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, Literal
+
+import torch
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from lit_pso.core.errors import UserError
+from lit_pso.core.phase import Phase
+from lit_pso.core.private import start_a_new_epoch
+from lit_pso.core.seeding import seeded
+from lit_pso.data import Batch
+from lit_pso.data.sampling import Round
+from lit_pso.io.checkpoint import KEY
+from lit_pso.loop.averaging import restart_averages, validated_model
+from lit_pso.loop.base import BaseModule
+from lit_pso.loop.lr_search import search_phase
+from lit_pso.loop.optimizer import PhaseOptimizer
+from lit_pso.loop.progress import Progress
+from lit_pso.loop.sources import feed_rounds
+from lit_pso.loop.trainer_checks import check_trainer, check_unspent
+from lit_pso.loop.verdict import Verdict
+
+_JUDGED_ROWS, _CHECKED_ROWS = 200_000, 256
+
+log = logging.getLogger(__name__)
+
+
+class PhasedModule(BaseModule):
+    """A model that is fitted by a list of phases, and stops when the last one ends.
+
+    Each step's rows and random numbers follow from (seed, phase, step, rank), so devices differ
+    from each other and a resumed fit repeats nothing. The parameters in use change from phase to
+    phase, which DDP's reducer cannot follow, so gradients are averaged here.
+
+    Args:
+        lr_scheduler: Makes a scheduler for the main phase, in place of its own schedule. It steps
+            with the optimiser.
+
+    Attributes:
+        verdict: After a fit, on the first device, its baselines and the reasons to doubt it.
+        reporting: Whether this step is one on which `report` logs.
+        shard: The place of this batch among all that make up the step, on all devices.
+    """
+
+    # The validation metric that ranks checkpoints, and which way is better.
+    monitor: ClassVar[str] = "val/log_likelihood"
+    mode: ClassVar[Literal["min", "max"]] = "max"
+    # The phase that `lr_scheduler` and `lr_find` act on. By default the last with an optimiser.
+    main_phase: ClassVar[str | None] = None
+    # TensorBoard's custom layout: section, then chart, then patterns of the tags that it shows.
+    charts: ClassVar[dict[str, dict[str, list[str]]]] = {}
+
+    def __init__(self, lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None) -> None:
+        super().__init__()
+        self._make_scheduler = lr_scheduler
+        self.progress = Progress()
+        self.verdict: Verdict | None = None
+        self.reporting, self.shard = False, 0
+        self._phases: list[Phase] = []
+        self._entered: Phase | None = None
+        self._scalars: dict[str, Tensor | float] = {}
+        self._searching = self._cut_short = False
+
+    @abstractmethod
+    def phases(self) -> list[Phase]:
+        """The phases of a fit. Resuming calls it again, so it must change nothing."""
+
+    def training_input(self, batch: Batch) -> Any:
+        """What the phases' steps are given for a batch."""
+        return batch
+
+    def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
+        """Add baselines and doubts to the verdict on a fit. The rows are on the CPU."""
+
+    @property
+    def phase(self) -> Phase | None:
+        """The phase that is running, if any."""
+        running = self._phases and not self.progress.finished
+        return self._phases[self.progress.phase] if running else None
+
+    @property
+    def signed_monitor(self) -> float | None:
+        """The monitor at the last validation, signed so that higher is better."""
+        value = self.progress.metrics.get(self.monitor)
+        return value if value is None or self.mode == "max" else -value
+
+    merit = signed_monitor  # Its released name.
+
+    @property
+    def is_within_round(self) -> bool:
+        """Whether the last step left its round unfinished."""
+        return not (self.phase and self.progress.awaits_validation(self.phase))
+
+    def steps_within(self, steps: int, epochs: int) -> int:
+        """So many steps, or fewer if they would make more than so many passes over the rows."""
+        rows, batches = self.data.train_rows, self.team.size * self.trainer.accumulate_grad_batches
+        return min(steps, math.ceil(epochs * rows / min(rows, self.data.batch_size * batches)))
+
+    def report(self, scalars: Mapping[str, Tensor | float]) -> None:
+        """Log training scalars, on this device's batch. Other steps pay nothing for them."""
+        if self.reporting:
+            self._scalars |= {f"train/{name}": value for name, value in scalars.items()}
+
+    def cut_round_short(self) -> None:
+        """Validate within two steps. The round then goes on, and the fit ends as it would have."""
+        self._cut_short = True
+
+    def divergence(self, symptom: str) -> UserError:
+        """The error for a fit that has blown up."""
+        name = self._phases[self.progress.phase].name
+        return UserError(
+            f"Training diverged by step {self.progress.step} of the {name} phase: {symptom}. Lower "
+            "that phase's learning rate. Checkpoints from before the divergence are unchanged."
+        )
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            check_trainer(self.trainer)
+        super().setup(stage)
+        if stage == "fit":
+            self._phases = []
+            feed_rounds(self.trainer, self._round)
+            restart_averages(self, active=True)
+
+    def goes_on(self) -> bool:
+        """An unfinished fit goes on, given its own rows. Any other starts afresh."""
+        if not self.is_built or self.progress.finished:
+            return False
+        known = self.progress.checksum
+        return known is None or (self.data.schema == self.schema and self._checksum() == known)
+
+    def start_afresh(self) -> None:
+        check_unspent(self.trainer)
+        self.progress = Progress(self.trainer.strategy.broadcast(int(torch.randint(2**62, ()))))
+        super().start_afresh()
+        self.progress.checksum = self._checksum()
+
+    def configure_optimizers(self) -> PhaseOptimizer:
+        return PhaseOptimizer(self.trainer.strategy.root_device)
+
+    def on_fit_start(self) -> None:
+        self._plan()
+        self.trainer.should_stop = self.progress.finished
+
+    def on_train_start(self) -> None:
+        if isinstance(self.trainer.model, torch.nn.parallel.DistributedDataParallel):
+            self.trainer.model.require_backward_grad_sync = False
+
+    def _round(self) -> Iterator[Batch]:
+        """An epoch's batches: those of the steps up to the next validation."""
+        if not self._phases or self._searching != bool(self.trainer.lr_scheduler_configs):
+            self._plan()
+        if (phase := self.phase) is None:
+            return
+        progress, batches = self.progress, self.trainer.accumulate_grad_batches
+        if progress.awaits_validation(phase):  # Resumed from just before one: take no step.
+            yield self.data.split("train")[:0]
+            return
+        first, parts = progress.step, batches if phase.accumulates else 1
+        steps = range(first, max(first + 1, phase.round_end(first)))
+        stream, self._cut_short = f"{progress.seed}/{progress.phase}", False
+        plan = Round(stream, steps, phase.batch_size, phase.ordered, phase.shared_rows, parts)
+        source = self.data.training_batches(plan)
+        for step in steps:
+            for _ in range(parts):
+                yield from [next(source)] * (batches // parts)
+            if self._loaders and self._loaders.train_rows != progress.train_rows:
+                progress.train_rows = self._loaders.train_rows
+                self._plan()  # A pass has found the end of a stream.
+            if self._cut_short or step + 1 >= self._phases[progress.phase].steps:
+                return
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        phase, progress = self._phases[self.progress.phase], self.progress
+        if self._entered is not phase:
+            self._enter(phase)
+        every, step = self.trainer.log_every_n_steps, self.trainer.global_step + 1  # type: ignore[attr-defined]
+        is_last = progress.step + 1 == phase.round_end(progress.step)
+        self.reporting = self._searching or is_last or (every > 0 and step % every == 0)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        phase, step = self._phases[self.progress.phase], self.progress.step
+        batches, loss = self.trainer.accumulate_grad_batches, None
+        part = batch_idx % batches
+        self._closing = part == batches - 1
+        self.shard = self.global_rank + self.trainer.world_size * (part * phase.accumulates)
+        # A step that cannot be summed over batches is taken whole, on the last of them.
+        if (phase.accumulates or self._closing) and not self.progress.awaits_validation(phase):
+            shared = part * phase.accumulates
+            with self._seeded(step, shared if phase.shared_noise else self.shard):
+                loss = self._compute(phase.step, self.training_input(batch), step)
+        if self._scalars:
+            self.log_dict(self._scalars)
+            self._scalars = {}
+        if loss is None:
+            return 0 * self._optimizer.idle
+        return loss if phase.accumulates else batches * loss
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        self._compute(loss.backward)
+        if self._closing and self.trainer.world_size > 1:
+            self._optimizer.average_gradients()
+
+    def on_before_optimizer_step(self, optimizer: Any) -> None:
+        # Here a gradient scaler has already unscaled the gradients.
+        if (phase := self.phase) and phase.max_grad_norm:
+            parameters = self._optimizer.parameters()
+            torch.nn.utils.clip_grad_norm_(parameters, phase.max_grad_norm, foreach=True)
+
+    def optimizer_step(self, *args: Any) -> None:
+        phase, progress = self._phases[self.progress.phase], self.progress
+        self._compute(super().optimizer_step, *args)
+        self.reporting = False
+        if self._closing and not progress.awaits_validation(phase):
+            progress.step, progress.validated = progress.step + 1, False
+            if progress.step < phase.steps and not self._searching:
+                self._optimizer.set_rates(phase, progress.step)
+        if self.trainer.global_step + 1 == self.trainer.max_steps and not self._searching:
+            self.trainer.should_stop = True  # Unlike max_steps alone, this ends with a validation.
+
+    def on_validation_epoch_start(self) -> None:
+        if phase := self._validated_phase():
+            self.zero_grad()
+            with self._seeded("settle"):
+                self._compute(phase.settle)
+            self._score = phase.score() if phase.score and not self.is_within_round else None
+        super().on_validation_epoch_start()
+
+    def on_validation_epoch_end(self) -> None:
+        metrics, progress = self._computed("val"), self.progress
+        if phase := self._validated_phase():
+            finite = all(bool(parameter.isfinite().all()) for parameter in self.parameters())
+            if not finite or math.isnan(metrics[self.monitor]):
+                raise self.divergence(f"{self.monitor if finite else 'a weight'} is not a number")
+            ends_round = progress.awaits_validation(phase)
+            progress.metrics, progress.validated = metrics, True
+            if ends_round:
+                self._end_round(phase)
+            metrics = progress.metrics  # Those of the weights that a checkpoint would now hold.
+        self._log_metrics(metrics)
+
+    def on_train_end(self) -> None:
+        if not (self.trainer.is_global_zero and self.progress.metrics):
+            return
+        if not self.progress.finished and self.trainer.current_epoch == self.trainer.max_epochs:
+            log.warning(
+                "Warning: max_epochs stopped the fit before its end. An epoch is the steps between "
+                "two validations, not a pass over the rows. With max_epochs=-1 it stops by itself."
+            )
+        train, val = self.data.split("train"), self.data.split("val")
+        train = train[:: math.ceil(len(train) / _JUDGED_ROWS)]
+        metrics = {name.removeprefix("val/"): v for name, v in self.progress.metrics.items()}
+        self.verdict, training = Verdict(len(val), metrics), self.training
+        with torch.no_grad(), self._seeded("judge"):
+            self._compute(self.eval().judge, self.verdict, train, val)
+        self.train(training)
+        early = "" if self.progress.finished else " The fit was also stopped before its end."
+        for doubt in self.verdict.doubts:
+            log.warning(f"Warning: {doubt}{early}")
+
+    def teardown(self, stage: str) -> None:
+        self._phases, self._entered = [], None  # They hold the data.
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        if phase := self.phase:
+            phase.gather()
+        checkpoint[KEY]["progress"] = dict(vars(self.progress))
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self.progress, self._phases = Progress(**checkpoint[KEY]["progress"]), []
+        if "fit_loop" in checkpoint.get("loops", {}):
+            start_a_new_epoch(checkpoint)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_phases": [], "_entered": None}
+
+    @property
+    def _optimizer(self) -> PhaseOptimizer:
+        if not isinstance(optimizer := self.trainer.optimizers[0], PhaseOptimizer):
+            raise UserError(
+                "Each phase makes its own optimiser, so configure_optimizers cannot be replaced. "
+                "Use the model's `optimizer` and `lr_scheduler` arguments."
+            )
+        return optimizer
+
+    def _plan(self) -> None:
+        """Make the phases. Only Lightning's search for a rate gives the Trainer a scheduler."""
+        progress, self._searching = self.progress, bool(self.trainer.lr_scheduler_configs)
+        if self._loaders and progress.train_rows:
+            self._loaders.recall(progress.train_rows)
+        progress.train_rows = self.data.train_rows
+        self._phases = self.train().phases()
+        if self._searching:
+            batch = self.data.split("train")[: self.data.batch_size].to(self.device)
+            self._phases = [search_phase(self._phases, self._main(), self.training_input(batch))]
+            self.progress = Progress(progress.seed, train_rows=progress.train_rows)
+        elif self._make_scheduler and self._main() is None:
+            raise UserError(
+                "lr_scheduler needs gradient steps at the rate `lr`. This fit has none."
+            )
+        elif phase := self.phase:  # A resumed one may have been shortened to below its steps done.
+            ended = progress.awaits_validation(phase)
+            phase.steps = max(phase.steps, progress.step + (not ended))
+
+    def _main(self) -> Phase | None:
+        fitting = (
+            p for p in self._phases[::-1] if p.descends and self.main_phase in (None, p.name)
+        )
+        return next(fitting, None)
+
+    def _enter(self, phase: Phase) -> None:
+        """Begin a phase, or take it up again after a checkpoint."""
+        progress, optimizer = self.progress, self._optimizer
+        phase.state.update(progress.phase_state)
+        progress.phase_state = phase.state
+        rows = (phase.batch_size or self.data.batch_size) * self.trainer.world_size
+        if phase.ordered and progress.step and rows != progress.rows_per_step:
+            raise UserError(
+                f"The {phase.name} phase stopped partway, at {progress.rows_per_step} "
+                "rows a step. To go on, --data.batch_size times --trainer.devices must equal that."
+            )
+        progress.rows_per_step = rows
+        if progress.step == 0:
+            if phase.score is None and self.signed_monitor is not None:
+                progress.record(phase, self.signed_monitor, self)
+            with torch.no_grad(), self._seeded("start"):
+                self._compute(phase.start)
+            self._synchronise()
+        if progress.step == 0 or not phase.descends:
+            restart_averages(self, active=phase.descends)
+        self.zero_grad()
+        searched_rate = optimizer.param_groups[0]["lr"]
+        scheduled = phase is self._main() and not self._searching
+        optimizer.use(phase.optimizers(), self._make_scheduler if scheduled else None)
+        if self._searching:
+            optimizer.expose_first(searched_rate)
+        else:
+            optimizer.set_rates(phase, min(progress.step, phase.steps - 1))
+        self._entered = phase
+
+    def _end_round(self, phase: Phase) -> None:
+        """Keep the weights if they are the best, and go on to the next phase if it is time."""
+        progress, validated = self.progress, validated_model(self)
+        score = self.signed_monitor if self._score is None else self._score
+        progress.record(phase, self.trainer.strategy.broadcast(score or 0.0), validated)
+        if progress.phase_is_over(phase):
+            progress.end_phase(self, validated, len(self._phases))
+            self._synchronise()
+            restart_averages(self, active=False)
+            self._optimizer.use(())
+            self.trainer.should_stop |= progress.finished
+
+    def _validated_phase(self) -> Phase | None:
+        """The phase that a validation belongs to. Only those between a fit's steps have one."""
+        in_fit = self.trainer.state.fn == TrainerFn.FITTING and not self.trainer.sanity_checking
+        return self.phase if in_fit and self.progress.step and not self._searching else None
+
+    def _seeded(self, *key: int | str) -> AbstractContextManager[None]:
+        return seeded(self.device, self.progress.seed, self.progress.phase, *key)
+
+    def _checksum(self) -> int:
+        return self.data.split("train").checksum(_CHECKED_ROWS)
+
+    def _synchronise(self) -> None:
+        """Copy the first device's weights to all, so that rounding cannot part them."""
+        if self.trainer.world_size > 1:
+            weights = {name: value.cpu() for name, value in self.state_dict().items()}
+            self.load_state_dict(self.trainer.strategy.broadcast(weights))

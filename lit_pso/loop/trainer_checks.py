@@ -1,0 +1,67 @@
+"""Trainer settings that cannot work with a fit in phases or with predict, each refused by name."""
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+
+from lit_pso.core.errors import UserError
+from lit_pso.core.private import is_spawned
+
+_ROUNDS = "The model decides when to validate, and needs each validation."
+_STOPS = "The model decides when it is done."
+
+
+def check_trainer(trainer: Trainer) -> None:
+    """Raise for the first setting that the fit would otherwise ignore or trip over."""
+    trial = bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
+    refusals = {
+        "overfit_batches": (vars(trainer)["overfit_batches"], "Use a smaller file."),
+        "val_check_interval": (not _is_whole(trainer.val_check_interval) and not trial, _ROUNDS),
+        "check_val_every_n_epoch": (trainer.check_val_every_n_epoch != 1, _ROUNDS),
+        "limit_val_batches": (trainer.limit_val_batches == 0, _ROUNDS),
+        "limit_train_batches": (
+            not _is_whole(trainer.limit_train_batches) and not trial,
+            "Use --trainer.max_steps.",
+        ),
+        "min_epochs": (trainer.min_epochs, _STOPS),
+        "min_steps": (trainer.min_steps, _STOPS),
+        "precision": (trainer.precision in ("16-true", "bf16-true"), "Use bf16-mixed."),
+        "accelerator": (trainer.strategy.root_device.type == "mps", "MPS lacks float64: use cpu."),
+        "strategy": (
+            not isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy)
+            or is_spawned(trainer.strategy),
+            "Use ddp.",
+        ),
+    }
+    for name, (refused, remedy) in refusals.items():
+        if refused:
+            raise UserError(f"This value of --trainer.{name} is not supported. {remedy}")
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, GradientAccumulationScheduler | StochasticWeightAveraging):
+            raise UserError(
+                f"{type(callback).__name__} counts epochs, and a fit in phases has no set number. "
+                "accumulate_grad_batches and WeightAveraging work."
+            )
+
+
+def check_unspent(trainer: Trainer) -> None:
+    """Raise if an earlier fit has used up the Trainer, which would now take no step."""
+    limits = (trainer.global_step, trainer.max_steps), (trainer.current_epoch, trainer.max_epochs)
+    if any(0 < (most or 0) <= done for done, most in limits):
+        raise UserError(
+            "An earlier fit used up this Trainer's max_steps or max_epochs. Make a new one."
+        )
+
+
+def check_predictor(trainer: Trainer) -> None:
+    """Raise for a setting that would leave rows out of the prediction file."""
+    if not _is_whole(trainer.limit_predict_batches):
+        raise UserError(
+            "predict writes every row. Leave out --trainer.limit_predict_batches and "
+            "--trainer.fast_dev_run."
+        )
+
+
+def _is_whole(share: float | None) -> bool:
+    """Lightning reads 1.0 as all batches and 1 as one batch."""
+    return isinstance(share, float) and share == 1.0

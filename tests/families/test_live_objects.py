@@ -1,0 +1,122 @@
+"""Networks, kernels and likelihoods that are instances, and Lightning's own way to load."""
+
+import copy
+from functools import partial
+
+import gpytorch
+import pytest
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, WeightAveraging
+from torch import nn
+from torch.testing import assert_close
+
+import lit_pso
+from lit_pso import UserError, gp, modules
+from tests.families.loaders import loader, new_model, stock_trainer
+from tests.families.runs import make_data
+from tests.families.table import FAMILIES
+
+
+def net(inputs=2):
+    return nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), nn.Linear(8, 1))
+
+
+LIVE = [
+    ("density", "surface", net),
+    ("ratio", "surface", partial(net, 6)),
+    ("sliced_score", "surface", net),
+    ("regression", "surface", net),
+    ("regression", "surface", lambda: torch.compile(net(), backend="aot_eager")),
+    ("density", "surface", lambda: torch.compile(net(), backend="aot_eager")),
+    ("regression", "optimizer", lambda: lambda weights: torch.optim.SGD(weights, 0.1)),
+    (
+        "gp_regression",
+        "kernel",
+        lambda: gpytorch.kernels.RBFKernel() + gpytorch.kernels.LinearKernel(),
+    ),
+    ("gp_classification", "likelihood", lambda: gp.SoftmaxLikelihood(3)),
+    ("mige", "encoder", lambda: nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(72, 3))),
+]
+
+
+def with_argument(name, argument, value):
+    family = FAMILIES[name].model
+    order = {"surface": 0, "optimizer": 1}.get(argument, 99)
+    if order >= len(family.args):
+        return family(**{argument: value})
+    return family.func(*family.args[:order], value, *family.args[order + 1 :], **family.keywords)
+
+
+@pytest.mark.parametrize(("name", "argument", "make"), LIVE, indirect=["name"])
+def test_a_live_object_is_used_and_asked_for_again(name, argument, make, tmp_path):
+    model, trainer = with_argument(name, argument, given := make()), stock_trainer()
+    trainer.fit(model, loader(name, "train"))
+    trainer.save_checkpoint(path := tmp_path / "live.ckpt")
+    assert argument == "optimizer" or any(part is given for part in model.modules())
+    with pytest.raises(UserError, match=rf"lit_pso.load\(path, {argument}=...\)"):
+        lit_pso.load(path)
+    loaded, x = (
+        type(model).load_from_checkpoint(path, **{argument: make()}),
+        make_data(name).split("test").x,
+    )
+    with torch.no_grad():
+        assert_close(*(list(each.eval().predict(x).values())[-1] for each in (loaded, model)))
+
+
+@pytest.mark.parametrize("name", ["regression"], indirect=True)
+class TestOneFamily:
+    @pytest.fixture
+    def saved(self, name):
+        (trainer := stock_trainer()).fit(model := new_model(name), loader(name, "train"))
+        trainer.save_checkpoint("memory://runs/one.ckpt")
+        return model, "memory://runs/one.ckpt"
+
+    def test_loading_takes_lightnings_arguments_and_checks_the_class(self, saved):
+        model, path = saved
+        loaded = modules.Regression.load_from_checkpoint(path, "cpu", strict=True, steps=5)
+        assert_close(loaded.state_dict(), model.cpu().state_dict())
+        assert loaded.steps == loaded.hparams.steps == 5
+        assert type(modules.PhasedModule.load_from_checkpoint(path, True)) is modules.Regression
+        with pytest.raises(UserError, match="holds a Regression, not a Density"):
+            modules.Density.load_from_checkpoint(path)
+        with pytest.raises(RuntimeError, match="Missing key"):
+            modules.Regression.load_from_checkpoint(path, surface=net())
+        modules.Regression.load_from_checkpoint(path, strict=False, surface=net())
+
+    def test_a_second_fit_starts_from_the_network_as_it_came(self, name):
+        model, weights = modules.Regression(net(), steps=5), []
+        for _ in range(2):
+            torch.manual_seed(1)
+            stock_trainer().fit(model, loader(name, "train"))
+            weights.append(copy.deepcopy(model.state_dict()))
+        assert_close(*weights)
+
+    def test_accumulated_batches_make_the_step_of_one_large_one(self, name):
+        def weights(batches):
+            data = copy.copy(make_data(name, devices=batches))
+            trainer = stock_trainer(accumulate_grad_batches=batches, precision="64-true")
+            trainer.fit(model := new_model(name), data)
+            assert trainer.global_step == model.steps
+            return model.state_dict()
+
+        assert_close(weights(2), weights(1))
+
+    def test_clipping_bounds_each_step(self, name):
+        start = nn.utils.parameters_to_vector((surface := net()).parameters()).detach()
+        model = modules.Regression(surface, partial(torch.optim.SGD, lr=1.0), steps=1)
+        stock_trainer(gradient_clip_val=0.01).fit(model, loader(name, "train"))
+        moved = nn.utils.parameters_to_vector(surface.parameters()).detach() - start
+        assert float(moved.norm()) == pytest.approx(0.01, rel=1e-3)
+
+    def test_weight_averaging_ends_on_the_mean_of_the_steps(self, name):
+        steps, model = [], modules.Regression(surface := net(), lr=0.1, steps=9)
+        note = LambdaCallback(on_train_batch_end=lambda *_: steps.append(surface[0].bias.clone()))
+        stock_trainer(callbacks=[note, WeightAveraging()]).fit(model, loader(name, "train"))
+        assert_close(surface[0].bias, torch.stack(steps).mean(0).cpu())
+
+    def test_early_stopping_and_max_epochs_cut_a_fit_short(self, name, caplog):
+        stopper = EarlyStopping("val/rmse", min_delta=9, patience=2)
+        (trainer := stock_trainer(callbacks=[stopper])).fit(new_model(name), loader(name, "train"))
+        assert trainer.current_epoch == 3
+        stock_trainer(max_epochs=2).fit(new_model(name), loader(name, "train"))
+        assert "max_epochs stopped the fit before its end" in caplog.text

@@ -1,0 +1,56 @@
+"""The private names of Lightning and torch that we use still mean what we take them to."""
+
+import pytest
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.demos.boring_classes import BoringModel
+from lightning.pytorch.strategies import DDPStrategy
+
+from lit_pso import UserError
+from lit_pso.core import private
+from tests.families.loaders import stock_trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*does not have many workers")
+
+
+def test_a_loops_source_gives_and_takes_its_loader():
+    class Swapped(BoringModel):
+        def setup(self, stage):
+            source = private.data_source(self.trainer.fit_loop)
+            assert source.is_defined()
+            source.instance = iter(list(source.dataloader())[:3])
+
+    (trainer := stock_trainer(max_epochs=1, limit_val_batches=0)).fit(Swapped())
+    assert trainer.global_step == 3
+
+
+def test_the_averaged_model_and_the_loop_counters(tmp_path):
+    options = {"limit_train_batches": 5, "limit_val_batches": 0}
+    trainer = stock_trainer(max_steps=3, callbacks=[averaging := WeightAveraging()], **options)
+    trainer.fit(BoringModel())
+    assert private.averaged_model(averaging).n_averaged == 3
+
+    trainer.save_checkpoint(path := tmp_path / "mid.ckpt")
+    private.start_a_new_epoch(checkpoint := torch.load(path))
+    torch.save(checkpoint, path)
+    resumed = stock_trainer(max_epochs=2, callbacks=[WeightAveraging()], **options)
+    resumed.fit(BoringModel(), ckpt_path=path)
+    assert resumed.global_step == 3 + 5
+
+
+def test_a_spawned_strategy_is_known():
+    assert private.is_spawned(DDPStrategy(start_method="spawn"))
+    assert not private.is_spawned(Trainer(logger=False, devices=1).strategy)
+
+
+def test_the_product_is_the_same_without_onednn(monkeypatch):
+    left, right = torch.randn(2, 5, 3)
+    quick = private.onednn_product(left, right)
+    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    torch.testing.assert_close(private.onednn_product(left, right), quick)
+
+
+def test_a_missing_name_is_a_clear_error():
+    with pytest.raises(UserError, match="has no _data_source"):
+        private.data_source(object())
