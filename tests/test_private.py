@@ -4,6 +4,7 @@ import pytest
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.strategies import DDPStrategy
 
@@ -12,6 +13,12 @@ from lit_pso.core import private
 from tests.families.loaders import stock_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not have many workers")
+
+
+class Configured(BoringModel):
+    def __init__(self, width: int = 1):
+        super().__init__()
+        self.seen = private.cli_arguments()
 
 
 def test_a_loops_source_gives_and_takes_its_loader():
@@ -37,6 +44,13 @@ def test_the_averaged_model_and_the_loop_counters(tmp_path):
     resumed = stock_trainer(max_epochs=2, callbacks=[WeightAveraging()], **options)
     resumed.fit(BoringModel(), ckpt_path=path)
     assert resumed.global_step == 3 + 5
+
+
+def test_a_stock_cli_shows_the_config_of_the_model_that_it_makes(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["train.py", "--model.width=3"])
+    cli = LightningCLI(Configured, seed_everything_default=False, run=False)
+    assert cli.model.seen["width"] == 3
+    assert private.cli_arguments() == {}
 
 
 def test_a_spawned_strategy_is_known():

@@ -19,7 +19,7 @@ from lit_pso.cli.output import say, say_metrics, say_verdict
 from lit_pso.core.errors import UserError, require_positive
 from lit_pso.data import InMemoryDataModule
 from lit_pso.io.files import Place, exists, place, replacing, write_error
-from lit_pso.loop.trainer_checks import check_trainer
+from lit_pso.loop.trainer_checks import callbacks_of, check_trainer
 from lit_pso.training import new_run_folder
 
 # Trainer settings that a resumed run does not inherit: its limits, and what could name any class.
@@ -56,7 +56,7 @@ class Fit(Command):
         trainer = self.make_trainer(folder, self._resumable_config(), minutes)
         with _held(folder if trainer.is_global_zero else None):
             self._fit(trainer, folder)
-        if number := _callbacks(trainer, GracefulInterrupt)[0].received:
+        if number := callbacks_of(trainer, GracefulInterrupt)[0].received:
             raise SystemExit(128 + number)
 
     def _fit(self, trainer: Trainer, folder: Place) -> None:
@@ -98,7 +98,7 @@ class Fit(Command):
 
     def _summarise(self, trainer: Trainer, watch: str) -> None:
         progress = self.model.progress
-        saver = next(iter(_callbacks(trainer, RunCheckpoints)), None)
+        saver = next(iter(callbacks_of(trainer, RunCheckpoints)), None)
         say(
             f"\n{'Finished' if progress.finished else 'Stopped'} after {trainer.global_step} steps."
         )
@@ -118,10 +118,6 @@ class Fit(Command):
             commands.append(f"fit --ckpt_path {_quote(saver.last_path)}")
         say(f"Checkpoint: {saver.best_path}\nNext:")
         say("".join(f"  {self.program} {command}\n" for command in commands) + f"  {watch}")
-
-
-def _callbacks(trainer: Trainer, kind: type) -> list[Any]:
-    return [c for c in trainer.callbacks if isinstance(c, kind)]  # type: ignore[attr-defined]
 
 
 @contextmanager

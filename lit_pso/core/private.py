@@ -1,5 +1,6 @@
 """Every use of a private name of Lightning's or torch's. `tests/test_private.py` pins each."""
 
+import sys
 from typing import Any
 
 import torch
@@ -52,3 +53,10 @@ def onednn_product(left: Tensor, right: Tensor) -> Tensor:
     if torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
     return left @ right.T
+
+
+def cli_arguments() -> dict[str, Any]:
+    """The plain config of the model that a `LightningCLI` is making just now, if any."""
+    mixin = sys.modules.get("lightning.pytorch.core.mixins.hparams_mixin")
+    given = getattr(mixin, "_given_hyperparameters", None)
+    return (given and given.get()) or {}

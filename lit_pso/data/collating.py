@@ -10,7 +10,8 @@ from lit_pso.core.errors import UserError
 from lit_pso.core.tensors import as_tensor
 from lit_pso.data.batch import Batch
 
-# What a model calls the parts of a batch, in a tuple's order.
+# What a model calls the parts of a batch, in a tuple's order. A key also says how its part is read:
+# an `image` keeps its shape, a `target` is numbers, a `label` is classes, and `y` goes by dtype.
 Keys = tuple[str, ...]
 TWO_SAMPLES = "numerator", "denominator"
 
@@ -32,6 +33,12 @@ def parts_of(batch: Any, keys: Keys) -> list[Tensor]:
     if len(batch) > len(keys) > 1:
         raise UserError(f"A batch has {len(batch)} parts, and this model takes {keys}.")
     parts = [as_tensor(part).detach() for part in batch[: len(keys)]]
+    if (
+        len(batch) > len(keys)
+        and parts[0].ndim == 1
+        and parts[0].dtype == as_tensor(batch[1]).dtype
+    ):
+        raise UserError("A batch is a list of single columns. Make each row one tensor.")
     for key, part in zip(keys, parts, strict=False):
         if not part.ndim or not part.isfinite().all():
             raise UserError(f"A batch's {key} must be rows of numbers, without NaN or infinity.")
@@ -67,21 +74,24 @@ def one_side(side: int, batch: Any) -> Batch:
             "numerator and 0 for the denominator, or a dict with a loader for each."
         )
     second = rest[0]
-    if first.shape[1:] == second.shape[1:] and first.dtype == second.dtype:
+    binary = second.numel() == len(first) and bool(((second == 0) | (second == 1)).all())
+    named = isinstance(batch, Mapping) and TWO_SAMPLES[1] not in batch
+    alike = first.shape[1:] == second.shape[1:] and first.dtype == second.dtype
+    if alike and not named and not (binary and (first != first.long()).any()):
         return as_batch((first, second)[side], TWO_SAMPLES[:1])
-    if second.numel() != len(first) or not ((second == 0) | (second == 1)).all():
+    if not binary:
         shapes = " and ".join(f"{tuple(part.shape)} of {part.dtype}" for part in (first, second))
         raise UserError(f"A batch's parts are neither two like samples nor 0-1 labels: {shapes}.")
     return as_batch(first[second.flatten() != side], TWO_SAMPLES[:1])
 
 
 def _by_name(batch: Mapping[str, Any], keys: Keys) -> list[Any]:
-    """One entry may have any name, if the others say what they are."""
+    """The inputs may have any name, if no other entry is left to be them."""
     spellings = [(key, *_SPELLINGS.get(key, ())) for key in keys]
     found = [next((name for name in names if name in batch), None) for names in spellings]
     others = [name for name in batch if name not in found]
-    if None in found and len(others) == 1 and others[0] not in _OUTPUTS:
-        found[found.index(None)] = others.pop()
+    if found[0] is None and len(others) == 1 and others[0] not in _OUTPUTS:
+        found[0] = others.pop()
     if found[0] is None or (None in found and others):
         raise UserError(
             f"A batch has the keys {list(batch)}, and this model looks for {list(keys)}. Rename "

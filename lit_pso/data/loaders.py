@@ -14,9 +14,9 @@ from lit_pso.core.wild import wild_cells
 from lit_pso.data.batch import Batch
 from lit_pso.data.collating import TWO_SAMPLES, Keys, as_batch, one_side, parts_of
 from lit_pso.data.datamodule import InMemoryDataModule, Split
+from lit_pso.data.loader_rows import HELD_OUT_ROWS, LoaderRows
 from lit_pso.data.sampling import Round
 from lit_pso.data.schema import Column, Schema
-from lit_pso.data.streaming import HELD_OUT_ROWS, LoaderRows
 from lit_pso.metrics.baselines import distribution_gaps
 
 _DRIFT = 0.2
@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 
 
 class LoaderData(InMemoryDataModule):
-    """Batches come from the loaders, and `split` gives a bounded sample of their rows.
+    """Batches come from the loaders. Only a bounded sample is in memory, which `split` gives.
+
+    Each split has a list of sides: one `LoaderRows`, or for a ratio one for each sample.
 
     Args:
         keys: What the model calls the parts of a batch.
@@ -34,7 +36,7 @@ class LoaderData(InMemoryDataModule):
 
     def __init__(self, keys: Keys, loaders: Mapping[Split, Any]) -> None:
         super().__init__()
-        self._keys, self._given, self._classes = keys, 0, 0
+        self._keys, self._given = keys, 0
         self._sides = {
             name: self._read(loader, name, hold_out=name == "train" and "val" not in loaders)
             for name, loader in loaders.items()
@@ -45,7 +47,7 @@ class LoaderData(InMemoryDataModule):
     def train_rows(self) -> int:
         return sum(side.count for side in self._sides["train"])
 
-    def recall(self, train_rows: int) -> None:
+    def set_train_rows(self, train_rows: int) -> None:
         """Take the count that an earlier pass over a stream found."""
         if len(sides := self._sides["train"]) == 1:
             sides[0].count = train_rows
@@ -54,13 +56,13 @@ class LoaderData(InMemoryDataModule):
         train, val = self.make_split("train"), self.make_split("val")
         names = [f"given{i}" for i in range(self._given)]
         names += [f"x{i}" for i in range(train.x.shape[1] - self._given)]
-        if self._keys == TWO_SAMPLES or train.y is None or val.y is None:
+        if self._keys == TWO_SAMPLES or train.y is None:
             targets = []
         elif train.y.is_floating_point():
             targets = [Column(f"y{i}") for i in range(train.y.shape[1])]
         else:
-            self._classes = 1 + int(max(train.y.max(), val.y.max()))
-            targets = [Column("y", [str(i) for i in range(self._classes)])]
+            last = max(int(rows.y.max()) for rows in (train, val) if rows.y is not None)
+            targets = [Column("y", [str(i) for i in range(last + 1)])]
         if train.x.ndim == 4:
             return Schema([], targets, image_shape=list(train.x.shape[1:]))
         return Schema(list(map(Column, names)), targets, given=self._given)
@@ -96,6 +98,8 @@ class LoaderData(InMemoryDataModule):
 
     def _read(self, loader: Any, name: Split, hold_out: bool) -> list[LoaderRows]:
         """The rows of each side, of which only a ratio has two."""
+        if isinstance(loader, list) and len(loader) == 1 and isinstance(loader[0], DataLoader):
+            (loader,) = loader
         sides: list[tuple[Any, Callable[[Any], Batch]]]
         if isinstance(loader, Mapping) and set(loader) == set(self._keys) == set(TWO_SAMPLES):
             alone = partial(as_batch, keys=TWO_SAMPLES[:1])
@@ -117,18 +121,31 @@ class LoaderData(InMemoryDataModule):
         rows = as_batch(batch, self._keys)
         if "given" in self._keys and not self._given:
             self._given = rows.x.shape[1] - parts_of(batch, self._keys)[0].shape[1:].numel()
-        if self._classes and rows.y is not None and (rows.y >= self._classes).any():
-            raise UserError(
-                f"A batch has the label {int(rows.y.max())}, but the loaders' first rows had only "
-                f"{self._classes} classes. Shuffle the data, or put each class in the val loader."
-            )
         return rows
 
     def _joined(self, sides: list[Batch]) -> Batch:
         if len(sides) == 1:
-            return sides[0]
+            return _checked(sides[0], self._schema)
         x = torch.cat([side.x for side in sides])
         return Batch(x, (torch.arange(len(x), device=x.device) < len(sides[0])).long())
+
+
+def _checked(rows: Batch, schema: Schema | None) -> Batch:
+    """Refuse targets that are not those of the fit, which would be broadcast or misread."""
+    if schema is None or not schema.targets or not len(rows):
+        return rows
+    if rows.y is None:
+        raise UserError("A batch has no y. Each loader must give (x, y).")
+    if (classes := schema.targets[0].categories) and int(rows.y.max()) >= len(classes):
+        raise UserError(
+            f"A batch has the label {int(rows.y.max())}, but the fit's first rows had only "
+            f"{len(classes)} classes. Shuffle the data, or put each class in the val loader."
+        )
+    if not classes and rows.y.shape[1:] != (len(schema.targets),):
+        raise UserError(
+            f"A batch's y has shape {tuple(rows.y.shape)}, not {len(schema.targets)} targets."
+        )
+    return rows
 
 
 def _inspect(rows: LoaderRows) -> None:

@@ -122,8 +122,8 @@ def initialize_kernel(kernel: Kernel, x: Tensor, y: Tensor) -> None:
     kernel's constraints, and the bounds of its priors, come first.
 
     Args:
-        kernel: Any GPyTorch kernel. Only the lengthscales of its parts change, and its own
-            `outputscale` if it has one.
+        kernel: Any GPyTorch kernel. Only those lengthscales of its parts that are not frozen
+            change, and its own `outputscale` if it has one.
         x: Inputs, with shape (N, D).
         y: Targets, with shape (N,) or (N, C).
 
@@ -138,7 +138,7 @@ def initialize_kernel(kernel: Kernel, x: Tensor, y: Tensor) -> None:
         kernel.outputscale = _unit_if_constant(y.var(0, correction=0).mean())
     spread = _unit_if_constant(x.std(0, correction=0))
     for part in kernel.modules():
-        if isinstance(part, Kernel) and part.has_lengthscale:
+        if isinstance(part, Kernel) and part.has_lengthscale and part.raw_lengthscale.requires_grad:
             own = spread if part.active_dims is None else spread[part.active_dims]
             if part.lengthscale.shape[-1] == len(own):
                 start = own * math.sqrt(len(own) / 2)

@@ -8,6 +8,7 @@ the `format` version, the `model` and `data` specs, the columns' `schema`, the `
 import inspect
 import pickle
 import pkgutil
+import re
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -45,13 +46,18 @@ _OUR_BASES = (
 )
 
 
-def read(path: str | Path | IO[bytes]) -> dict[str, Any]:
+def read(path: str | Path | IO[bytes], weights_only: bool = True) -> dict[str, Any]:
     """Read a checkpoint, running none of its content and importing nothing that it names."""
     try:
         with opened(path, "rb") if isinstance(path, str | Path) else nullcontext(path) as file:
             try:
-                checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+                checkpoint = torch.load(file, map_location="cpu", weights_only=weights_only)
             except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError) as error:
+                if found := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
+                    raise UserError(
+                        f"{path} holds a pickled {found[1]}, perhaps in a callback's state. "
+                        "If you trust it, use load_from_checkpoint(path, weights_only=False)."
+                    ) from error
                 raise UserError(
                     f"{path} is truncated or damaged, or is not a checkpoint. Copy it again, or "
                     "try the other file in the run's checkpoints folder."

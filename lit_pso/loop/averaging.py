@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from lit_pso.core.private import averaged_model
+from lit_pso.loop.trainer_checks import callbacks_of
 
 
 def restart_averages(model: LightningModule, active: bool) -> None:
@@ -27,5 +28,4 @@ def validated_model(model: LightningModule) -> nn.Module:
 
 
 def _averages(model: LightningModule) -> list[AveragedModel]:
-    callbacks = model.trainer.callbacks  # type: ignore[attr-defined]
-    return [averaged_model(c) for c in callbacks if isinstance(c, WeightAveraging)]
+    return list(map(averaged_model, callbacks_of(model.trainer, WeightAveraging)))

@@ -19,8 +19,9 @@ from torchmetrics import Metric
 from lit_pso.core.collectives import Team
 from lit_pso.core.errors import UserError
 from lit_pso.core.precision import full_precision
+from lit_pso.core.private import cli_arguments
 from lit_pso.core.seeding import seeded
-from lit_pso.core.spec import Recorded, describe, import_path
+from lit_pso.core.spec import Recorded, describe, import_path, live_arguments
 from lit_pso.data import Batch, InMemoryDataModule, Schema
 from lit_pso.data.collating import Keys, as_batch
 from lit_pso.data.frames import by_name
@@ -44,7 +45,7 @@ class BaseModule(Recorded, LightningModule, ABC):
     predicts: ClassVar[bool] = True
     # Whether to ignore mixed precision and TF32 throughout, backward passes included.
     needs_full_precision: ClassVar[bool] = False
-    # The parts of a batch from a user's loader: their order in a tuple, and their keys in a dict.
+    # The parts of a batch from a user's loader: see `lit_pso.data.collating.Keys`.
     batch_keys: ClassVar[Keys] = "x", "y"
 
     schema: Schema
@@ -52,9 +53,13 @@ class BaseModule(Recorded, LightningModule, ABC):
     def __init__(self) -> None:
         super().__init__()
         self._spec = describe(self)
+        configured = cli_arguments()  # A stock LightningCLI turns a class into a nameless function.
+        self._spec["init_args"] |= {
+            k: describe(configured[k]) for k in live_arguments(self._spec) if k in configured
+        }
         self.save_hyperparameters(copy.deepcopy(self._spec["init_args"]))
         self.data_spec: dict[str, Any] | None = None
-        self._loaders: LoaderData | None = None
+        self._loader_data: LoaderData | None = None
         self._metrics: dict[str, Metric] = {}
 
     @abstractmethod
@@ -85,7 +90,7 @@ class BaseModule(Recorded, LightningModule, ABC):
 
     @property
     def _data(self) -> InMemoryDataModule | None:
-        data = self._loaders or self._datamodule
+        data = self._loader_data or self._datamodule
         return data if isinstance(data, InMemoryDataModule) else None
 
     @property
@@ -134,7 +139,9 @@ class BaseModule(Recorded, LightningModule, ABC):
             raise UserError(f"Expected images of shape (N, *{shape}), not {tuple(images.shape)}.")
 
     def setup(self, stage: str) -> None:
-        self._loaders = adopt_loaders(self.trainer, stage, self.batch_keys)
+        if stage != "fit" and not self.is_built and not self.trainer.ckpt_path:
+            raise UserError(f"This {type(self).__name__} has no layers yet. Fit it, or load one.")
+        self._loader_data = adopt_loaders(self.trainer, stage, self.batch_keys)
         if stage == "fit" and not self.goes_on():
             self.start_afresh()
         elif self.is_built and self._data:
@@ -172,12 +179,12 @@ class BaseModule(Recorded, LightningModule, ABC):
         trust: bool = False,
         **kwargs: Any,
     ) -> Self:
-        """As Lightning's, but in eval mode, and always with `weights_only`. See `lit_pso.load`."""
+        """As Lightning's, but in eval mode, and `weights_only` by default. See `lit_pso.load`."""
         if isinstance(map_location, bool):  # `trust` was released in this place.
             map_location, trust = None, map_location
         if hparams_file is not None:
             raise UserError("hparams_file is not supported. Pass its values as keywords.")
-        checkpoint = checkpoints.read(checkpoint_path)
+        checkpoint = checkpoints.read(checkpoint_path, weights_only is not False)
         checkpoint["strict"] = strict is not False
         path = checkpoint[checkpoints.KEY]["model"].get("class_path")
         if path and path != import_path(cls):
@@ -195,10 +202,12 @@ class BaseModule(Recorded, LightningModule, ABC):
         arguments, data = self._spec["init_args"], self._data
         if "lr" in arguments and isinstance(lr := getattr(self, "lr", None), float):
             arguments["lr"] = float(lr)  # The Tuner sets it.
+        for key in {"hyper_parameters", "datamodule_hyper_parameters"} & checkpoint.keys():
+            checkpoint[key] = describe(checkpoint[key])  # A user's may hold paths and classes.
         checkpoint[checkpoints.KEY] = {
             "format": checkpoints.FORMAT,
             "model": self._spec,
-            "data": data.spec() if data and not self._loaders else self.data_spec,
+            "data": data.spec() if data and not self._loader_data else self.data_spec,
             "schema": dataclasses.asdict(self.schema),
             "dtype": self.dtype,
         }
@@ -214,7 +223,7 @@ class BaseModule(Recorded, LightningModule, ABC):
             self.double()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_loaders": None}
+        return super().__getstate__() | {"_loader_data": None}
 
     def on_validation_epoch_start(self) -> None:
         self._metrics = {name: m.to(self.device) for name, m in self.make_metrics().items()}
@@ -225,7 +234,7 @@ class BaseModule(Recorded, LightningModule, ABC):
                 self._compute(self.evaluate, batch, self._metrics)
 
     def on_validation_epoch_end(self) -> None:
-        self._log_metrics(self._computed("val"))
+        self._log_metrics(self._metric_values("val"))
 
     def on_test_epoch_start(self) -> None:
         BaseModule.on_validation_epoch_start(self)
@@ -234,7 +243,7 @@ class BaseModule(Recorded, LightningModule, ABC):
         BaseModule.validation_step(self, batch, batch_idx)
 
     def on_test_epoch_end(self) -> None:
-        self._log_metrics(self._computed("test"))
+        self._log_metrics(self._metric_values("test"))
 
     def predict_step(
         self, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -258,7 +267,7 @@ class BaseModule(Recorded, LightningModule, ABC):
         except TypeError as error:
             raise UserError(f"The model's arguments do not fit together: {error}") from error
 
-    def _computed(self, stage: str) -> dict[str, float]:
+    def _metric_values(self, stage: str) -> dict[str, float]:
         updated = [int(metric.update_called) for metric in self._metrics.values()]
         anywhere = self.team.all_reduce(torch.tensor(updated, device=self.device)).tolist()
         with warnings.catch_warnings():  # A device that had no rows still takes part.

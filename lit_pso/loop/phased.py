@@ -1,13 +1,19 @@
-"""The training loop that every model shares, in the order in which Lightning calls it."""
+"""The training loop that every model shares, in the order in which Lightning calls it.
+
+Lightning does not iterate the given loader itself. Each of its epochs iterates `_round`, which asks
+`self.data` for the batches that the current phase needs, up to the next validation.
+"""
 
 import logging
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, ClassVar, Literal
 
 import torch
+from gpytorch.constraints import Interval
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torch.optim import Optimizer
@@ -26,7 +32,7 @@ from lit_pso.loop.lr_search import search_phase
 from lit_pso.loop.optimizer import PhaseOptimizer
 from lit_pso.loop.progress import Progress
 from lit_pso.loop.sources import feed_rounds
-from lit_pso.loop.trainer_checks import check_trainer, check_unspent
+from lit_pso.loop.trainer_checks import callbacks_of, check_trainer, check_unspent
 from lit_pso.loop.verdict import Verdict
 
 _JUDGED_ROWS, _CHECKED_ROWS = 200_000, 256
@@ -68,7 +74,8 @@ class PhasedModule(BaseModule):
         self._phases: list[Phase] = []
         self._entered: Phase | None = None
         self._scalars: dict[str, Tensor | float] = {}
-        self._searching = self._cut_short = False
+        self._score: float | None = None
+        self._searching = self._cut_short = self._is_last_part = False
 
     @abstractmethod
     def phases(self) -> list[Phase]:
@@ -125,6 +132,8 @@ class PhasedModule(BaseModule):
     def setup(self, stage: str) -> None:
         if stage == "fit":
             check_trainer(self.trainer)
+            if self.progress.finished and callbacks_of(self.trainer, LearningRateFinder):
+                raise UserError("lr_find would start this fitted model afresh. Give it a new one.")
         super().setup(stage)
         if stage == "fit":
             self._phases = []
@@ -150,6 +159,10 @@ class PhasedModule(BaseModule):
     def on_fit_start(self) -> None:
         self._plan()
         self.trainer.should_stop = self.progress.finished
+        if self.progress.finished:
+            log.warning(
+                "Warning: the checkpoint's fit has finished, so there is nothing to resume."
+            )
 
     def on_train_start(self) -> None:
         if isinstance(self.trainer.model, torch.nn.parallel.DistributedDataParallel):
@@ -161,20 +174,25 @@ class PhasedModule(BaseModule):
             self._plan()
         if (phase := self.phase) is None:
             return
-        progress, batches = self.progress, self.trainer.accumulate_grad_batches
+        progress, accumulate = self.progress, self.trainer.accumulate_grad_batches
         if progress.awaits_validation(phase):  # Resumed from just before one: take no step.
+            if self._entered is phase:
+                raise UserError(
+                    "No validation ended the round. An overridden hook must call super()."
+                )
             yield self.data.split("train")[:0]
             return
-        first, parts = progress.step, batches if phase.accumulates else 1
+        first, parts = progress.step, accumulate if phase.accumulates else 1
         steps = range(first, max(first + 1, phase.round_end(first)))
         stream, self._cut_short = f"{progress.seed}/{progress.phase}", False
         plan = Round(stream, steps, phase.batch_size, phase.ordered, phase.shared_rows, parts)
         source = self.data.training_batches(plan)
         for step in steps:
             for _ in range(parts):
-                yield from [next(source)] * (batches // parts)
-            if self._loaders and self._loaders.train_rows != progress.train_rows:
-                progress.train_rows = self._loaders.train_rows
+                # Lightning counts `accumulate` batches to a step, also where the phase needs one.
+                yield from [next(source)] * (accumulate // parts)
+            if self._loader_data and self._loader_data.train_rows != progress.train_rows:
+                progress.train_rows = self._loader_data.train_rows
                 self._plan()  # A pass has found the end of a stream.
             if self._cut_short or step + 1 >= self._phases[progress.phase].steps:
                 return
@@ -189,25 +207,25 @@ class PhasedModule(BaseModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         phase, step = self._phases[self.progress.phase], self.progress.step
-        batches, loss = self.trainer.accumulate_grad_batches, None
-        part = batch_idx % batches
-        self._closing = part == batches - 1
-        self.shard = self.global_rank + self.trainer.world_size * (part * phase.accumulates)
+        accumulate, loss = self.trainer.accumulate_grad_batches, None
+        self._is_last_part = (batch_idx + 1) % accumulate == 0
         # A step that cannot be summed over batches is taken whole, on the last of them.
-        if (phase.accumulates or self._closing) and not self.progress.awaits_validation(phase):
-            shared = part * phase.accumulates
-            with self._seeded(step, shared if phase.shared_noise else self.shard):
+        part = batch_idx % accumulate if phase.accumulates else 0
+        self.shard = self.global_rank + self.trainer.world_size * part
+        if (phase.accumulates or self._is_last_part) and not self.progress.awaits_validation(phase):
+            mode = nullcontext() if phase.descends else _evaluating(self)
+            with self._seeded(step, part if phase.shared_noise else self.shard), mode:
                 loss = self._compute(phase.step, self.training_input(batch), step)
         if self._scalars:
             self.log_dict(self._scalars)
             self._scalars = {}
         if loss is None:
             return 0 * self._optimizer.idle
-        return loss if phase.accumulates else batches * loss
+        return loss if phase.accumulates else accumulate * loss
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         self._compute(loss.backward)
-        if self._closing and self.trainer.world_size > 1:
+        if self._is_last_part and self.trainer.world_size > 1:
             self._optimizer.average_gradients()
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
@@ -220,7 +238,7 @@ class PhasedModule(BaseModule):
         phase, progress = self._phases[self.progress.phase], self.progress
         self._compute(super().optimizer_step, *args)
         self.reporting = False
-        if self._closing and not progress.awaits_validation(phase):
+        if self._is_last_part and not progress.awaits_validation(phase):
             progress.step, progress.validated = progress.step + 1, False
             if progress.step < phase.steps and not self._searching:
                 self._optimizer.set_rates(phase, progress.step)
@@ -236,7 +254,7 @@ class PhasedModule(BaseModule):
         super().on_validation_epoch_start()
 
     def on_validation_epoch_end(self) -> None:
-        metrics, progress = self._computed("val"), self.progress
+        metrics, progress = self._metric_values("val"), self.progress
         if phase := self._validated_phase():
             finite = all(bool(parameter.isfinite().all()) for parameter in self.parameters())
             if not finite or math.isnan(metrics[self.monitor]):
@@ -249,9 +267,16 @@ class PhasedModule(BaseModule):
         self._log_metrics(metrics)
 
     def on_train_end(self) -> None:
-        if not (self.trainer.is_global_zero and self.progress.metrics):
+        trainer = self.trainer
+        if not (trainer.is_global_zero and self.progress.metrics) or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
-        if not self.progress.finished and self.trainer.current_epoch == self.trainer.max_epochs:
+        if self.phase and any(c.stopped_epoch for c in callbacks_of(trainer, EarlyStopping)):
+            left = ", ".join(phase.name for phase in self._phases[self.progress.phase :])
+            log.warning(
+                f"Warning: EarlyStopping ended the fit with these phases unfinished: {left}. "
+                "Raise its patience, or leave it out: phases keep their best weights themselves."
+            )
+        if self.phase and trainer.current_epoch == trainer.max_epochs:
             log.warning(
                 "Warning: max_epochs stopped the fit before its end. An epoch is the steps between "
                 "two validations, not a pass over the rows. With max_epochs=-1 it stops by itself."
@@ -259,10 +284,11 @@ class PhasedModule(BaseModule):
         train, val = self.data.split("train"), self.data.split("val")
         train = train[:: math.ceil(len(train) / _JUDGED_ROWS)]
         metrics = {name.removeprefix("val/"): v for name, v in self.progress.metrics.items()}
-        self.verdict, training = Verdict(len(val), metrics), self.training
+        self.verdict, modes = Verdict(len(val), metrics), [(m, m.training) for m in self.modules()]
         with torch.no_grad(), self._seeded("judge"):
             self._compute(self.eval().judge, self.verdict, train, val)
-        self.train(training)
+        for module, training in modes:
+            module.training = training
         early = "" if self.progress.finished else " The fit was also stopped before its end."
         for doubt in self.verdict.doubts:
             log.warning(f"Warning: {doubt}{early}")
@@ -297,10 +323,14 @@ class PhasedModule(BaseModule):
     def _plan(self) -> None:
         """Make the phases. Only Lightning's search for a rate gives the Trainer a scheduler."""
         progress, self._searching = self.progress, bool(self.trainer.lr_scheduler_configs)
-        if self._loaders and progress.train_rows:
-            self._loaders.recall(progress.train_rows)
+        if self._loader_data and progress.train_rows:
+            self._loader_data.set_train_rows(progress.train_rows)
         progress.train_rows = self.data.train_rows
-        self._phases = self.train().phases()
+        # A layer that the user froze stays so. But all GPyTorch's constraints share one softplus.
+        constraints = (module for module in self.modules() if isinstance(module, Interval))
+        for module in constraints if self.training else [self]:
+            module.train()
+        self._phases = self.phases()
         if self._searching:
             batch = self.data.split("train")[: self.data.batch_size].to(self.device)
             self._phases = [search_phase(self._phases, self._main(), self.training_input(batch))]
@@ -334,7 +364,7 @@ class PhasedModule(BaseModule):
         if progress.step == 0:
             if phase.score is None and self.signed_monitor is not None:
                 progress.record(phase, self.signed_monitor, self)
-            with torch.no_grad(), self._seeded("start"):
+            with torch.no_grad(), self._seeded("start"), _evaluating(self):
                 self._compute(phase.start)
             self._synchronise()
         if progress.step == 0 or not phase.descends:
@@ -377,3 +407,13 @@ class PhasedModule(BaseModule):
         if self.trainer.world_size > 1:
             weights = {name: value.cpu() for name, value in self.state_dict().items()}
             self.load_state_dict(self.trainer.strategy.broadcast(weights))
+
+
+def _evaluating(model: torch.nn.Module) -> ExitStack:
+    """Switch off dropout and batch statistics in users' layers. `eval` would clear GP caches."""
+    stack = ExitStack()
+    for module in model.modules():
+        if module.training and not type(module).__module__.startswith(("lit_pso.", "gpytorch.")):
+            module.training = False
+            stack.callback(setattr, module, "training", True)
+    return stack

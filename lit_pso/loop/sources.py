@@ -17,7 +17,10 @@ _BATCH_HOOKS = "on_before_batch_transfer", "transfer_batch_to_device", "on_after
 
 
 def adopt_loaders(trainer: Trainer, stage: str, keys: Keys) -> LoaderData | None:
-    """Put a stage's own loaders behind a `LoaderData`. Our datamodules need none."""
+    """Put a stage's own loaders behind a `LoaderData`. Our datamodules need none.
+
+    Lightning then evaluates on that one's batches. `feed_rounds` does the same for training.
+    """
     fit = trainer.fit_loop
     stages: dict[str, dict[Split, object]] = {
         "fit": {"train": fit, "val": fit.epoch_loop.val_loop},
@@ -34,7 +37,7 @@ def adopt_loaders(trainer: Trainer, stage: str, keys: Keys) -> LoaderData | None
     loaders = {name: source.dataloader() for name, source in sources.items() if source.is_defined()}
     loaders = {name: given for name, given in loaders.items() if given not in ([], ())}
     if (first := next(iter(sources))) not in loaders:
-        raise UserError(f"There is no {first} data. Pass a DataLoader or a datamodule to {stage}.")
+        raise UserError(f"There is no {first} data. Pass a DataLoader or a datamodule.")
     data = LoaderData(keys, loaders)
     data.trainer = trainer
     if stage == "fit":

@@ -1,7 +1,13 @@
 """Trainer settings that cannot work with a fit in phases or with predict, each refused by name."""
 
+from typing import Any
+
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
+from lightning.pytorch.callbacks import (
+    BatchSizeFinder,
+    GradientAccumulationScheduler,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from lit_pso.core.errors import UserError
@@ -9,6 +15,11 @@ from lit_pso.core.private import is_spawned
 
 _ROUNDS = "The model decides when to validate, and needs each validation."
 _STOPS = "The model decides when it is done."
+
+
+def callbacks_of(trainer: Trainer, kind: type) -> list[Any]:
+    """A Trainer's callbacks of a class."""
+    return [c for c in trainer.callbacks if isinstance(c, kind)]  # type: ignore[attr-defined]
 
 
 def check_trainer(trainer: Trainer) -> None:
@@ -22,6 +33,10 @@ def check_trainer(trainer: Trainer) -> None:
         "limit_train_batches": (
             not _is_whole(trainer.limit_train_batches) and not trial,
             "Use --trainer.max_steps.",
+        ),
+        "reload_dataloaders_every_n_epochs": (
+            trainer.reload_dataloaders_every_n_epochs,
+            "Use an IterableDataset.",
         ),
         "min_epochs": (trainer.min_epochs, _STOPS),
         "min_steps": (trainer.min_steps, _STOPS),
@@ -37,10 +52,12 @@ def check_trainer(trainer: Trainer) -> None:
         if refused:
             raise UserError(f"This value of --trainer.{name} is not supported. {remedy}")
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, GradientAccumulationScheduler | StochasticWeightAveraging):
+        if isinstance(
+            callback, BatchSizeFinder | GradientAccumulationScheduler | StochasticWeightAveraging
+        ):
             raise UserError(
-                f"{type(callback).__name__} counts epochs, and a fit in phases has no set number. "
-                "accumulate_grad_batches and WeightAveraging work."
+                f"{type(callback).__name__} needs epochs that are all alike, and a fit in phases "
+                "has none. A batch size, accumulate_grad_batches and WeightAveraging work."
             )
 
 

@@ -43,8 +43,8 @@ class Classifier(PhasedModule):
     def build(self, schema: Schema) -> None:
         if not schema.targets or not schema.targets[0].categories:
             raise UserError(
-                "Classification needs labels to predict. Use datamodules.ClassificationTable, or "
-                "give TensorData an integer y."
+                "Classification needs labels to predict. Use datamodules.ClassificationTable, "
+                "give TensorData an integer y, or load batches of (x, y)."
             )
         self.classes = schema.targets[0].categories
         self.register_buffer("temperature", torch.ones((), dtype=torch.float64))

@@ -98,7 +98,7 @@ class FunctionalBNN(PhasedModule):
         if len(schema.targets) != 1 or schema.targets[0].categories:
             raise UserError(
                 "A functional BNN needs one numeric target. Use datamodules.RegressionTable with "
-                "--data.target."
+                "--data.target, or load batches of (x, y)."
             )
         self.input_scaling, self.target_scaling = InputScaling(schema.features), Standardiser(1)
         self.prior, self.net = self._make_prior(schema.features), self._make_net(schema.features)

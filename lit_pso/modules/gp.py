@@ -115,6 +115,7 @@ class GPModule(PhasedModule):
         points = torch.zeros(sum(self.inducing), schema.features, dtype=dtype)
         self.register_buffer("placed", points)
         kernel = gp.scaled_kernel(schema.features, self._make_kernel)
+        self._frozen = [name for name, raw in kernel.named_parameters() if not raw.requires_grad]
         self.gp = gp.SparseGP(kernel, [points[:1]], outputs, self.covariance[:1])
 
     def initialise(self, train: Batch) -> None:
@@ -128,6 +129,8 @@ class GPModule(PhasedModule):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         self.requires_grad_(stage == "fit")
+        for name in self._frozen if self.is_built else ():
+            self.gp.covar_module.get_parameter(name).requires_grad_(False)
 
     def on_train_batch_end(self, *args: Any) -> None:
         keep_within_priors(self.gp.covar_module)

@@ -55,8 +55,8 @@ class GPRegression(GPModule):
     def build(self, schema: Schema) -> None:
         if not schema.targets or schema.targets[0].categories:
             raise UserError(
-                "Regression needs numbers to predict. Use datamodules.RegressionTable, or give "
-                "TensorData a floating-point y."
+                "Regression needs numbers to predict. Use datamodules.RegressionTable, give "
+                "TensorData a floating-point y, or load batches of (x, y)."
             )
         count = len(schema.targets)
         self.build_gp(schema, outputs=count, noises=count)

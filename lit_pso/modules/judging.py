@@ -11,6 +11,7 @@ from lit_pso.data.scaling import lopsided
 from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import Divergence, baselines
 
+_LEAST_HELD_OUT = 5
 _UNRELATED = (
     "the inputs say nothing of the target, the rows are too few for its detail, or outliers hide it"
 )
@@ -37,6 +38,8 @@ def judge_regression(
     """Beside the mean and a linear model, target by target."""
     assert train.y is not None
     assert val.y is not None
+    if len(val) < _LEAST_HELD_OUT:
+        verdict.doubts.append(f"{len(val)} validation rows are too few to check the fit on.")
     models = {
         "the mean": baselines.linear(train.x[:, :0], train.y, val.x[:, :0]),
         "a linear model": baselines.linear(train.x, train.y, val.x),

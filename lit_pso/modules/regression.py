@@ -71,7 +71,7 @@ class Regression(PhasedModule):
         if len(schema.targets) != 1 or schema.targets[0].categories:
             raise UserError(
                 "Regression needs one numeric target. Use datamodules.RegressionTable with "
-                "--data.target, or datamodules.ImageFunction."
+                "--data.target, or load batches of (x, y)."
             )
         self.input_scaling, self.target_scaling = InputScaling(schema.features), Standardiser(1)
         self.surface = self._make_surface(schema.features)

@@ -2,16 +2,20 @@
 
 import copy
 from functools import partial
+from pathlib import Path
 
 import gpytorch
 import pytest
 import torch
+from lightning.pytorch import LightningDataModule
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, WeightAveraging
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.testing import assert_close
 
 import lit_pso
-from lit_pso import UserError, gp, modules
+from lit_pso import UserError, gp, modules, pso
 from tests.families.loaders import loader, new_model, stock_trainer
 from tests.families.runs import make_data
 from tests.families.table import FAMILIES
@@ -61,6 +65,50 @@ def test_a_live_object_is_used_and_asked_for_again(name, argument, make, tmp_pat
     )
     with torch.no_grad():
         assert_close(*(list(each.eval().predict(x).values())[-1] for each in (loaded, model)))
+
+
+def test_a_surface_with_dropout_gives_a_normalised_density():
+    surface = nn.Sequential(nn.Linear(1, 32), nn.Tanh(), nn.Dropout(0.5), nn.Linear(32, 1))
+    x = torch.randn(2000, 1).sign() + 0.3 * torch.randn(2000, 1)
+    stock_trainer().fit(model := modules.Density(surface, pso.Gaussian, steps=150), x.split(128))
+    grid = torch.linspace(-6, 6, 1201)
+    mass = model.eval().log_prob(grid[:, None]).exp().sum().item() / 100
+    assert mass == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:Found 1 module")
+def test_what_a_user_froze_stays_frozen():
+    rows = [(x := torch.randn(60, 2) + 1, x[:, 0])]
+    norm = nn.BatchNorm1d(2).eval().requires_grad_(False)
+    stock_trainer().fit(modules.Regression(nn.Sequential(norm, net()), steps=3), rows)
+    assert not norm.training
+    assert not norm.running_mean.any()
+    kernel = gpytorch.kernels.RBFKernel().initialize(lengthscale=0.3).requires_grad_(False)
+    stock_trainer().fit(modules.GPRegression([4], kernel, hyper_steps=3), rows)
+    assert kernel.lengthscale.item() == pytest.approx(0.3)
+
+
+class Saving(LightningDataModule):
+    def __init__(self, folder: Path = Path("data")):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def train_dataloader(self):
+        return [(x := torch.randn(40, 2), x[:, 0])]
+
+    val_dataloader = train_dataloader
+
+
+@pytest.mark.filterwarnings("ignore:LightningCLI's args parameter")
+def test_a_stock_clis_checkpoint_loads(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = ["fit", "--model.steps=3", "--model.surface.width=5", "--trainer.max_epochs=-1"]
+    cli = LightningCLI(modules.Regression, Saving, seed_everything_default=False, args=flags)
+    loaded = lit_pso.load(cli.trainer.checkpoint_callback.best_model_path)
+    assert_close(loaded.state_dict(), cli.model.cpu().state_dict())
+    (trainer := stock_trainer()).fit(modules.Regression(steps=1), Saving(tmp_path))
+    trainer.save_checkpoint("with_a_path.ckpt")
+    assert lit_pso.load("with_a_path.ckpt").steps == 1
 
 
 @pytest.mark.parametrize("name", ["regression"], indirect=True)
@@ -118,5 +166,18 @@ class TestOneFamily:
         stopper = EarlyStopping("val/rmse", min_delta=9, patience=2)
         (trainer := stock_trainer(callbacks=[stopper])).fit(new_model(name), loader(name, "train"))
         assert trainer.current_epoch == 3
+        assert "phases unfinished: surface" in caplog.text
         stock_trainer(max_epochs=2).fit(new_model(name), loader(name, "train"))
         assert "max_epochs stopped the fit before its end" in caplog.text
+
+    def test_a_search_spares_a_fitted_model(self, name, saved):
+        with pytest.raises(UserError, match="would start this fitted model afresh"):
+            Tuner(stock_trainer()).lr_find(saved[0], loader(name, "train"))
+
+    def test_a_hook_that_skips_the_loop_is_named(self, name):
+        class Silent(modules.Regression):
+            def on_validation_epoch_end(self):
+                pass
+
+        with pytest.raises(UserError, match="must call super"):
+            stock_trainer().fit(Silent(steps=2), loader(name, "train"))

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import lit_pso
 from lit_pso import UserError
-from lit_pso.data import streaming
+from lit_pso.data import loader_rows
 from tests.families.loaders import Endless, loader, new_model, stock_trainer
 from tests.families.runs import make_data
 from tests.families.table import FAMILIES
@@ -52,8 +52,8 @@ def test_a_loader_is_scored_and_predicted_for_as_our_datamodule_is(name, referen
 
 
 def test_an_endless_stream_is_enough_and_resumes_exactly(name, exactly, tmp_path, monkeypatch):
-    monkeypatch.setattr(streaming, "SAMPLE_ROWS", 300)
-    monkeypatch.setattr(streaming, "UNKNOWN_ROWS", 400)
+    monkeypatch.setattr(loader_rows, "SAMPLE_ROWS", 300)
+    monkeypatch.setattr(loader_rows, "UNKNOWN_ROWS", 400)
     saver = callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
     trainer = stock_trainer(callbacks=[saver], enable_checkpointing=True)
     trainer.fit(model := new_model(name), Endless(name))

@@ -16,9 +16,9 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from lit_pso import UserError, modules, pso
 from lit_pso.core.collectives import placement
-from lit_pso.data import Batch, streaming
+from lit_pso.data import Batch, loader_rows
 from lit_pso.data.collating import as_batch
-from lit_pso.data.streaming import LoaderRows
+from lit_pso.data.loader_rows import LoaderRows
 from lit_pso.gp import fit_closed_form
 from lit_pso.nets import DenseSurface
 from tests.families.loaders import stock_trainer
@@ -49,7 +49,7 @@ class Simulator(IterableDataset):
 
 @pytest.fixture
 def short_sample(monkeypatch):
-    monkeypatch.setattr(streaming, "SAMPLE_ROWS", 40)
+    monkeypatch.setattr(loader_rows, "SAMPLE_ROWS", 40)
 
 
 def numbered(rows):
@@ -65,7 +65,7 @@ def test_a_pass_and_the_held_out_rows_have_each_row_once(rows, theirs, ours, ind
     x = numbered(rows)
     source = DataLoader(x, theirs, shuffle=True) if indexed else Stream(x, size=theirs)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(streaming, "SAMPLE_ROWS", 15 if long else 100)
+        patch.setattr(loader_rows, "SAMPLE_ROWS", 15 if long else 100)
         read = LoaderRows(source, plain, "train", hold_out=True)
     assert seen([*read.one_pass("key", ours, ordered=True), read.held_out]) == list(range(rows))
     shuffled = seen(read.one_pass("key", ours, ordered=False))
@@ -75,7 +75,7 @@ def test_a_pass_and_the_held_out_rows_have_each_row_once(rows, theirs, ours, ind
 
 def one_pass_of_each(folder):
     torch.distributed.init_process_group("gloo", rank=int(os.environ["LOCAL_RANK"]), world_size=2)
-    streaming.SAMPLE_ROWS, x, passes = 40, numbered(131), {}
+    loader_rows.SAMPLE_ROWS, x, passes = 40, numbered(131), {}
     sources = {
         "indexed": DataLoader(x, 8, shuffle=True),
         "kept": [x[:20], x[20:31]],
@@ -109,7 +109,7 @@ def curve(rows):
 
 def fit_on_two_ranks(folder):
     torch.manual_seed(0)
-    streaming.SAMPLE_ROWS, train, val = 40, curve(131), DataLoader(TensorDataset(*curve(21)), 4)
+    loader_rows.SAMPLE_ROWS, train, val = 40, curve(131), DataLoader(TensorDataset(*curve(21)), 4)
     trainer = stock_trainer(devices=2, accelerator="cpu", accumulate_grad_batches=2)
     model = modules.GPRegression([8], hyper_steps=4, steps=4)
     trainer.fit(model, Stream(*train, sharded=True), val)
@@ -148,18 +148,48 @@ def test_a_density_learns_from_an_endless_simulator():
     assert (np.random.get_state()[1] == before).all()  # noqa: NPY002
 
 
-@pytest.mark.parametrize("form", ["pairs", "labels", "two loaders"])
+@pytest.mark.parametrize("form", ["pairs", "labels", "float labels", "two loaders"])
 def test_each_form_of_two_samples_gives_their_ratio(form):
     up, down = torch.randn(3000, 1) + 1, torch.randn(3000, 1)
     labelled = TensorDataset(torch.cat([up[:1000], down]), (torch.arange(4000) < 1000).long())
     loaders = {
         "pairs": DataLoader(TensorDataset(up, down), 256),
         "labels": DataLoader(labelled, 256),
+        "float labels": DataLoader([(x, y[None].float()) for x, y in labelled], 256),
         "two loaders": {"denominator": DataLoader(down, 256), "numerator": [up[:1000]]},
     }
     stock_trainer().fit(model := modules.Ratio(surface=SMALL, steps=30), loaders[form])
     x = torch.tensor([[0.0], [1.0]])
     assert_close(model.log_ratio(x), x[:, 0] - 0.5, atol=0.15, rtol=0)
+
+
+def test_a_loaders_own_iteration_is_used():
+    class Halving(DataLoader):
+        def __iter__(self):
+            return (batch / 2 for batch in super().__iter__())
+
+    read = LoaderRows(Halving(2 * numbered(20), 8), plain, "")
+    assert seen(read.one_pass("key", 4, ordered=True)) == list(range(20))
+
+
+def test_a_stream_that_shuffles_itself_never_gives_its_held_out_rows(short_sample):
+    class Shuffling(IterableDataset):
+        def __iter__(self):
+            return iter(numbered(200)[torch.randperm(200)].split(10))
+
+    read = LoaderRows(Shuffling(), plain, "", hold_out=True)
+    assert seen([*read.one_pass("key", 7, ordered=True), read.held_out]) == list(range(200))
+
+
+def test_other_targets_than_the_fits_are_refused():
+    x, y = curve(60)
+    model = modules.GPRegression([4], hyper_steps=1)
+    with pytest.raises(UserError, match="no layers yet"):
+        stock_trainer().test(model, [(x, y)])
+    stock_trainer().fit(model, [(x, y.repeat(1, 2))])
+    for batch, message in ((x, y), "not 2 targets"), (x, "has no y"):
+        with pytest.raises(UserError, match=message):
+            stock_trainer().test(model, [batch])
 
 
 def test_a_subset_sampler_is_kept_to():
@@ -178,7 +208,7 @@ def test_a_weighted_sampler_draws_anew_in_each_pass():
 
 
 def test_a_sorted_stream_and_wild_cells_are_named(caplog, monkeypatch):
-    monkeypatch.setattr(streaming, "SAMPLE_ROWS", 400)
+    monkeypatch.setattr(loader_rows, "SAMPLE_ROWS", 400)
     x, y = curve(600)
     y[5] = -9999
     stock_trainer().fit(modules.Regression(SMALL, steps=1), Stream(x.sort(0).values, y))
@@ -212,6 +242,8 @@ WEIGHTED = DataLoader(TensorDataset(X, Y), sampler=data.WeightedRandomSampler([1
         (modules.Regression, itertools.repeat((X, Y)), "Use an IterableDataset"),
         (modules.Regression, Hooked(), "move on_after_batch_transfer"),
         (modules.Regression, [DataLoader(X), DataLoader(X)], "Give one train loader"),
+        (modules.Regression, [{"x": X, "idx": Y}], r"has the keys \['x', 'idx'\]"),
+        (modules.Density, DataLoader(X.repeat(1, 2).tolist(), 8), "list of single columns"),
         (modules.GPClassification, [(X, Y)], "class indices"),
         (modules.ConditionalDensity, [X], r"batches of \(x, given\)"),
         (modules.Ratio, [X], "A ratio needs batches"),

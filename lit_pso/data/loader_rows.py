@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import data
@@ -15,9 +16,19 @@ from lit_pso.core.collectives import all_gather_object, placement
 from lit_pso.core.errors import UserError
 from lit_pso.core.seeding import generator, seeded_everything
 from lit_pso.data.batch import Batch
+from lit_pso.data.splitting import row_hashes
 
 SAMPLE_ROWS, HELD_OUT_ROWS, _SAMPLE_BYTES = 2**16, 2**13, 2**28
+_CPU = torch.device("cpu")
 UNKNOWN_ROWS = 1_000_000  # The longest pass over a loader that has no length.
+_LOADER_SETTINGS = (
+    "collate_fn",
+    "num_workers",
+    "worker_init_fn",
+    "prefetch_factor",
+    "timeout",
+    "multiprocessing_context",
+)
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +61,7 @@ class LoaderRows:
         self._kept: Batch | None = None
         self._cursor: tuple[str, int] | None = None
         self._indices = _indices(loader)
-        self._skipped = 0
+        self._skipped, self._barred = 0, np.empty(0, np.uint64)
         self.head: Batch | None = None
         self.batch_size = getattr(loader, "batch_size", None) or 0
         if self._indices is None:
@@ -80,6 +91,11 @@ class LoaderRows:
         rank, ranks = (0, 1) if self._own_rows else placement()
         if self._indices is None:
             chunks = self._streamed(key, placement()[0] if self._own_rows else 0)
+            if len(self._barred):
+                chunks = (
+                    c[torch.from_numpy(~np.isin(row_hashes(c.to(_CPU)), self._barred))]
+                    for c in chunks
+                )
             batches = _rebatched(chunks, size * ranks, self._skipped, ordered)
             return (batch[rank::ranks] for batch in batches)
         order = self._indices
@@ -95,13 +111,13 @@ class LoaderRows:
         for number in itertools.count():
             batches = self.one_pass(f"{stream}/{number}", size, ordered)
             if ordered:
-                yield from self._in_step(batches, size)
+                yield from self._lockstep_pass(batches, size)
             elif (first := next(batches, None)) is not None:
                 yield from itertools.chain([first], batches)
             elif self._indices is None:
                 raise UserError("The loader gave no rows when it was read again.")
 
-    def _in_step(self, batches: Iterator[Batch], size: int) -> Iterator[Batch]:
+    def _lockstep_pass(self, batches: Iterator[Batch], size: int) -> Iterator[Batch]:
         """A pass that takes every device as many steps. It finds out where a stream ends."""
         empty, ranks, seen = self.sample[:0], placement()[1], 0
         following, steps = next(batches, empty), math.ceil(self.count / (size * ranks))
@@ -135,31 +151,38 @@ class LoaderRows:
         elif isinstance(self._loader, Iterator):
             raise UserError("A fit reads its loader again and again. Use an IterableDataset.")
         self.head = None if ended else rows
-        self._skipped = min(HELD_OUT_ROWS, len(rows) // 10) if hold_out else 0
+        aside = min(HELD_OUT_ROWS, len(rows) // 10) if hold_out and not ended else 0
+        if aside and next(self._streamed("again")).checksum() != first[0].checksum():
+            # Its order changes, so know the rows by their values, unless those are common.
+            hashes, places, copies = np.unique(
+                row_hashes(rows), return_index=True, return_counts=True
+            )
+            self._barred = hashes[(places < aside) & (copies == 1)]
+        else:
+            self._skipped = aside
         try:
             count = len(rows) if ended else len(rows) * max(read, len(self._loader)) // read
         except TypeError:
-            count = UNKNOWN_ROWS + self._skipped
-        return rows[self._skipped :], rows[: self._skipped], count - self._skipped
+            count = UNKNOWN_ROWS + aside
+        return rows[aside:], rows[:aside], count - self._skipped
 
     def _streamed(self, *key: int | str) -> Iterator[Batch]:
-        return _keyed(lambda: map(self._convert, self._loader), *key)
+        return _seeded_chunks(lambda: map(self._convert, self._loader), *key)
 
     def _indexed(self, indices: Tensor, size: int, *key: int | str) -> Iterator[Batch]:
         groups = (indices[start : start + size] for start in range(0, len(indices), size))
         if self._kept is not None:
             return map(self._kept.__getitem__, groups)
-        kept = "num_workers", "collate_fn", "worker_init_fn", "multiprocessing_context", "timeout"
-        settings = {name: getattr(self._loader, name) for name in kept}
+        settings = {name: getattr(self._loader, name) for name in _LOADER_SETTINGS}
         lists = (group.tolist() for group in groups)
         loader = data.DataLoader(self._loader.dataset, batch_sampler=lists, **settings)
-        return _keyed(lambda: map(self._convert, loader), *key)
+        return _seeded_chunks(lambda: map(self._convert, loader), *key)
 
     def _bounded(self, chunks: Iterable[Batch]) -> tuple[Batch, int]:
         """The first rows, on the CPU, and the number of chunks that they came in."""
         parts, rows, size = [], 0, 0
         for chunk in chunks:
-            parts.append(chunk.to(torch.device("cpu")))
+            parts.append(chunk.to(_CPU))
             rows, size = rows + len(chunk), size + chunk.x.nbytes
             if rows >= SAMPLE_ROWS or size >= _SAMPLE_BYTES:
                 break
@@ -173,7 +196,7 @@ class LoaderRows:
         return rows[_permutation(len(rows), "sample")]
 
 
-def _keyed(start: Callable[[], Iterator[Batch]], *key: int | str) -> Iterator[Batch]:
+def _seeded_chunks(start: Callable[[], Iterator[Batch]], *key: int | str) -> Iterator[Batch]:
     """The chunks of an iterator, each made with the random numbers of its place."""
     start = functools.cache(start)
     for index in itertools.count():
@@ -200,7 +223,10 @@ def _rebatched(chunks: Iterable[Batch], size: int, skipped: int, whole: bool) ->
 
 def _indices(loader: Any) -> Tensor | None:
     """The places in a dataset that a loader reads, if it takes each once, in any order."""
-    if not isinstance(loader, data.DataLoader) or loader.batch_size is None:
+    if (
+        getattr(type(loader), "__iter__", None) is not data.DataLoader.__iter__
+        or loader.batch_size is None
+    ):
         return None
     if isinstance(loader.dataset, data.IterableDataset) or _has_own_sampler(loader):
         return None
