@@ -232,7 +232,7 @@ def _indices(loader: Any) -> Tensor | None:
         return None
     if isinstance(loader.sampler, data.SubsetRandomSampler):
         return torch.as_tensor(loader.sampler.indices, device="cpu")
-    return torch.arange(len(loader.dataset), dtype=torch.int32, device="cpu")  # type: ignore[arg-type]
+    return torch.arange(len(loader.dataset), dtype=torch.int32, device="cpu")
 
 
 def _has_own_sampler(loader: Any) -> bool:

@@ -8,12 +8,11 @@ import logging
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Literal
 
 import torch
-from gpytorch.constraints import Interval
-from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder
+from lightning.pytorch.callbacks import LearningRateFinder
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torch.optim import Optimizer
@@ -29,10 +28,16 @@ from lit_pso.io.checkpoint import KEY
 from lit_pso.loop.averaging import restart_averages, validated_model
 from lit_pso.loop.base import BaseModule
 from lit_pso.loop.lr_search import search_phase
+from lit_pso.loop.modes import start_training, users_layers_in_eval
 from lit_pso.loop.optimizer import PhaseOptimizer
 from lit_pso.loop.progress import Progress
 from lit_pso.loop.sources import feed_rounds
-from lit_pso.loop.trainer_checks import callbacks_of, check_trainer, check_unspent
+from lit_pso.loop.trainer_checks import (
+    callbacks_of,
+    check_trainer,
+    check_unspent,
+    warn_of_early_end,
+)
 from lit_pso.loop.verdict import Verdict
 
 _JUDGED_ROWS, _CHECKED_ROWS = 200_000, 256
@@ -213,7 +218,7 @@ class PhasedModule(BaseModule):
         part = batch_idx % accumulate if phase.accumulates else 0
         self.shard = self.global_rank + self.trainer.world_size * part
         if (phase.accumulates or self._is_last_part) and not self.progress.awaits_validation(phase):
-            mode = nullcontext() if phase.descends else _evaluating(self)
+            mode = nullcontext() if phase.descends else users_layers_in_eval(self)
             with self._seeded(step, part if phase.shared_noise else self.shard), mode:
                 loss = self._compute(phase.step, self.training_input(batch), step)
         if self._scalars:
@@ -270,17 +275,8 @@ class PhasedModule(BaseModule):
         trainer = self.trainer
         if not (trainer.is_global_zero and self.progress.metrics) or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
-        if self.phase and any(c.stopped_epoch for c in callbacks_of(trainer, EarlyStopping)):
-            left = ", ".join(phase.name for phase in self._phases[self.progress.phase :])
-            log.warning(
-                f"Warning: EarlyStopping ended the fit with these phases unfinished: {left}. "
-                "Raise its patience, or leave it out: phases keep their best weights themselves."
-            )
-        if self.phase and trainer.current_epoch == trainer.max_epochs:
-            log.warning(
-                "Warning: max_epochs stopped the fit before its end. An epoch is the steps between "
-                "two validations, not a pass over the rows. With max_epochs=-1 it stops by itself."
-            )
+        if self.phase:
+            warn_of_early_end(trainer, self._phases[self.progress.phase :])
         train, val = self.data.split("train"), self.data.split("val")
         train = train[:: math.ceil(len(train) / _JUDGED_ROWS)]
         metrics = {name.removeprefix("val/"): v for name, v in self.progress.metrics.items()}
@@ -326,10 +322,7 @@ class PhasedModule(BaseModule):
         if self._loader_data and progress.train_rows:
             self._loader_data.set_train_rows(progress.train_rows)
         progress.train_rows = self.data.train_rows
-        # A layer that the user froze stays so. But all GPyTorch's constraints share one softplus.
-        constraints = (module for module in self.modules() if isinstance(module, Interval))
-        for module in constraints if self.training else [self]:
-            module.train()
+        start_training(self)
         self._phases = self.phases()
         if self._searching:
             batch = self.data.split("train")[: self.data.batch_size].to(self.device)
@@ -364,7 +357,7 @@ class PhasedModule(BaseModule):
         if progress.step == 0:
             if phase.score is None and self.signed_monitor is not None:
                 progress.record(phase, self.signed_monitor, self)
-            with torch.no_grad(), self._seeded("start"), _evaluating(self):
+            with torch.no_grad(), self._seeded("start"), users_layers_in_eval(self):
                 self._compute(phase.start)
             self._synchronise()
         if progress.step == 0 or not phase.descends:
@@ -407,13 +400,3 @@ class PhasedModule(BaseModule):
         if self.trainer.world_size > 1:
             weights = {name: value.cpu() for name, value in self.state_dict().items()}
             self.load_state_dict(self.trainer.strategy.broadcast(weights))
-
-
-def _evaluating(model: torch.nn.Module) -> ExitStack:
-    """Switch off dropout and batch statistics in users' layers. `eval` would clear GP caches."""
-    stack = ExitStack()
-    for module in model.modules():
-        if module.training and not type(module).__module__.startswith(("lit_pso.", "gpytorch.")):
-            module.training = False
-            stack.callback(setattr, module, "training", True)
-    return stack

@@ -1,20 +1,26 @@
 """Trainer settings that cannot work with a fit in phases or with predict, each refused by name."""
 
+import logging
+from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import (
     BatchSizeFinder,
+    EarlyStopping,
     GradientAccumulationScheduler,
     StochasticWeightAveraging,
 )
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from lit_pso.core.errors import UserError
+from lit_pso.core.phase import Phase
 from lit_pso.core.private import is_spawned
 
 _ROUNDS = "The model decides when to validate, and needs each validation."
 _STOPS = "The model decides when it is done."
+
+log = logging.getLogger(__name__)
 
 
 def callbacks_of(trainer: Trainer, kind: type) -> list[Any]:
@@ -35,7 +41,7 @@ def check_trainer(trainer: Trainer) -> None:
             "Use --trainer.max_steps.",
         ),
         "reload_dataloaders_every_n_epochs": (
-            trainer.reload_dataloaders_every_n_epochs,
+            vars(trainer)["reload_dataloaders_every_n_epochs"],
             "Use an IterableDataset.",
         ),
         "min_epochs": (trainer.min_epochs, _STOPS),
@@ -67,6 +73,21 @@ def check_unspent(trainer: Trainer) -> None:
     if any(0 < (most or 0) <= done for done, most in limits):
         raise UserError(
             "An earlier fit used up this Trainer's max_steps or max_epochs. Make a new one."
+        )
+
+
+def warn_of_early_end(trainer: Trainer, unfinished: Sequence[Phase]) -> None:
+    """Name a setting that ended the fit, if it means something else here than in most models."""
+    if any(stopper.stopped_epoch for stopper in callbacks_of(trainer, EarlyStopping)):
+        names = ", ".join(phase.name for phase in unfinished)
+        log.warning(
+            f"Warning: EarlyStopping ended the fit with these phases unfinished: {names}. "
+            "Raise its patience, or leave it out: phases keep their best weights themselves."
+        )
+    elif trainer.current_epoch == trainer.max_epochs:
+        log.warning(
+            "Warning: max_epochs stopped the fit before its end. An epoch is the steps between "
+            "two validations, not a pass over the rows. With max_epochs=-1 it stops by itself."
         )
 
 
