@@ -144,7 +144,7 @@ def judge_shortfall(verdict: Verdict, rows: Tensor, log_ratio: Tensor, schema: S
     """Doubt a mutual information well below that of one pair of columns, which bounds it."""
     given, own = schema.conditions.features, float(log_ratio.mean())
     pairs = baselines.neighbour_information(*rows.tensor_split([given], 1))
-    if own < 0.8 * (best := float(pairs.max())) - 0.02 - 1 / math.sqrt(len(rows)):
+    if own < 0.9 * (best := float(pairs.max())) - 0.02 - 1 / math.sqrt(len(rows)):
         i, j = divmod(int(pairs.argmax()), pairs.shape[1])
         a, b = schema.feature_names[i], schema.feature_names[given + j]
         verdict.doubts.append(

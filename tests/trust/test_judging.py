@@ -114,7 +114,7 @@ def test_draws_that_are_too_narrow_or_smear_a_spike_are_doubted():
     assert "of column 'b'" in doubts(judging.judge_draws, {}, rows, curve(0.4), PAIR)
 
 
-@pytest.mark.parametrize(("share", "said"), [(1, False), (0.5, True)])
+@pytest.mark.parametrize(("share", "said"), [(1, False), (0.8, True)])
 def test_an_information_below_that_of_one_pair_is_doubted(share, said):
     a, noise = torch.randn(2, 2000).double()
     rows, truth = torch.stack([a, a + noise / 2], 1), torch.tensor([math.log(5) / 2])
