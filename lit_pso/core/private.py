@@ -1,4 +1,4 @@
-"""Every use of a private name of Lightning's or torch's. `tests/test_private.py` pins each."""
+"""The private names of Lightning and torch that we call. `tests/test_private.py` pins each."""
 
 import sys
 from typing import Any

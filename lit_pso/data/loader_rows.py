@@ -209,15 +209,16 @@ def _seeded_chunks(start: Callable[[], Iterator[Batch]], *key: int | str) -> Ite
 
 def _rebatched(chunks: Iterable[Batch], size: int, skipped: int, whole: bool) -> Iterator[Batch]:
     """Batches of one size. The short last one is given if the pass must be `whole`, or is alone."""
-    waiting, alone = list[Batch](), True
+    waiting, held, alone = list[Batch](), 0, True
     for chunk in chunks:
         waiting.append(chunk[skipped:])
         skipped = max(0, skipped - len(chunk))
-        if (held := sum(map(len, waiting))) >= size:
+        held += len(waiting[-1])
+        if held >= size:
             rows, end = Batch.cat(waiting), held - held % size
             yield from (rows[start : start + size] for start in range(0, end, size))
-            waiting, alone = [rows[end:]] if held > end else [], False
-    if (whole or alone) and any(waiting):
+            waiting, held, alone = [rows[end:]] if held > end else [], held - end, False
+    if (whole or alone) and held:
         yield Batch.cat(waiting)
 
 

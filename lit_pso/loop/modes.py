@@ -14,6 +14,15 @@ def start_training(model: nn.Module) -> None:
         module.train()
 
 
+def all_in_eval(model: nn.Module) -> ExitStack:
+    """Switch to eval mode, and afterwards give each layer the mode that it had."""
+    stack = ExitStack()
+    for module in model.modules():
+        stack.callback(setattr, module, "training", module.training)
+    model.eval()
+    return stack
+
+
 def users_layers_in_eval(model: nn.Module) -> ExitStack:
     """Switch off dropout and batch statistics in users' layers. `eval` would clear GP caches."""
     stack = ExitStack()

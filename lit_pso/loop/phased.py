@@ -28,7 +28,7 @@ from lit_pso.io.checkpoint import KEY
 from lit_pso.loop.averaging import restart_averages, validated_model
 from lit_pso.loop.base import BaseModule
 from lit_pso.loop.lr_search import search_phase
-from lit_pso.loop.modes import start_training, users_layers_in_eval
+from lit_pso.loop.modes import all_in_eval, start_training, users_layers_in_eval
 from lit_pso.loop.optimizer import PhaseOptimizer
 from lit_pso.loop.progress import Progress
 from lit_pso.loop.sources import feed_rounds
@@ -38,9 +38,9 @@ from lit_pso.loop.trainer_checks import (
     check_unspent,
     warn_of_early_end,
 )
-from lit_pso.loop.verdict import Verdict
+from lit_pso.loop.verdict import Verdict, reach_verdict
 
-_JUDGED_ROWS, _CHECKED_ROWS = 200_000, 256
+_CHECKED_ROWS = 256
 
 log = logging.getLogger(__name__)
 
@@ -188,7 +188,7 @@ class PhasedModule(BaseModule):
             yield self.data.split("train")[:0]
             return
         first, parts = progress.step, accumulate if phase.accumulates else 1
-        steps = range(first, max(first + 1, phase.round_end(first)))
+        steps = range(first, phase.round_end(first))
         stream, self._cut_short = f"{progress.seed}/{progress.phase}", False
         plan = Round(stream, steps, phase.batch_size, phase.ordered, phase.shared_rows, parts)
         source = self.data.training_batches(plan)
@@ -277,17 +277,8 @@ class PhasedModule(BaseModule):
             return
         if self.phase:
             warn_of_early_end(trainer, self._phases[self.progress.phase :])
-        train, val = self.data.split("train"), self.data.split("val")
-        train = train[:: math.ceil(len(train) / _JUDGED_ROWS)]
-        metrics = {name.removeprefix("val/"): v for name, v in self.progress.metrics.items()}
-        self.verdict, modes = Verdict(len(val), metrics), [(m, m.training) for m in self.modules()]
-        with torch.no_grad(), self._seeded("judge"):
-            self._compute(self.eval().judge, self.verdict, train, val)
-        for module, training in modes:
-            module.training = training
-        early = "" if self.progress.finished else " The fit was also stopped before its end."
-        for doubt in self.verdict.doubts:
-            log.warning(f"Warning: {doubt}{early}")
+        with torch.no_grad(), self._seeded("judge"), all_in_eval(self):
+            self.verdict = self._compute(reach_verdict, self.judge, self.data, self.progress)
 
     def teardown(self, stage: str) -> None:
         self._phases, self._entered = [], None  # They hold the data.

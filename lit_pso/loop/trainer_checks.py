@@ -57,13 +57,11 @@ def check_trainer(trainer: Trainer) -> None:
     for name, (refused, remedy) in refusals.items():
         if refused:
             raise UserError(f"This value of --trainer.{name} is not supported. {remedy}")
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(
-            callback, BatchSizeFinder | GradientAccumulationScheduler | StochasticWeightAveraging
-        ):
+    for kind in (BatchSizeFinder, GradientAccumulationScheduler, StochasticWeightAveraging):
+        if callbacks_of(trainer, kind):
             raise UserError(
-                f"{type(callback).__name__} needs epochs that are all alike, and a fit in phases "
-                "has none. A batch size, accumulate_grad_batches and WeightAveraging work."
+                f"{kind.__name__} needs epochs that are all alike, and a fit in phases has none. "
+                "A batch size, accumulate_grad_batches and WeightAveraging work."
             )
 
 

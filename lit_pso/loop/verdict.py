@@ -3,13 +3,20 @@
 A gain is in nats a row. Margins widen as the rows get fewer, as in a likelihood-ratio test.
 """
 
+import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+
+from lit_pso.data import Batch, InMemoryDataModule
+from lit_pso.loop.progress import Progress
 
 Metrics = dict[str, float]
 
-_FEW_ROWS, _LEAST_ROWS = 20, 50
+_FEW_ROWS, _LEAST_ROWS, _JUDGED_ROWS = 20, 50, 200_000
 _TOO_HARD = "the rows are too few, a column has spikes or outliers, or the fit was too short"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -54,3 +61,17 @@ class Verdict:
             self.notes.append(
                 f"The fit is no better than {name}, which may be all these rows show."
             )
+
+
+def reach_verdict(
+    judge: Callable[[Verdict, Batch, Batch], None], data: InMemoryDataModule, progress: Progress
+) -> Verdict:
+    """Have a model judge the figures of its last validation, and warn of each doubt."""
+    train, val = data.split("train"), data.split("val")
+    metrics = {name.removeprefix("val/"): value for name, value in progress.metrics.items()}
+    verdict = Verdict(len(val), metrics)
+    judge(verdict, train[:: math.ceil(len(train) / _JUDGED_ROWS)], val)
+    early = "" if progress.finished else " The fit was also stopped before its end."
+    for doubt in verdict.doubts:
+        log.warning(f"Warning: {doubt}{early}")
+    return verdict
