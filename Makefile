@@ -14,12 +14,11 @@ demo: install
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
-# On a machine with GPUs. The scaling benchmark finds or downloads CIFAR-10 in LIT_PSO_DATA.
+# On a machine with GPUs: the tests that a device can fail, then a table even if one has.
 gpu: install
-	$(BIN)/python -m pytest -q --accelerator cuda
-	$(BIN)/python -m benchmarks.trainer_overhead
-	$(BIN)/python -m benchmarks.conv_speed
-	$(BIN)/python -m benchmarks.device_scaling
+	$(BIN)/python -m pytest -q -n 4 --dist loadfile --accelerator cuda tests/conv tests/gp \
+		$(addprefix tests/families/test_,one_device.py steps.py two_ranks.py); \
+	failed=$$?; $(BIN)/python -m benchmarks.device_report --minutes 5 && exit $$failed
 
 api: install
 	$(BIN)/python -m docs.make_api

@@ -1,21 +1,36 @@
-"""The convolutional GPs on CIFAR-10, as a user runs them, scored on all 10,000 test images.
+"""The GPs on CIFAR-10, as a user runs them, scored on all 10,000 test images.
 
 Name the runs, or `ablation` for the small ones. The data is found through LIT_PSO_DATA.
 """
 
+import argparse
 import json
 import os
-import resource
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
+import torch
+from sklearn.datasets import load_digits, load_sample_images
+from sklearn.metrics import roc_auc_score
+from torch import Tensor
+from torch.nn.functional import avg_pool2d, interpolate, unfold
+
+import lit_pso
+from benchmarks.processes import python
+from datamodules import CIFAR10
 from lit_pso.cli import main
 
-ROOT = Path(__file__).parents[1]
-RECIPES = {name: f"--config configs/cifar10/{name}.yaml" for name in ("conv_gp", "deep_conv_gp")}
+DATA = os.environ.get("LIT_PSO_DATA", "data")
+RECIPES = {
+    name: f"--config configs/cifar10/{name}.yaml"
+    for name in ("deep_kernel_gp", "deep_conv_gp", "conv_gp")
+}
+RECIPES |= {
+    "unaugmented": f"{RECIPES['deep_kernel_gp']} --model.mirror false",
+    "untempered": f"{RECIPES['deep_conv_gp']} --model.pooled_kl 1",
+    "conv_net": "--model benchmarks.conv_net.ConvNet --name conv_net --data datamodules.CIFAR10 "
+    "--data.val_fraction 0.04",
+}
 
 _QUICK = "--data.rows 10000 --trainer.callbacks [] --trainer.enable_progress_bar false"
 _SMALL = f"{RECIPES['conv_gp']} {_QUICK} --model.patches 256 --model.stride 2"
@@ -25,7 +40,7 @@ _LEARNT = (
     f"{RECIPES['deep_conv_gp']} {_QUICK} --model.patch_sizes [5] --model.strides [2] "
     "--model.channels [] --model.inducing [[256]] --model.lengthscales [0.6] "
     "--model.outputscales [200] --model.position_lengthscale null --model.steps 600 "
-    "--model.lr 0.01"
+    "--model.lr 0.01 --model.mirror false"
 )
 ABLATION = {
     "raw patches": f"{_PLAIN} --model.grid 1 --model.whiten false",
@@ -38,39 +53,51 @@ ABLATION = {
 }
 
 
-def score(root: str) -> str:
-    """The test metrics of the run in a folder."""
-    (best,) = Path(root).glob("*/*/checkpoints/best.ckpt")
-    main(["test", "--ckpt_path", str(best), "--output", f"{root}/metrics.json"])
-    metrics = json.loads(Path(root, "metrics.json").read_text())
-    return ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+def images_of_no_class() -> dict[str, Tensor]:
+    """Noise, and from scikit-learn, handwritten digits and tiles of a temple and of a flower."""
+    digits = torch.tensor(load_digits().images[:1000, None] / 16).float()
+    photographs = torch.stack([torch.tensor(x) for x in load_sample_images().images]).movedim(3, 1)
+    tiles = unfold(avg_pool2d(photographs / 255, 4), 32, stride=6).mT.reshape(-1, 3, 32, 32)
+    return {
+        "noise": torch.rand(1000, 3, 32, 32, generator=torch.Generator().manual_seed(0)),
+        "digits": interpolate(digits, 32, mode="bilinear").expand(-1, 3, -1, -1),
+        "tiles": tiles,
+    }
 
 
-def fit_arguments(flags: str, root: str) -> list[str]:
-    """The arguments of a fit."""
-    places = ["--data.root", os.environ["LIT_PSO_DATA"], "--trainer.default_root_dir", root]
-    return ["fit", *flags.split(), *places]
+@torch.no_grad()
+def sureness(checkpoint: Path) -> str:
+    """The mean top probability on images of no class, and its AUC against 2,000 test images."""
+    model = lit_pso.load(checkpoint, trust=True)
+
+    def top(images: Tensor) -> Tensor:
+        return torch.cat([model(part).probs.amax(1) for part in images.split(250)])
+
+    usual = top(CIFAR10(Path(DATA)).split("test").x[:2000])
+    parts = [f"sure of test images {usual.mean():.2f}"]
+    for name, images in images_of_no_class().items():
+        odd = top(images)
+        auc = roc_auc_score([1] * len(usual) + [0] * len(odd), torch.cat([usual, odd]))
+        parts.append(f"of {name} {odd.mean():.2f} (AUC {auc:.2f})")
+    return ", ".join(parts)
 
 
-def run_recipe(name: str, root: str) -> str:
-    """Fit in a process of its own, for its time and its peak memory."""
-    start = time.perf_counter()
-    subprocess.run(
-        [sys.executable, "train.py", *fit_arguments(RECIPES[name], root)], cwd=ROOT, check=True
-    )
-    minutes = (time.perf_counter() - start) / 60
-    gigabytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6
-    return f"{minutes:.1f} min, {gigabytes:.1f} GB, {score(root)}"
+def run(name: str, root: Path) -> str:
+    """Fit in a process of its own, for its time and its peak memory, and then test."""
+    places = "--data.root", DATA, "--trainer.default_root_dir", root
+    cost = python("train.py", "fit", *(RECIPES | ABLATION)[name].split(), *places)
+    (best,), output = root.glob("*/*/checkpoints/best.ckpt"), root / "metrics.json"
+    main(["test", "--ckpt_path", str(best), "--output", str(output), "--trust", "true"])
+    metrics = ", ".join(f"{k} {v:.4f}" for k, v in json.loads(output.read_text()).items())
+    result = f"{cost.seconds / 60:.1f} min ({cost.cpu_seconds / 60:.1f} of CPU), {cost.gigabytes:.1f} GB, {metrics}"
+    return f"{result}\n  {sureness(best)}" if name in ("deep_kernel_gp", "conv_net") else result
 
 
 if __name__ == "__main__":
-    results = {}
-    for name in ABLATION if sys.argv[1:] == ["ablation"] else sys.argv[1:] or RECIPES:
-        with tempfile.TemporaryDirectory() as folder:
-            if name in ABLATION:
-                main(fit_arguments(ABLATION[name], folder))
-                results[name] = score(folder)
-            else:
-                results[name] = run_recipe(name, folder)
-    for name, result in results.items():
-        print(f"{name}: {result}")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(RECIPES))
+    parser.add_argument("--keep", type=Path, help="A new folder in which to keep the runs.")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ABLATION if args.names == ["ablation"] else args.names:
+            print(f"{name}: {run(name, Path(args.keep or folder, name).absolute())}", flush=True)

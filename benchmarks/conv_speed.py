@@ -41,9 +41,9 @@ class StockKernel(ConvolutionalKernel):
 
 def jobs(kernel: ConvolutionalKernel, x: Tensor) -> tuple[Callable[[], None], Callable[[], None]]:
     """The two terms with their gradients, and a whole training step."""
-    kernel.to(DEVICE).initialize(lengthscale=5.0)
+    kernel.to(x.device).initialize(lengthscale=5.0)
     model = ConvolutionalGP(kernel, [kernel.draw_points(x, POINTS)], 10, jitter=1e-3)
-    strategy, likelihood = model.variational_strategy, SoftmaxLikelihood(10).to(DEVICE)
+    strategy, likelihood = model.variational_strategy, SoftmaxLikelihood(10).to(x.device)
     optimizer, labels = torch.optim.Adam(model.parameters(), 1e-4, fused=True), x[:, 0].long()
 
     def terms() -> None:

@@ -1,6 +1,6 @@
 """The same fit of CIFAR-10 on more and more devices: GPUs if there are any, else one-thread ranks.
 
-python -m benchmarks.device_scaling [conv_gp] [deep_conv_gp] [--devices 1 2]
+python -m benchmarks.device_scaling [conv_gp] [deep_conv_gp] [deep_kernel_gp] [--devices 1 2]
 
 The batch of all devices together stays the same. GPUs get the shipped recipes, and CPUs smaller
 ones. The data is found through LIT_PSO_DATA.
@@ -20,10 +20,11 @@ from benchmarks.processes import python
 
 DATA = os.environ.get("LIT_PSO_DATA", "data")
 GPUS, CORES = torch.cuda.device_count(), sorted(os.sched_getaffinity(0))
-BATCHES = {"conv_gp": 1000, "deep_conv_gp": 64}
+BATCHES = {"conv_gp": 1000, "deep_conv_gp": 64, "deep_kernel_gp": 64}
 ON_CPUS = {
     "conv_gp": "--model.patches 384",
     "deep_conv_gp": "--model.steps 300 --model.validate_every 300",
+    "deep_kernel_gp": "--model.steps 300",
 }
 
 

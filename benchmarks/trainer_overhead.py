@@ -43,7 +43,8 @@ def trainer_and_bare_step(x: torch.Tensor) -> tuple[float, float]:
     (optimizer,) = phase.optimizers()
     start = time.perf_counter()
     for index in range(STEPS):
-        loss = phase.step(model.training_input(train[torch.randint(len(train), (BATCH,))]), index)
+        up = model.training_input(train[torch.randint(len(train), (BATCH,))])
+        loss = phase.step(phase.prepare(up, index), index)
         assert loss is not None
         optimizer.zero_grad()
         loss.backward()

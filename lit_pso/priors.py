@@ -43,9 +43,13 @@ class GPPrior(FunctionPrior):
         super().__init__()
         self.kernel = scaled_kernel(in_features, kernel).double()
 
+    def covariance(self, x: Tensor, noise: Tensor | float) -> Tensor:
+        """That of the values at (N, d) points, plus noise of the given variance."""
+        return add_diagonal(to_dense(self.kernel(x.double())), noise)
+
     def distribution(self, x: Tensor, noise: Tensor | float) -> MultivariateNormal:
         """The values at (N, d) points, plus noise of the given variance."""
-        root = cholesky(add_diagonal(to_dense(self.kernel(x.double())), noise))
+        root = cholesky(self.covariance(x, noise))
         return MultivariateNormal(root.new_zeros(len(x)), scale_tril=root, validate_args=False)
 
     def marginal(self, x: Tensor, jitter: float) -> Callable[[Tensor], Tensor]:

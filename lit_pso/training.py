@@ -17,7 +17,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lit_pso.callbacks.checkpoints import CHECKPOINT_MINUTES, AtomicCheckpointIO, RunCheckpoints
 from lit_pso.callbacks.dashboard import ScalarLayout
-from lit_pso.callbacks.interrupt import GracefulInterrupt
+from lit_pso.callbacks.interrupt import GracefulInterrupt, PollingTimer
 from lit_pso.callbacks.progress import PhaseProgressBar
 from lit_pso.core.errors import UserError
 from lit_pso.io.files import exists, place
@@ -75,6 +75,8 @@ def make_trainer(
     """
     options = DEFAULTS | {name: value for name, value in options.items() if value is not None}
     callbacks = [*_as_list(options.get("callbacks")), GracefulInterrupt(), ScalarLayout()]
+    if "max_time" in options:
+        callbacks.append(PollingTimer(options.pop("max_time")))
     plugins = _as_list(options.get("plugins"))
     if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
         plugins.append(AtomicCheckpointIO())

@@ -65,6 +65,25 @@ def test_the_product_is_the_same_without_onednn(monkeypatch):
     torch.testing.assert_close(private.onednn_product(left, right), quick)
 
 
+def test_lightning_still_asks_for_a_sigterm_where_we_thin_it_out(monkeypatch):
+    trainer, asked, due = stock_trainer(), [], iter([False, True])
+    loop = trainer.fit_loop.epoch_loop
+    monkeypatch.setattr(type(loop), "_broadcast_sigterm_tensor", asked.append)
+    private.ask_for_sigterm_only_if(trainer, lambda: next(due))
+    for _ in range(2):
+        loop._broadcast_sigterm_tensor()
+    assert asked == [loop]
+
+
+def test_a_record_of_operators_follows_a_parameter():
+    weight = torch.nn.Parameter(torch.tensor(2.0))
+    slope = private.record_operators(
+        lambda x: torch.autograd.grad(x * weight**2, weight), [torch.ones(())]
+    )
+    weight.data += 1
+    assert slope(torch.tensor(5.0))[0] == 30
+
+
 def test_a_missing_name_is_a_clear_error():
     with pytest.raises(UserError, match="has no _data_source"):
         private.data_source(object())

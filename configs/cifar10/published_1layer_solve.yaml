@@ -11,7 +11,11 @@ model:
     inducing: [[1000, 1000]]
     lengthscales: [5]
     outputscales: [5]
-    position_lengthscale: 0.1111  # 3 pixels of 27
+    position_lengthscale: 3
+    in_pixels: true
+    jitter: 1.0e-6
+    hidden_start: 1.0e-5
+    learn_mean: false
     hidden_mean: centre
     whiten: false
     covariance: full
@@ -31,5 +35,6 @@ data:
     eval_batch_size: 64
 trainer:
   devices: auto
+  precision: 64-true
   callbacks:
     - class_path: lit_pso.callbacks.ConvGPFigures

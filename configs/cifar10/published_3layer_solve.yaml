@@ -9,4 +9,3 @@ model:
     channels: [10, 10]
     lengthscales: [5, 5, 5]
     outputscales: [5, 5, 5]
-    position_lengthscale: 0.375  # 3 pixels of 8

@@ -67,7 +67,7 @@ class RunCheckpoints(Checkpoint):
         if trainer.should_stop and pl_module.is_within_round:
             _save(trainer, self.last_path)  # A launcher may not wait for the closing validation.
         due = time.monotonic() - self._saved_at >= 60 * self.minutes
-        if trainer.strategy.reduce_boolean_decision(due, all=False):
+        if pl_module.polling and trainer.strategy.reduce_boolean_decision(due, all=False):
             pl_module.cut_round_short()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

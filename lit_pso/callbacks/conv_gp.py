@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from lit_pso.callbacks.dashboard import Figures
-from lit_pso.gp.conv import Patches
+from lit_pso.gp.conv import ConvolutionalKernel, Patches
 from lit_pso.metrics import CalibrationError
 from lit_pso.modules.image_gp import ImageGP
 from lit_pso.plots import images
@@ -26,13 +26,16 @@ class ConvGPFigures(Figures):
 
     def figures(self, module: ImageGP) -> Iterator[tuple[str, Figure]]:
         kernel = module.gp.covar_module
-        if hidden := getattr(module, "hidden", None):
+        if stack := getattr(module, "stack", None):
+            sets = [stack.layers[0].filters[:_PATCHES].detach().cpu()]
+        elif hidden := getattr(module, "hidden", None):
             sets = _first_blocks(hidden[0].gp.variational_strategy.point_blocks, hidden[0].patches)
         else:
             sets = _first_blocks(module.gp.variational_strategy.point_blocks, kernel.patches)
         yield "gp/inducing_patches", images.patches_figure(sets)
-        weights = kernel.weights.detach().reshape(kernel.patches.grid).cpu()
-        yield "gp/patch_weights", images.weights_figure(weights)
+        if isinstance(kernel, ConvolutionalKernel) and kernel.patches.count > 1:
+            weights = kernel.weights.detach().reshape(kernel.patches.grid).cpu()
+            yield "gp/patch_weights", images.weights_figure(weights)
 
         held_out, probs = self._held_out, self._probs
         assert held_out.y is not None

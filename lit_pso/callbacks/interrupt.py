@@ -1,4 +1,4 @@
-"""Stopping on Ctrl-C, or on a scheduler's signal, with a usable model."""
+"""Stopping on Ctrl-C, on a scheduler's signal or at a time limit, with a usable model."""
 
 import signal
 import sys
@@ -7,13 +7,14 @@ from types import FrameType
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Timer
 
 # Under SLURM, Lightning would answer SIGUSR1 by saving in the middle of a step.
 _SIGNALS = "SIGINT", "SIGTERM", "SIGUSR1"
 
 
 class GracefulInterrupt(Callback):
-    """Make a signal to any device end the fit after this step, with a validation and checkpoints.
+    """Make a signal to any device end the fit within ten steps, with a validation and checkpoints.
 
     A second Ctrl-C aborts at once.
 
@@ -31,8 +32,10 @@ class GracefulInterrupt(Callback):
             numbers = (number for number in signal.Signals if number.name in _SIGNALS)
             self._previous = {number: signal.signal(number, self._on_signal) for number in numbers}
 
-    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        if trainer.strategy.reduce_boolean_decision(bool(self.received), all=False):
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
+        if _polling(pl_module) and trainer.strategy.reduce_boolean_decision(
+            bool(self.received), all=False
+        ):
             trainer.should_stop = True
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -64,3 +67,19 @@ class GracefulInterrupt(Callback):
         for number, handler in self._previous.items():
             signal.signal(number, handler)
         self._previous = {}
+
+
+class PollingTimer(Timer):
+    """Lightning's `max_time`, without its broadcast at every step."""
+
+    @property
+    def state_key(self) -> str:
+        return "Timer"
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:  # type: ignore[override]
+        if _polling(pl_module):
+            super().on_train_batch_end(trainer)
+
+
+def _polling(module: LightningModule) -> bool:
+    return getattr(module, "polling", True)

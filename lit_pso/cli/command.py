@@ -134,7 +134,9 @@ class Command(LightningCLI):
         self.model = spec.build(self._given["model"])
         self.settings["model"] = spec.describe(self.model)
         if self.checkpoint:
-            self._refuse_changes("model", lambda name: name not in self.model.adjustable)
+            self._refuse_changes(
+                "model", lambda name: name not in self.model.adjustable | {"compile"}
+            )
             self.model.restore(self.checkpoint)
         if not self.settings.get("data"):
             return

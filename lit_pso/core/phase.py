@@ -16,8 +16,17 @@ def warmup_cosine(done: float) -> float:
     return min(1.0, done / 0.05) * 0.5 * (1 + math.cos(math.pi * done))
 
 
+def warmup_linear(done: float) -> float:
+    """The same rise, then a straight line to zero."""
+    return min(done / 0.05, (1 - done) / 0.95)
+
+
 def _nothing() -> None:
     return None
+
+
+def _unchanged(batch: Any, index: int) -> Any:
+    return batch
 
 
 @dataclass
@@ -50,6 +59,9 @@ class Phase:
         patience: End after this many rounds in a row without a better score.
         gather: Called before a checkpoint, to bring all devices' part of `state` to the first.
         state: Tensors and plain data that the steps share, held in checkpoints during the phase.
+        prepare: Turns the batch and the index into what a gradient step is given. Where `step` is
+            compiled this is not, so it holds whatever work differs from step to step.
+        guarded: Skip a step whose gradient is not finite, and factorise with more jitter after it.
     """
 
     name: str
@@ -70,6 +82,8 @@ class Phase:
     patience: int | None = None
     state: dict[str, Any] = field(default_factory=dict)
     gather: Callable[[], object] = _nothing
+    prepare: Callable[[Any, int], Any] = _unchanged
+    guarded: bool = False
 
     @property
     def descends(self) -> bool:

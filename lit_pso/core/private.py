@@ -1,6 +1,7 @@
 """The private names of Lightning and torch that we call. `tests/test_private.py` pins each."""
 
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +32,20 @@ def averaged_model(callback: Any) -> Any:
 def is_spawned(strategy: Any) -> bool:
     """Whether a strategy's processes work on copies of the model."""
     return getattr(strategy, "_start_method", "popen") != "popen"
+
+
+def ask_for_sigterm_only_if(trainer: Any, due: Callable[[], bool]) -> None:
+    """Thin out the broadcast by which Lightning asks, before each step, for a SIGTERM."""
+    loop = trainer.fit_loop.epoch_loop
+    if ask := getattr(type(loop), "_broadcast_sigterm_tensor", None):
+        loop._broadcast_sigterm_tensor = lambda: ask(loop) if due() else None
+
+
+def record_operators(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+    """Run a function, and return a module of the operators that it called."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function)(*inputs)
 
 
 def start_a_new_epoch(checkpoint: dict[str, Any]) -> None:

@@ -19,6 +19,15 @@ def improve_centres(centres: Tensor, points: Tensor, spherical: bool, team: Team
     return torch.where(counts > 0, moved, centres)
 
 
+def k_means(points: Tensor, count: int, spherical: bool) -> Tensor:
+    """So many centres, from ten iterations on a random 20 points for each."""
+    sample = points[torch.randint(len(points), (20 * count,), device=points.device)]
+    centres = sample[:count]
+    for _ in range(10):
+        centres = improve_centres(centres, sample, spherical)
+    return centres
+
+
 def expected_moments(log_joint: Tensor, x: Tensor) -> Tensor:
     """EM's E step: each Gaussian's sum of [x, 1] [x, 1]' over its share of the rows, in float64.
 

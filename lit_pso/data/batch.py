@@ -32,10 +32,13 @@ class Batch:
         return len(self.x)
 
     def __getitem__(self, rows: slice | Tensor) -> "Batch":
+        if isinstance(rows, Tensor) and self.x.is_cuda:
+            rows = rows.to(self.x.device, non_blocking=True)
         return self._map(lambda tensor: tensor[rows])
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
-        """The same rows on a device."""
+        """The same rows on a device. The host never waits for a copy to a GPU."""
+        non_blocking = non_blocking or torch.device(device).type == "cuda"
         return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     @staticmethod

@@ -59,7 +59,8 @@ def dequantise(rows: Batch, schema: Schema, generator: torch.Generator) -> Batch
         return rows
     x = rows.x
     noise = torch.rand(x.shape, generator=generator, dtype=x.dtype, device=generator.device)
-    return dataclasses.replace(rows, x=x + x.new_tensor(widths) * (noise.to(x.device) - 0.5))
+    noise = noise.new_tensor(widths) * (noise - 0.5)
+    return dataclasses.replace(rows, x=x + noise.to(x.device, non_blocking=x.is_cuda))
 
 
 def _resolution(column: Tensor, wild: Tensor) -> tuple[float, str]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributions import Uniform
 
 from lit_pso.core.errors import UserError
-from lit_pso.gp.distance import smooth_distance
+from lit_pso.gp.distance import with_smooth_distances
 
 __all__ = ["ProductKernel", "SumKernel", "initialize_kernel", "scaled_kernel"]
 
@@ -47,10 +47,7 @@ def scaled_kernel(features: int, base: Callable[..., Kernel] = RQKernel) -> Scal
                 logarithmic = GreaterThan(_SMALLEST, torch.exp, torch.log)
                 raw.data = logarithmic.inverse_transform(constraint.transform(raw.data))
                 part.register_constraint(name, logarithmic)
-        usual = getattr(type(part), "covar_dist", None) is Kernel.covar_dist
-        if usual and getattr(part, "nu", None) != 0.5:  # That Matern kernel has no derivative.
-            vars(part)["covar_dist"] = smooth_distance
-    return kernel
+    return with_smooth_distances(kernel)
 
 
 def _for_inputs(base: Callable[..., Kernel], features: int) -> Kernel:

@@ -48,7 +48,8 @@ class ClassLikelihood(Likelihood):
 
     def regression_targets(self, labels: Tensor) -> Tensor:
         """Return values of f that stand for the labels. Regressing on them is a good start."""
-        return 4.0 * (one_hot(labels, self.num_classes) - 1 / self.num_classes)
+        own = labels[..., None] == torch.arange(self.num_classes, device=labels.device)
+        return 4.0 * (own.long() - 1 / self.num_classes)
 
     def expected_log_prob(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any

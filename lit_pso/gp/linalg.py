@@ -1,9 +1,12 @@
 """The dense linear algebra under the GPs: always direct, and never in half precision."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from lit_pso.core.errors import UserError
+from lit_pso.core.waits import failed_steps
 
 __all__: list[str] = []
 
@@ -23,6 +26,9 @@ def cholesky(matrix: Tensor, jitter: Tensor | float = 0.0) -> Tensor:
 
     Jitter on Kzz stands for noise on the inducing values, so every bound stays a bound.
 
+    A guarded step cannot wait to see whether it takes more. There a failure gives NaN, the step is
+    skipped, and the steps after it get the next jitter.
+
     Raises:
         UserError: If a jitter of 1% of the diagonal is still too little.
 
@@ -31,6 +37,12 @@ def cholesky(matrix: Tensor, jitter: Tensor | float = 0.0) -> Tensor:
         tensor([1., 1.], dtype=torch.float64)
     """
     scale = matrix.detach().diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True).abs()
+    if (failures := failed_steps()) is not None:
+        rescue = (_RESCUES[0] * 100 ** (failures - 1)).clamp(max=_RESCUES[-1]) * (failures > 0)
+        factor, failed = torch.linalg.cholesky_ex(add_diagonal(matrix, jitter + rescue * scale))
+        return (
+            factor * torch.ones_like(scale).masked_fill(failed[..., None] > 0, math.nan)[..., None]
+        )
     for extra in (0.0, *_RESCUES):
         factor, failed = torch.linalg.cholesky_ex(add_diagonal(matrix, jitter + extra * scale))
         if not failed.any():

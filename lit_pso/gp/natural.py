@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from lit_pso.core.precision import full_precision
+from lit_pso.core.waits import without_waits
 from lit_pso.gp.blocks import BlockVariationalDistribution
 from lit_pso.gp.linalg import add_diagonal, times_inverse_root
 
 __all__ = ["NaturalGradient"]
-
-_HALVINGS = 30
 
 
 class NaturalGradient(torch.optim.Optimizer):
@@ -64,14 +63,13 @@ def _move(mean: Tensor, d_mean: Tensor, root: Tensor, d_root: Tensor, lr: float,
     # The lower triangle of R' dL/dR is that of H = 2 R' (dL/dS) R, and the new S is
     # R (I + lr H)^-1 R'. A shared covariance has the sum of its outputs' gradients.
     half = (lower.mT @ d_root).double() * (rows / sharers)
-    curvature = half.tril() + half.tril(-1).mT
-    # A likelihood that is not log-concave can ask for a negative precision: halve the step until
-    # no direction loses more than half of it.
-    for _ in range(_HALVINGS):
-        if not torch.linalg.cholesky_ex(add_diagonal(lr * curvature, 0.5)).info.any():
-            break
-        lr /= 2
-    root.copy_(times_inverse_root(lower.double(), add_diagonal(lr * curvature, 1.0)))
+    change = lr * (half.tril() + half.tril(-1).mT)
+    # A likelihood that is not log-concave can ask for a negative precision. Where a direction would
+    # lose over half of it, take I + X + X^2 / 2, which never does (Lin, Schmidt and Khan, 2020).
+    unsafe = torch.linalg.cholesky_ex(add_diagonal(change, 0.5)).info[..., None, None] > 0
+    precision = add_diagonal(change + unsafe * (change @ change) / 2, 1.0)
+    with without_waits(failures=precision.new_zeros(())):
+        root.copy_(times_inverse_root(lower.double(), precision))
     # A shared covariance knows the outputs' mean curvature. One output's can be C times that.
     step = rows * min(lr, 1 / sharers)
     mean.sub_((d_mean.unsqueeze(-2) @ root @ root.mT).squeeze(-2), alpha=step)
@@ -89,4 +87,4 @@ def natural_and_adam(
     taken = {
         p for optimizer in natural for group in optimizer.param_groups for p in group["params"]
     }
-    return [torch.optim.Adam([p for p in parameters if p not in taken], lr), *natural]
+    return [torch.optim.Adam([p for p in parameters if p not in taken], lr, fused=True), *natural]

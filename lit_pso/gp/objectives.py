@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from lit_pso.core.precision import full_precision
 from lit_pso.gp.closed_form import centred, residual_penalty
-from lit_pso.gp.linalg import add_diagonal, cholesky, log_determinant
+from lit_pso.gp.linalg import add_diagonal, cholesky, log_determinant, solve_lower
 
 __all__ = ["exact_evidence", "gaussian_elbo"]
 
@@ -56,7 +56,9 @@ def gaussian_elbo(
 
 
 @full_precision
-def exact_evidence(model: ApproximateGP, x: Tensor, y: Tensor, noise: Tensor | float) -> Tensor:
+def exact_evidence(
+    model: ApproximateGP, x: Tensor, y: Tensor, noise: Tensor | float, mask: Tensor | None = None
+) -> Tensor:
     """Return log N(y | mean, Kxx + s2 I) per row under the model's prior, summed over outputs.
 
     On random subsets of a large table this is a cheap objective for the hyperparameters (Chen et
@@ -69,6 +71,7 @@ def exact_evidence(model: ApproximateGP, x: Tensor, y: Tensor, noise: Tensor | f
         x: The inputs, with shape (N, D).
         y: The targets, with shape (N,) or (N, C).
         noise: The noise variance s2: one, or one for each output.
+        mask: Which of the rows count, by default all.
 
     Example:
         >>> from gpytorch.kernels import RBFKernel
@@ -82,7 +85,17 @@ def exact_evidence(model: ApproximateGP, x: Tensor, y: Tensor, noise: Tensor | f
     # Outputs with the same noise are columns of one solve.
     errors = centred(y, prior.mean).double().reshape(len(noise), -1, len(x)).mT
     noisy = add_diagonal(covariance.expand(len(noise), -1, -1), noise)
-    return _GaussianLogDensity.apply(noisy, errors) / len(x)
+    return gaussian_log_density(noisy, errors, mask)
+
+
+def gaussian_log_density(covariance: Tensor, errors: Tensor, mask: Tensor | None) -> Tensor:
+    """Return log N(e | 0, K) for each row that counts, for (B, N, N) K and (B, N, C) columns e."""
+    if mask is None:
+        return _GaussianLogDensity.apply(covariance, errors) / errors.shape[1]
+    # A row that is left out becomes independent of the rest, with a density of 1 where it lies.
+    apart = torch.diag_embed((~mask).to(covariance)) / (2 * math.pi)
+    covariance = covariance.where(mask[:, None] & mask, apart)
+    return _GaussianLogDensity.apply(covariance, errors * mask[:, None]) / mask.sum()
 
 
 class _GaussianLogDensity(torch.autograd.Function):
@@ -95,7 +108,7 @@ class _GaussianLogDensity(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, covariance: Tensor, errors: Tensor) -> Tensor:
         factor = cholesky(covariance)
-        weights = torch.cholesky_solve(errors, factor)
+        weights = _solve(factor, errors)
         ctx.save_for_backward(factor, weights)
         volume = errors.shape[-1] * log_determinant(factor).sum()
         return -((errors * weights).sum() + volume + errors.numel() * math.log(2 * math.pi)) / 2
@@ -104,9 +117,15 @@ class _GaussianLogDensity(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         factor, weights = ctx.saved_tensors
-        inverse = torch.cholesky_inverse(factor)
+        eye = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
+        # A GPU waits for the checks in `cholesky_inverse`.
+        inverse = torch.cholesky_inverse(factor) if factor.is_cpu else _solve(factor, eye)
         twice = inverse.baddbmm(weights, weights.mT, beta=-weights.shape[-1])
         return twice.mul_(gradient / 2), -gradient * weights
+
+
+def _solve(factor: Tensor, right: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(factor.mT, solve_lower(factor, right), upper=True)
 
 
 def _column(noise: Tensor | float, like: Tensor) -> Tensor:

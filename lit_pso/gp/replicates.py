@@ -8,11 +8,21 @@ _DISAGREEING = 0.05
 
 def has_replicates(x: Tensor, y: Tensor) -> bool:
     """Whether equal inputs often have different targets, so that equal rows are so by chance."""
-    counts = without_copies(x, y)[0].unique(dim=0, return_counts=True)[1]
+    counts = (
+        torch.column_stack([x, y.to(x)])
+        .unique(dim=0)[:, : x.shape[1]]
+        .unique(dim=0, return_counts=True)[1]
+    )
     return bool((counts > 1).double().mean() >= _DISAGREEING)
 
 
-def without_copies(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """Each different row once. One that is given twice would look like proof of no noise."""
-    rows = torch.column_stack([x, y.to(x)]).unique(dim=0)
-    return rows[:, : x.shape[1]], rows[:, x.shape[1] :].reshape(-1, *y.shape[1:])
+def first_copies(x: Tensor, y: Tensor) -> Tensor:
+    """A mask with each different row once. One given twice would look like proof of no noise.
+
+    Example:
+        >>> first_copies(torch.tensor([[1.0], [2.0], [1.0], [1.0]]), torch.tensor([0, 0, 0, 1]))
+        tensor([ True,  True, False,  True])
+    """
+    rows = torch.column_stack([x, y.to(x)]).double()
+    keys = (rows * torch.arange(1, rows.shape[1] + 1, device=x.device).double().sin()).sum(1)
+    return ~(keys[:, None] == keys).tril(-1).any(1)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from lit_pso.core.errors import UserError
 from lit_pso.core.precision import full_precision
+from lit_pso.core.waits import may_wait
 from lit_pso.gp.blocks import BlockVariationalDistribution, Projection
 from lit_pso.gp.linalg import cholesky, solve_lower
 
@@ -161,7 +162,8 @@ class SolveVariationalStrategy(_VariationalStrategy):
         variational = set(self.q.parameters())
         tensors = chain(self.model.named_parameters(), self.model.named_buffers())
         sources = {name: value for name, value in tensors if value not in variational}
-        if torch.is_grad_enabled() and any(value.requires_grad for value in sources.values()):
+        moving = torch.is_grad_enabled() and any(value.requires_grad for value in sources.values())
+        if moving or not may_wait():
             return self._factorise(sources)
         values = list(sources.values())
         if not (self._kept and _same(self._kept[0], values) and self._kept[1] == self.jitter_val):

@@ -21,7 +21,7 @@ def search_phase(phases: Sequence[Phase], main: Phase | None, batch: Any) -> Pha
             if not (phase.descends or phase.ordered) and phase.steps <= _QUICK_STEPS:
                 phase.start()
                 for index in range(phase.steps):
-                    phase.step(batch, index)
+                    phase.step(phase.prepare(batch, index), index)
                 phase.settle()
         main.start()
 

@@ -8,7 +8,7 @@ import logging
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -20,7 +20,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lit_pso.core.errors import UserError
 from lit_pso.core.phase import Phase
-from lit_pso.core.private import start_a_new_epoch
+from lit_pso.core.private import ask_for_sigterm_only_if, start_a_new_epoch
 from lit_pso.core.seeding import seeded
 from lit_pso.data import Batch
 from lit_pso.data.sampling import Round
@@ -32,6 +32,7 @@ from lit_pso.loop.modes import all_in_eval, start_training, users_layers_in_eval
 from lit_pso.loop.optimizer import PhaseOptimizer
 from lit_pso.loop.progress import Progress
 from lit_pso.loop.sources import feed_rounds
+from lit_pso.loop.stepping import Steps
 from lit_pso.loop.trainer_checks import (
     callbacks_of,
     check_trainer,
@@ -41,6 +42,7 @@ from lit_pso.loop.trainer_checks import (
 from lit_pso.loop.verdict import Verdict, reach_verdict
 
 _CHECKED_ROWS = 256
+_POLL_EVERY = 10
 
 log = logging.getLogger(__name__)
 
@@ -55,10 +57,10 @@ class PhasedModule(BaseModule):
     Args:
         lr_scheduler: Makes a scheduler for the main phase, in place of its own schedule. It steps
             with the optimiser.
+        compile: Compile each phase's gradient step, and on a GPU capture it as a CUDA graph.
 
     Attributes:
         verdict: After a fit, on the first device, its baselines and the reasons to doubt it.
-        reporting: Whether this step is one on which `report` logs.
         shard: The place of this batch among all that make up the step, on all devices.
     """
 
@@ -70,15 +72,16 @@ class PhasedModule(BaseModule):
     # TensorBoard's custom layout: section, then chart, then patterns of the tags that it shows.
     charts: ClassVar[dict[str, dict[str, list[str]]]] = {}
 
-    def __init__(self, lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None) -> None:
+    def __init__(
+        self, lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None, compile: bool = False
+    ) -> None:
         super().__init__()
-        self._make_scheduler = lr_scheduler
+        self._make_scheduler, self._compiles = lr_scheduler, compile
         self.progress = Progress()
         self.verdict: Verdict | None = None
-        self.reporting, self.shard = False, 0
+        self.shard = 0
         self._phases: list[Phase] = []
-        self._entered: Phase | None = None
-        self._scalars: dict[str, Tensor | float] = {}
+        self._steps: Steps | None = None
         self._score: float | None = None
         self._searching = self._cut_short = self._is_last_part = False
 
@@ -112,6 +115,18 @@ class PhasedModule(BaseModule):
         """Whether the last step left its round unfinished."""
         return not (self.phase and self.progress.awaits_validation(self.phase))
 
+    @property
+    def reporting(self) -> bool:
+        """Whether this step is one on which `report` logs."""
+        return self._steps is not None and self._steps.reporting
+
+    @property
+    def polling(self) -> bool:
+        """Whether devices may now ask each other whether to stop, which makes them wait."""
+        if self.trainer.world_size == 1 or not (self.phase and self.phase.descends):
+            return True
+        return self.progress.step % _POLL_EVERY == 0 or not self.is_within_round
+
     def steps_within(self, steps: int, epochs: int) -> int:
         """So many steps, or fewer if they would make more than so many passes over the rows."""
         rows, batches = self.data.train_rows, self.team.size * self.trainer.accumulate_grad_batches
@@ -119,8 +134,8 @@ class PhasedModule(BaseModule):
 
     def report(self, scalars: Mapping[str, Tensor | float]) -> None:
         """Log training scalars, on this device's batch. Other steps pay nothing for them."""
-        if self.reporting:
-            self._scalars |= {f"train/{name}": value for name, value in scalars.items()}
+        if self._steps:
+            self._steps.report(scalars)
 
     def cut_round_short(self) -> None:
         """Validate within two steps. The round then goes on, and the fit ends as it would have."""
@@ -172,6 +187,7 @@ class PhasedModule(BaseModule):
     def on_train_start(self) -> None:
         if isinstance(self.trainer.model, torch.nn.parallel.DistributedDataParallel):
             self.trainer.model.require_backward_grad_sync = False
+            ask_for_sigterm_only_if(self.trainer, lambda: self.polling)
 
     def _round(self) -> Iterator[Batch]:
         """An epoch's batches: those of the steps up to the next validation."""
@@ -181,7 +197,7 @@ class PhasedModule(BaseModule):
             return
         progress, accumulate = self.progress, self.trainer.accumulate_grad_batches
         if progress.awaits_validation(phase):  # Resumed from just before one: take no step.
-            if self._entered is phase:
+            if self._steps and self._steps.phase is phase:
                 raise UserError(
                     "No validation ended the round. An overridden hook must call super()."
                 )
@@ -204,26 +220,25 @@ class PhasedModule(BaseModule):
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         phase, progress = self._phases[self.progress.phase], self.progress
-        if self._entered is not phase:
-            self._enter(phase)
+        if self._steps is None or self._steps.phase is not phase:
+            self._steps = self._enter(phase)
         every, step = self.trainer.log_every_n_steps, self.trainer.global_step + 1  # type: ignore[attr-defined]
         is_last = progress.step + 1 == phase.round_end(progress.step)
-        self.reporting = self._searching or is_last or (every > 0 and step % every == 0)
+        self._steps.reporting = self._searching or is_last or (every > 0 and step % every == 0)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        phase, step = self._phases[self.progress.phase], self.progress.step
+        assert self._steps
+        steps, phase, step = self._steps, self._steps.phase, self.progress.step
         accumulate, loss = self.trainer.accumulate_grad_batches, None
         self._is_last_part = (batch_idx + 1) % accumulate == 0
         # A step that cannot be summed over batches is taken whole, on the last of them.
         part = batch_idx % accumulate if phase.accumulates else 0
         self.shard = self.global_rank + self.trainer.world_size * part
         if (phase.accumulates or self._is_last_part) and not self.progress.awaits_validation(phase):
-            mode = nullcontext() if phase.descends else users_layers_in_eval(self)
-            with self._seeded(step, part if phase.shared_noise else self.shard), mode:
-                loss = self._compute(phase.step, self.training_input(batch), step)
-        if self._scalars:
-            self.log_dict(self._scalars)
-            self._scalars = {}
+            with self._seeded(step, part if phase.shared_noise else self.shard), steps.work():
+                loss = self._compute(steps.take, self.training_input(batch), step)
+        if scalars := steps.pop_scalars():
+            self.log_dict({f"train/{name}": value for name, value in scalars.items()})
         if loss is None:
             return 0 * self._optimizer.idle
         return loss if phase.accumulates else accumulate * loss
@@ -235,14 +250,12 @@ class PhasedModule(BaseModule):
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
         # Here a gradient scaler has already unscaled the gradients.
-        if (phase := self.phase) and phase.max_grad_norm:
-            parameters = self._optimizer.parameters()
-            torch.nn.utils.clip_grad_norm_(parameters, phase.max_grad_norm, foreach=True)
+        if self._steps:
+            self._steps.check_gradients(self._optimizer.parameters())
 
     def optimizer_step(self, *args: Any) -> None:
         phase, progress = self._phases[self.progress.phase], self.progress
         self._compute(super().optimizer_step, *args)
-        self.reporting = False
         if self._is_last_part and not progress.awaits_validation(phase):
             progress.step, progress.validated = progress.step + 1, False
             if progress.step < phase.steps and not self._searching:
@@ -264,6 +277,8 @@ class PhasedModule(BaseModule):
             finite = all(bool(parameter.isfinite().all()) for parameter in self.parameters())
             if not finite or math.isnan(metrics[self.monitor]):
                 raise self.divergence(f"{self.monitor if finite else 'a weight'} is not a number")
+            if self._steps and self._steps.keep_failing():
+                raise self.divergence("its gradient is not finite, even with more jitter")
             ends_round = progress.awaits_validation(phase)
             progress.metrics, progress.validated = metrics, True
             if ends_round:
@@ -281,7 +296,7 @@ class PhasedModule(BaseModule):
             self.verdict = self._compute(reach_verdict, self.judge, self.data, self.progress)
 
     def teardown(self, stage: str) -> None:
-        self._phases, self._entered = [], None  # They hold the data.
+        self._phases, self._steps = [], None  # They hold the data.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
@@ -296,7 +311,7 @@ class PhasedModule(BaseModule):
             start_a_new_epoch(checkpoint)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_phases": [], "_entered": None}
+        return super().__getstate__() | {"_phases": [], "_steps": None}
 
     @property
     def _optimizer(self) -> PhaseOptimizer:
@@ -333,7 +348,7 @@ class PhasedModule(BaseModule):
         )
         return next(fitting, None)
 
-    def _enter(self, phase: Phase) -> None:
+    def _enter(self, phase: Phase) -> Steps:
         """Begin a phase, or take it up again after a checkpoint."""
         progress, optimizer = self.progress, self._optimizer
         phase.state.update(progress.phase_state)
@@ -361,7 +376,10 @@ class PhasedModule(BaseModule):
             optimizer.expose_first(searched_rate)
         else:
             optimizer.set_rates(phase, min(progress.step, phase.steps - 1))
-        self._entered = phase
+        steps = Steps(phase, self)
+        if self._compiles and phase.descends and not self._searching:
+            steps.compile([p for group in optimizer.param_groups for p in group["params"]])
+        return steps
 
     def _end_round(self, phase: Phase) -> None:
         """Keep the weights if they are the best, and go on to the next phase if it is time."""

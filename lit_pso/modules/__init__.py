@@ -5,6 +5,7 @@ from lit_pso.loop.phased import PhasedModule
 from lit_pso.modules.conditional_density import ConditionalDensity
 from lit_pso.modules.conv_gp import ConvGP
 from lit_pso.modules.deep_conv_gp import DeepConvGP
+from lit_pso.modules.deep_kernel_gp import DeepKernelGP
 from lit_pso.modules.density import Density
 from lit_pso.modules.functional_bnn import FunctionalBNN
 from lit_pso.modules.generator import Generator
@@ -25,6 +26,7 @@ __all__ = [
     "ConvGP",
     "CriticInfoMax",
     "DeepConvGP",
+    "DeepKernelGP",
     "Density",
     "FunctionalBNN",
     "GPClassification",

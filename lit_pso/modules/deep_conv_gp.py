@@ -2,84 +2,91 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from gpytorch.kernels import MaternKernel
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Adam, Optimizer
 
 from lit_pso import gp
 from lit_pso.core.errors import UserError, require_positive
-from lit_pso.core.phase import Phase, warmup_cosine
+from lit_pso.core.phase import Phase, warmup_cosine, warmup_linear
 from lit_pso.core.seeding import generator
-from lit_pso.core.solvers import improve_centres
+from lit_pso.core.solvers import k_means
 from lit_pso.core.spec import as_factory
 from lit_pso.data import Batch, Schema
-from lit_pso.gp import SoftmaxLikelihood
+from lit_pso.gp import SoftmaxLikelihood, conv
 from lit_pso.gp.blocks import Covariance
-from lit_pso.gp.conv import ConvolutionalGP, ConvolutionalKernel, HiddenLayer, Patches
+from lit_pso.gp.conv.muon import SphericalMuon
+from lit_pso.gp.distance import with_smooth_distances
 from lit_pso.gp.natural import natural_and_adam
+from lit_pso.modules.deep_conv_layout import Plain, layout
 from lit_pso.modules.image_gp import ImageGP
+from lit_pso.nets.augmenting import augmented
 
-_SAMPLE_IMAGES = 256  # Images that each layer's starting values come from.
-_CALIBRATION_IMAGES = 1000
-_KMEANS_STEPS, _PATCHES_PER_CENTRE = 10, 20
+_POOLED_LR, _PLAIN_LR = 0.02, 0.005
+_PATCH_LR, _MEAN_LR, _ROOT_LR = 3.0, 0.2, 0.1  # The pooled layers' rates, as multiples of `lr`.
 
 
 class DeepConvGP(ImageGP):
-    """Hidden convolutional GP layers, then a convolutional GP, each a SOLVE-GP.
+    """A deep GP: every layer is a SOLVE-GP on patches, and every hidden one is sampled.
 
-    Training is doubly stochastic (Salimbeni and Deisenroth, 2017), with one draw of the hidden
-    layers for each image. With no hidden layers, this is the one-layer model.
+    Pooled layers come first, then plain ones with an RBF kernel, of which the last classifies.
+    By default there are six pooled layers and the last. Given only lists for plain layers, there
+    are no pooled ones, and the missing lists are those of a two-layer model. Training is doubly
+    stochastic (Salimbeni and Deisenroth, 2017), with one draw of the hidden layers for each image.
 
     Args:
-        patch_sizes: The side of each layer's patches, in pixels.
-        strides: The step between each layer's patches.
-        channels: The channels that each hidden layer gives; one fewer than there are layers.
-        inducing: Each layer's blocks of inducing patches: [M] is SVGP, and [M, M] is SOLVE-GP.
-        lengthscales: Where each layer's RBF on patches starts.
-        outputscales: Where each layer's variance starts.
-        position_lengthscale: Where the last layer's Matern 3/2 kernel on positions starts, as a
-            share of its input's side. None leaves that kernel out.
-        hidden_mean: A hidden layer's mean copies its patch's centre pixel, or projects the patch
-            on its principal components.
-        whiten: Whiten the last layer's patches and compare their directions. Where they are
-            pixels, normalise their contrast first.
+        patch_sizes: The side of each plain layer's patches, in pixels.
+        strides: The step between each one's patches.
+        channels: The channels that each plain hidden layer gives; one fewer than there are layers.
+        inducing: Each one's blocks of inducing patches: [M] is SVGP, and [M, M] is SOLVE-GP.
+        lengthscales: Where each one's RBF on patches starts.
+        outputscales: Where each one's variance starts.
+        position_lengthscale: Where the last layer's Matern 3/2 kernel on positions starts. None
+            leaves that kernel out.
+        hidden_mean: A plain hidden layer's mean copies its patch's centre pixel, or projects the
+            patch on its principal components.
+        whiten: Without pooled layers, whiten the last layer's patches and compare their directions.
+            Where they are pixels, normalise their contrast first.
         covariance: The form of the last layer's q: "full" for each class, or "shared".
         likelihood: Makes the likelihood, given the number of classes.
         steps: Gradient steps.
         validate_every: Steps between validations.
-        lr: Adam's learning rate.
+        lr: Adam's learning rate: by default 0.02 with pooled layers, and 0.005 without.
         natural_lr: The size of natural-gradient steps on the last layer's q. None is Adam.
-        decay_every: Quarter the rate after every so many steps. None takes a cosine decay.
+        decay_every: Quarter the rate after every so many steps. None lets it fall smoothly to zero.
         test_samples: Draws of the hidden layers that a prediction averages. They are fixed, and the
             same for every image.
         calibrate: Fit a temperature on validation images.
+        pooled_patches: Each pooled layer's inducing patches, which make two equal blocks.
+        pooled_channels: The channels that each gives.
+        pools: The side of the windows that each averages over.
+        pooled_kl: The weight on their KL terms. 1 is the ELBO, and less tempers their posterior.
+        mirror: Train on half of the images mirrored. It does not suit digits or letters.
+        shift: Train on images that are moved by up to so many pixels.
+        in_pixels: Measure positions in pixels, and not as shares of the input's side.
+        jitter: What is added to the plain layers' Kzz. None is 1e-4 of their starting variance.
+        hidden_start: A plain hidden layer's q starts with this share of the prior's spread.
+        learn_mean: Learn a constant prior mean for each class, in place of zero.
     """
 
     adjustable = frozenset(
-        {
-            "steps",
-            "validate_every",
-            "lr",
-            "natural_lr",
-            "decay_every",
-            "test_samples",
-            "lr_scheduler",
-        }
-    )
+        {"steps", "validate_every", "lr", "natural_lr", "decay_every", "test_samples"}
+    ) | {"lr_scheduler"}
     mean_image: Tensor
 
     def __init__(
         self,
-        patch_sizes: Sequence[int] = (4, 3),
-        strides: Sequence[int] = (2, 1),
-        channels: Sequence[int] = (12,),
-        inducing: Sequence[Sequence[int]] = ((32, 32), (192, 192)),
-        lengthscales: Sequence[float] = (1.5, 0.8),
-        outputscales: Sequence[float] = (1e-4, 200.0),
+        patch_sizes: Sequence[int] | None = None,
+        strides: Sequence[int] | None = None,
+        channels: Sequence[int] | None = None,
+        inducing: Sequence[Sequence[int]] | None = None,
+        lengthscales: Sequence[float] | None = None,
+        outputscales: Sequence[float] | None = None,
         position_lengthscale: float | None = 0.5,
         hidden_mean: Literal["centre", "pca"] = "pca",
         whiten: bool = True,
@@ -87,139 +94,188 @@ class DeepConvGP(ImageGP):
         likelihood: Callable[[int], gp.ClassLikelihood] = SoftmaxLikelihood,
         steps: int = 5600,
         validate_every: int = 1400,
-        lr: float = 0.005,
+        lr: float | None = None,
         natural_lr: float | None = 0.03,
         decay_every: int | None = None,
         test_samples: int = 1,
         calibrate: bool = True,
+        *,
+        pooled_patches: Sequence[int] | None = None,
+        pooled_channels: Sequence[int] | None = None,
+        pools: Sequence[int] | None = None,
+        pooled_kl: float = 0.001,
+        mirror: bool = False,
+        shift: int = 0,
+        in_pixels: bool = False,
+        jitter: float | None = None,
+        hidden_start: float = 1e-3,
+        learn_mean: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        layers = patch_sizes, strides, inducing, lengthscales, outputscales, [*channels, 0]
-        if len({len(setting) for setting in layers}) > 1:
-            raise UserError(
-                "patch_sizes, strides, inducing, lengthscales and outputscales need an entry for "
-                "each layer, and channels one for each hidden layer."
-            )
         require_positive(steps=steps, validate_every=validate_every, test_samples=test_samples)
-        require_positive(lr=lr, natural_lr=natural_lr, decay_every=decay_every)
-        self._layers, self._make_likelihood = (
-            list(zip(*layers, strict=True)),
-            as_factory(likelihood),
-        )
-        self.position_lengthscale, self.hidden_mean = position_lengthscale, hidden_mean
-        self.whiten, self.covariance = whiten, covariance
-        self.steps, self.validate_every = steps, validate_every
-        self.lr, self.natural_lr, self.decay_every = lr, natural_lr, decay_every
+        require_positive(lr=lr, natural_lr=natural_lr, decay_every=decay_every, jitter=jitter)
+        require_positive(pooled_kl=pooled_kl, shift=shift or None, hidden_start=hidden_start)
+        plain = patch_sizes, strides, inducing, lengthscales, outputscales, channels
+        self._pooled, self._plain = layout((pooled_patches, pooled_channels, pools), plain)
+        self._make_likelihood, self.covariance = as_factory(likelihood), covariance
+        self.position_lengthscale, self.in_pixels = position_lengthscale, in_pixels
+        self.hidden_mean, self.hidden_start, self.learn_mean = hidden_mean, hidden_start, learn_mean
+        self.whiten, self.jitter, self.pooled_kl = whiten and not self._pooled, jitter, pooled_kl
+        self.steps, self.validate_every, self.decay_every = steps, validate_every, decay_every
+        self.lr, self.natural_lr = lr or (_POOLED_LR if self._pooled else _PLAIN_LR), natural_lr
         self.test_samples, self.calibrate = test_samples, calibrate
+        self.mirror, self.shift = mirror, shift
 
     def build(self, schema: Schema) -> None:
         super().build(schema)
         shape: Sequence[int] = schema.image_shape
         self.register_buffer("mean_image", torch.zeros(math.prod(shape)))
+        pooled = [
+            partial(
+                conv.PooledGPLayer,
+                inducing=[size for size in (points - points // 2, points // 2) if size],
+                channels=channels,
+                pool=pool,
+                spread=self._spread,
+            )
+            for points, channels, pool in self._pooled
+        ]
+        self.stack = conv.LayerStack(shape, pooled) if pooled else None
+        shape = self.stack.output_shape if self.stack else shape
         self.hidden: Any = nn.ModuleList()
-        for size, stride, blocks, lengthscale, outputscale, channels in self._layers[:-1]:
-            layer = HiddenLayer(Patches(shape, size, stride), channels, blocks)
-            layer.gp.covar_module.initialize(outputscale=outputscale)
-            layer.gp.covar_module.base_kernel.initialize(lengthscale=lengthscale)
-            layer.gp.mean_module.requires_grad_(False)
-            layer.gp.variational_strategy.jitter_val = 1e-4 * outputscale
-            self.hidden.append(layer)
-            shape = layer.output_shape
-        size, stride, blocks, lengthscale, outputscale, _ = self._layers[-1]
-        by_position = None
-        if self.position_lengthscale:
-            by_position = MaternKernel(nu=1.5).initialize(lengthscale=self.position_lengthscale)
-        cut = Patches(shape, size, stride, self.whiten and not self.hidden, self.whiten)
-        kernel = ConvolutionalKernel(cut, by_position, spherical=self.whiten)
-        kernel.lengthscale, kernel.outputscale = lengthscale, outputscale
+        for plain in self._plain[:-1]:
+            self.hidden.append(self._hidden_layer(shape, plain))
+            shape = self.hidden[-1].output_shape
         self.likelihood = self.class_likelihood(self._make_likelihood)
-        points = torch.zeros(sum(blocks), cut.features + 2).split(list(blocks))
-        if (outputs := self.likelihood.outputs) is None:
-            raise UserError("Choose a likelihood with a function for each class, such as softmax.")
-        self.gp = ConvolutionalGP(kernel, points, outputs, self.covariance, 1e-4 * outputscale)
+        self.gp = self._last_layer(shape, self._plain[-1])
 
     def initialise(self, train: Batch) -> None:
-        if not self.whiten:
+        if not (self.whiten or self.stack):
             white = 1 if train.x.is_floating_point() else 255
             self.mean_image.copy_(train.x.flatten(1).sum(0) / (white * len(train)))
 
     def features(self, images: Tensor | ArrayLike, noise: torch.Generator | None = None) -> Tensor:
         """One draw of the last layer's inputs."""
-        x = self.flattened(images) - self.mean_image
-        for layer in self.hidden:
-            x = layer(x, noise)
-        return x
+        return self._inputs_of(len(self.hidden), self.pixels(images), noise)
 
     def log_probs(self, x: Tensor | ArrayLike) -> Tensor:
-        draws = range(self.test_samples if self.hidden else 1)
+        draws = range(self.test_samples if self.hidden or self.stack else 1)
         inputs = (self.features(x, generator("prediction", draw)) for draw in draws)
         each = torch.stack([self.likelihood.log_probs(*self.marginals(h)) for h in inputs])
         return each.logsumexp(0) - math.log(len(draws))
 
     def phases(self) -> list[Phase]:
-        train, rows = self.data.split("train"), self.data.train_rows
-
-        @torch.no_grad()
-        def place(batch: Batch, index: int) -> None:
-            self._place(index, self.flattened(train.x[:_SAMPLE_IMAGES]) - self.mean_image)
-
-        def calibrate() -> None:
-            if self.calibrate:
-                self.recalibrate(self.data.split("val")[:_CALIBRATION_IMAGES].to(self.device))
-
-        def step(batch: Batch, index: int) -> Tensor:
-            assert batch.y is not None
-            fit = self.likelihood.expected(batch.y, *self.marginals(self.features(batch.x))).mean()
-            layers = self.gp.variational_strategy, *self.hidden
-            elbo = fit - sum(layer.kl_divergence() for layer in layers) / rows
-            self.report({"elbo": elbo.detach()})
-            return -elbo
-
-        def optimizers() -> list[Optimizer]:
-            learnt = [parameter for parameter in self.parameters() if parameter.requires_grad]
-            q = self.gp.variational_strategy.q
-            return natural_and_adam(learnt, q, rows, self.lr, self.natural_lr)
-
-        def schedule(done: float) -> float:
-            if self.decay_every is None:
-                return warmup_cosine(done)
-            return 0.25 ** (done * self.steps // self.decay_every)
-
-        placing = Phase("inducing points", len(self._layers), place, shared_noise=True)
+        if self.stack:
+            self.require_batches_to_centre()
+        placing = Phase("inducing points", len(self._plain), self._place, shared_noise=True)
         learning = Phase(
             "gradient steps",
             self.steps,
-            step,
-            optimizers,
-            schedule,
+            self._negative_elbo,
+            self._optimizers,
+            self._schedule,
             round_steps=self.validate_every,
-            settle=calibrate,
+            settle=self._settle,
             keep_best=True,
+            guarded=True,
         )
         return [placing, learning]
 
-    def _place(self, depth: int, x: Tensor) -> None:
-        """Start one layer from k-means patches of what the layers before it give."""
+    @property
+    def _spread(self) -> float:
+        """That of the pooled layers' means: as far above the noise as their KL term allows."""
+        return 2 / math.sqrt(self.pooled_kl)
+
+    def _hidden_layer(self, shape: Sequence[int], plain: Plain) -> conv.HiddenLayer:
+        cut = conv.Patches(shape, plain.patch_size, plain.stride)
+        layer = conv.HiddenLayer(cut, plain.channels, plain.inducing, self.hidden_start)
+        layer.gp.covar_module.initialize(outputscale=plain.outputscale)
+        layer.gp.covar_module.base_kernel.initialize(lengthscale=plain.lengthscale)
+        layer.gp.mean_module.requires_grad_(False)
+        layer.gp.variational_strategy.jitter_val = self.jitter or 1e-4 * plain.outputscale
+        return layer
+
+    def _last_layer(self, shape: Sequence[int], plain: Plain) -> conv.ConvolutionalGP:
+        options = self.whiten and not self.hidden, self.whiten, self.in_pixels
+        cut, by_position = conv.Patches(shape, plain.patch_size, plain.stride, *options), None
+        if self.position_lengthscale and not (self.stack and cut.count == 1):
+            matern = MaternKernel(nu=1.5).initialize(lengthscale=self.position_lengthscale)
+            by_position = with_smooth_distances(matern)
+        kernel = conv.ConvolutionalKernel(cut, by_position, spherical=self.whiten)
+        kernel.lengthscale, kernel.outputscale = plain.lengthscale, plain.outputscale
+        points = torch.zeros(sum(plain.inducing), cut.features + 2).split(list(plain.inducing))
+        if (outputs := self.likelihood.outputs) is None:
+            raise UserError("Choose a likelihood with a function for each class, such as softmax.")
+        jitter = self.jitter or 1e-4 * plain.outputscale
+        model = conv.ConvolutionalGP(kernel, points, outputs, self.covariance, jitter)
+        model.mean_module.requires_grad_(self.learn_mean)
+        return model
+
+    def _inputs_of(self, depth: int, images: Tensor, noise: torch.Generator | None) -> Tensor:
+        """One draw of what reaches a plain layer."""
+        x = (
+            self.stack(images, noise).flatten(1)
+            if self.stack
+            else images.flatten(1) - self.mean_image
+        )
         for layer in self.hidden[:depth]:
-            x = layer(x)
+            x = layer(x, noise)
+        return x
+
+    @torch.no_grad()
+    def _place(self, batch: Batch, depth: int) -> None:
+        """Start one plain layer from k-means patches of what the layers before it give."""
+        images = self.sample_images()
+        if self.stack and depth == 0:
+            self.stack.fit(images)
+        x = self._inputs_of(depth, images, None)
         if depth < len(self.hidden):
             layer = self.hidden[depth]
             if self.hidden_mean == "pca":
                 layer.fit_mean(x)
-            points, pool = layer.gp.variational_strategy.inducing_points, layer.patches(x)
-            points.copy_(_centres(pool.flatten(0, 1), len(points), spherical=False))
+            points = layer.gp.variational_strategy.inducing_points
+            points.copy_(k_means(layer.patches(x).flatten(0, 1), len(points), spherical=False))
         else:
             kernel, points = self.gp.covar_module, self.gp.variational_strategy.inducing_points
             kernel.patches.fit(x)
             points.copy_(kernel.draw_points(x, len(points)))
-            points[:, :-2] = _centres(kernel.embed(x)[0].flatten(0, 1), len(points), self.whiten)
+            points[:, :-2] = k_means(kernel.embed(x)[0].flatten(0, 1), len(points), self.whiten)
 
+    def _negative_elbo(self, batch: Batch, index: int) -> Tensor:
+        assert batch.y is not None
+        features = self.features(augmented(self.pixels(batch.x), self.mirror, self.shift))
+        fit = self.likelihood.expected(batch.y, *self.marginals(features)).mean()
+        kl = sum(layer.kl_divergence() for layer in (self.gp.variational_strategy, *self.hidden))
+        if self.stack:
+            kl = kl + self.pooled_kl * sum(layer.kl_divergence() for layer in self.stack.layers)
+        elbo = fit - kl / self.data.train_rows
+        self.report({"elbo": elbo.detach()})
+        return -elbo
 
-def _centres(patches: Tensor, count: int, spherical: bool) -> Tensor:
-    chosen = torch.randint(len(patches), (_PATCHES_PER_CENTRE * count,), device=patches.device)
-    sample = patches[chosen]
-    centres = sample[:count]
-    for _ in range(_KMEANS_STEPS):
-        centres = improve_centres(centres, sample, spherical)
-    return centres
+    def _optimizers(self) -> list[Optimizer]:
+        parameters = *self.hidden.parameters(), *self.likelihood.parameters(), *self.gp.parameters()
+        learnt, q = [p for p in parameters if p.requires_grad], self.gp.variational_strategy.q
+        plain = natural_and_adam(learnt, q, self.data.train_rows, self.lr, self.natural_lr)
+        if not self.stack:
+            return plain
+        blocks = [block for layer in self.stack.layers for block in layer.q.blocks]
+        groups = [
+            {"params": [b.mean for b in blocks], "lr": _MEAN_LR * self.lr * self._spread},
+            {"params": [b.root for b in blocks], "lr": _ROOT_LR * self.lr},
+        ]
+        patches = SphericalMuon(
+            [layer.directions for layer in self.stack.layers], _PATCH_LR * self.lr
+        )
+        return [*plain, Adam(groups, betas=(0.9, 0.99), fused=True), patches]
+
+    def _schedule(self, done: float) -> float:
+        if self.decay_every is None:
+            return (warmup_linear if self.stack else warmup_cosine)(done)
+        return 0.25 ** (done * self.steps // self.decay_every)
+
+    def _settle(self) -> None:
+        if self.stack:
+            self.stack.recentre(self.sample_images(4))
+        if self.calibrate:
+            self.calibrate_on_held_out()

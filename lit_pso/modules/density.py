@@ -133,21 +133,23 @@ class Density(SurfaceModule):
         tilt = self.density.tilt
         jitter = self.smoothing * len(train) ** (-2 / (self.schema.features + 4))
 
-        def loss(up: Tensor, index: int) -> Tensor:
+        def with_down(up: Tensor, index: int) -> tuple[Tensor, Tensor]:
             size = self.data.batch_size * self.down_per_up
             batch = index * self.trainer.accumulate_grad_batches + self.shard // self.team.size
             block, place = divmod(batch, max(1, _BLOCK // size))
-            down = self._down_samples("push", block, max(size, _BLOCK))[place * size :][:size]
-            points = torch.cat([up, down])
+            return up, self._down_samples("push", block, max(size, _BLOCK))[place * size :][:size]
+
+        def loss(samples: tuple[Tensor, Tensor], index: int) -> Tensor:
+            points = torch.cat(samples)
             heights = self.pushed(points + jitter * torch.randn_like(points)).flatten()
-            return self.force_loss(heights, points, len(up))
+            return self.force_loss(heights, points, len(samples[0]))
 
         def settle() -> None:
             tilt.confine(train)
             tilt.temper(val, self._down_samples("temper", 0, _BLOCK // 2, shared=True)[None])
             self._normalise(blocks=1)
 
-        surface = self.surface_phase(tilt.surface, self.pushed, loss, settle)
+        surface = self.surface_phase(tilt.surface, self.pushed, loss, settle, prepare=with_down)
         normaliser = Phase("normaliser", 1, lambda *_: self._normalise(_NORMALISING_BLOCKS))
         return [*self.density.down.phases(train, val), surface, normaliser]
 

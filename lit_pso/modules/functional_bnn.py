@@ -18,7 +18,8 @@ from lit_pso.core.spec import as_factory
 from lit_pso.data import Batch, Schema, Standardiser
 from lit_pso.data.scaling import InputScaling
 from lit_pso.gp.calibration import variance_scale
-from lit_pso.gp.replicates import has_replicates, without_copies
+from lit_pso.gp.objectives import gaussian_log_density
+from lit_pso.gp.replicates import first_copies, has_replicates
 from lit_pso.loop.phased import PhasedModule
 from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import RMSE, IntervalCoverage, LogLikelihood
@@ -46,7 +47,7 @@ class FunctionalBNN(PhasedModule):
         net: Makes the network, given the number of inputs.
         steps: The network's gradient steps.
         lr: Their peak learning rate.
-        functions: Functions drawn in a step, on all devices together.
+        functions: Functions drawn in a step, on each device.
         measurement_points: Random points in a step.
         margin: They are uniform on the box around the data, widened on each side by this share of
             its width. The prior holds only that far.
@@ -147,16 +148,18 @@ class FunctionalBNN(PhasedModule):
     def phases(self) -> list[Phase]:
         prior_phases = self._prior_phases()
         # The evidence's noise suits the exact posterior, which is the aim only if X has all rows.
-        exact = prior_phases and self.data.train_rows <= self.data.batch_size * self.team.size
+        exact = bool(prior_phases) and self.data.train_rows <= self.data.batch_size
         learnt = [*self.net.parameters(), *([] if exact else [self.log_noise])]
         network = Phase(
             "network",
             self.steps,
             self._negative_elbo,
             lambda: [torch.optim.Adam(learnt, self.lr, betas=(0.9, 0.99), fused=True)],
-            shared_noise=True,
+            shared_rows=exact,
             settle=self._calibrate,
             round_steps=math.ceil(self.steps / _ROUNDS),
+            prepare=self._with_jitter,
+            guarded=True,
         )
         return [*prior_phases, network]
 
@@ -199,9 +202,9 @@ class FunctionalBNN(PhasedModule):
 
         def negative_evidence(rows: Tensor, index: int) -> Tensor:
             x, y = rows[:, :-1], rows[:, -1]
-            if not replicated:
-                x, y = without_copies(x, y)
-            evidence = prior.distribution(x, self.noise).log_prob(y) / len(y)
+            mask = None if replicated else first_copies(x, y)
+            covariance = prior.covariance(x, self.noise)
+            evidence = gaussian_log_density(covariance[None], y[None, :, None], mask)
             self.report({"evidence": evidence.detach()})
             return -evidence
 
@@ -209,7 +212,7 @@ class FunctionalBNN(PhasedModule):
             # A step as long as the others' would throw a period off its narrow peak.
             named = [*prior.named_parameters(), ("noise", self.log_noise)]
             groups = [{"params": [p], "lr": 0.002 if "period" in n else 0.1} for n, p in named]
-            return [torch.optim.Adam(groups)]
+            return [torch.optim.Adam(groups, fused=True)]
 
         return [
             Phase(
@@ -220,22 +223,24 @@ class FunctionalBNN(PhasedModule):
                 batch_size=_PRIOR_ROWS,
                 shared_rows=True,
                 start=start,
+                guarded=True,
             )
         ]
 
-    def _negative_elbo(self, rows: Tensor, index: int) -> Tensor:
-        rows = self.team.unshard(rows)
+    def _with_jitter(self, rows: Tensor, index: int) -> tuple[Tensor, Tensor]:
+        """Against a narrow jitter the first steps would only chase the prior's stiffest parts."""
+        early = max(0, 1 - 2 * index / self.steps)
+        return rows, rows.new_full((), self.jitter * max(1, _FIRST_JITTER / self.jitter) ** early)
+
+    def _negative_elbo(self, inputs: tuple[Tensor, Any], index: int) -> Tensor:
+        rows, jitter = inputs
         x, y = rows[:, :-1], rows[:, -1]
         low, high = self.box
         shares = x.new_empty(self.measurement_points, len(low))
         shares.uniform_(-self.margin, 1 + self.margin)
         points = torch.cat([x, low + (high - low) * shares])
         noise = self.net.mean.new_empty(self.functions, self.net.size).normal_()
-        values = self.team.unshard(self.net(points.to(noise), self.team.shard(noise))).double()
-
-        # Against a narrow jitter the first steps would only chase the prior's stiffest directions.
-        early = max(0, 1 - 2 * index / self.steps)
-        jitter = self.jitter * max(1, _FIRST_JITTER / self.jitter) ** early
+        values = self.net(points.to(noise), noise).double()
         blurred = values + jitter * torch.randn_like(values)
         # Function values vary in far fewer directions than there are points.
         with warnings.catch_warnings(action="ignore", category=FewSamplesWarning):

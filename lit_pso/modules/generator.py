@@ -95,9 +95,12 @@ class Generator(SurfaceModule):
         return [*self.pushed.parameters(), *self.climbing.parameters()]
 
     def phases(self) -> list[Phase]:
-        def loss(up: Tensor, index: int) -> Tensor:
+        def with_blur(up: Tensor, index: int) -> tuple[Tensor, Tensor]:
+            return up, up.new_full((), self.blur * max(0.0, 1 - 1.5 * index / phase.steps) ** 2)
+
+        def loss(inputs: tuple[Tensor, Tensor], index: int) -> Tensor:
+            up, blur = inputs
             points = torch.cat([up, self._draw(self.climbing, len(up))])
-            blur = self.blur * max(0.0, 1 - 1.5 * index / phase.steps) ** 2
             points = points + blur * torch.randn_like(points)
             fixed = {name: weight.detach() for name, weight in self.pushed.named_parameters()}
             uphill = torch.func.functional_call(self.pushed, fixed, points[len(up) :])
@@ -105,7 +108,9 @@ class Generator(SurfaceModule):
             critic = self.force_loss(self.pushed(points).flatten(), points, len(up))
             return critic + softplus(-uphill).mean()
 
-        phase = self.surface_phase(self.network, self.climbing, loss, lambda: None)
+        phase = self.surface_phase(
+            self.network, self.climbing, loss, lambda: None, prepare=with_blur
+        )
         return [phase]
 
     def make_metrics(self) -> dict[str, Metric]:

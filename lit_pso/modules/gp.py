@@ -21,7 +21,7 @@ from lit_pso.gp.blocks import Covariance, covariance_kinds
 from lit_pso.gp.closed_form import Statistics
 from lit_pso.gp.kernels import keep_within_priors
 from lit_pso.gp.natural import natural_and_adam
-from lit_pso.gp.replicates import has_replicates, without_copies
+from lit_pso.gp.replicates import first_copies, has_replicates
 from lit_pso.loop.phased import PhasedModule
 from lit_pso.loop.sums import ShardedSums
 
@@ -214,15 +214,14 @@ class GPModule(PhasedModule):
 
         def step(rows: Rows, index: int) -> Tensor:
             x, targets = rows[0], self.regression_targets(rows[1])
-            if not replicated:
-                x, targets = without_copies(x, targets)
-            evidence = gp.exact_evidence(self.gp, x, targets, self.noise)
+            mask = None if replicated else first_copies(x, targets)
+            evidence = gp.exact_evidence(self.gp, x, targets, self.noise, mask)
             self.report({"evidence": evidence.detach(), "noise": self.noise.detach().mean()})
-            return -evidence - self._log_prior() / len(x)
+            return -evidence - self._log_prior() / (len(x) if mask is None else mask.sum())
 
         def optimizers() -> list[Optimizer]:
             parts = *self.gp.covar_module.parameters(), *self.gp.mean_module.parameters()
-            return [Adam([*parts, self.log_noise], self.hyper_lr, betas=(0.8, 0.95))]
+            return [Adam([*parts, self.log_noise], self.hyper_lr, betas=(0.8, 0.95), fused=True)]
 
         def settle() -> None:
             x, y = self.training_input(train[:_SAMPLE_ROWS])
@@ -238,6 +237,7 @@ class GPModule(PhasedModule):
             batch_size=self.hyper_rows,
             shared_rows=True,
             settle=settle,
+            guarded=True,
         )
 
     def _placement_phase(self, train: Batch, count: int) -> Phase:
@@ -271,6 +271,7 @@ class GPModule(PhasedModule):
             round_steps=-(-self.steps // _ROUNDS),
             settle=self._calibrate,
             keep_best=True,
+            guarded=True,
         )
 
     def _calibrate(self) -> None:

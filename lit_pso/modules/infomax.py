@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lit_pso import pso
@@ -58,5 +57,5 @@ class CriticInfoMax(Representation):
 
     def information_loss(self, codes: Tensor, sketches: Tensor) -> Tensor:
         heights = self.of_code(codes) @ self.of_sketch(sketches).T
-        others = ~torch.eye(len(codes), dtype=torch.bool, device=codes.device)
-        return pso.force_loss(self.instance, heights.diagonal(), heights[others])
+        others = heights.flatten()[1:].reshape(-1, len(codes) + 1)[:, :-1]  # Off the diagonal.
+        return pso.force_loss(self.instance, heights.diagonal(), others.flatten())

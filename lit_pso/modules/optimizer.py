@@ -48,4 +48,6 @@ def new_optimizer(
         raise UserError("--model.optimizer: LBFGS needs a fixed loss, and each step has its own.")
     for group in optimizer.param_groups:
         group["lr"] = lr or group["lr"]
+        if isinstance(optimizer, torch.optim.Adam) and group["fused"] is group["foreach"] is None:
+            group["fused"] = True
     return optimizer

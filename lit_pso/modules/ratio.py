@@ -13,6 +13,7 @@ from torchmetrics import Metric
 from lit_pso import pso
 from lit_pso.core.errors import UserError
 from lit_pso.core.phase import Phase
+from lit_pso.core.waits import may_wait
 from lit_pso.data import Batch, Schema, TwoSamples
 from lit_pso.data.loaders import LoaderData
 from lit_pso.loop.verdict import Verdict
@@ -73,6 +74,8 @@ class Ratio(LogRatioModule):
         super().initialise(train)
 
     def sides(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        if not may_wait():  # A training batch has as many of each, the numerator's first.
+            return batch.x[: len(batch) // 2], batch.x[len(batch) // 2 :]
         return batch.x[batch.y == 1], batch.x[batch.y == 0]
 
     def weights(self, x: Tensor | ArrayLike) -> Tensor:

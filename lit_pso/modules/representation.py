@@ -20,6 +20,7 @@ from lit_pso.metrics import RowMean
 from lit_pso.modules.classifier import Classifier
 from lit_pso.modules.optimizer import AdamW
 from lit_pso.nets import Encoder, RandomFilters, Sketch
+from lit_pso.nets.augmenting import augmented
 from lit_pso.nets.encoder import as_encoder
 
 _ROUNDS = 5
@@ -94,7 +95,7 @@ class Representation(Classifier):
 
     @abstractmethod
     def information_loss(self, codes: Tensor, sketches: Tensor) -> Tensor:
-        """A loss whose descent raises the information, given the rows of all devices."""
+        """A loss whose descent raises the information, given the rows of this device."""
 
     def build(self, schema: Schema) -> None:
         if not schema.image_shape:
@@ -122,7 +123,7 @@ class Representation(Classifier):
 
     def phases(self) -> list[Phase]:
         rows = len(self.data.split("train"))
-        if min(rows, self.data.batch_size * self.trainer.world_size) < 2:
+        if min(rows // self.trainer.world_size, self.data.batch_size) < 2:
             raise UserError("Information is measured across a batch. Raise --data.batch_size.")
         steps = self.steps_within(self.steps, self.epochs)
         encoder = Phase(
@@ -135,9 +136,10 @@ class Representation(Classifier):
         classifiers = Phase(
             "classifiers",
             self.classifier_epochs * max(10, rows // _CLASSIFIER_ROWS),
-            self._frozen_loss,
+            lambda rows, index: self._probe_loss(*rows),
             lambda: [AdamW(self.probes.parameters(), 0.005, weight_decay=0.5)],
             batch_size=1,  # It draws its own rows, from the frozen features.
+            prepare=self._frozen_rows,
             start=self._restart_probes,
             settle=lambda: self.recalibrate(self.data.split("val")[:_SAMPLE_ROWS].to(self.device)),
         )
@@ -164,11 +166,9 @@ class Representation(Classifier):
         return self.encoder(self._centred(images))["code"]
 
     def _encoder_loss(self, batch: Batch, index: int) -> Tensor:
-        seen = x = self._centred(batch.x)
-        if self.mirror:
-            seen = x.where(x.new_empty(len(x), 1, 1, 1).uniform_() < 0.5, x.flip(-1))
-        features = {**self.encoder(seen), "sketch": self.sketch(x)}
-        codes, sketches = (self.team.unshard(features[name].to(x)) for name in ("code", "sketch"))
+        x = self._centred(batch.x)
+        features = {**self.encoder(augmented(x, self.mirror)), "sketch": self.sketch(x)}
+        codes, sketches = features["code"].to(x), features["sketch"].to(x)
         # Information ignores the code's scale, so errors in its gradient must not move that.
         codes = (codes - codes.mean(0)) / (codes.var(0) + 1e-12).sqrt()
         assert batch.y is not None
@@ -179,6 +179,7 @@ class Representation(Classifier):
             with torch.no_grad():
                 parts = [self.features(x) for x in self.data.split("train").x.split(256)]
             self._frozen = {name: torch.cat([p.pop(name) for p in parts]) for name in self.probes}
+            self._frozen["label"] = torch.as_tensor(self.data.split("train").y, device=self.device)
         return self._frozen
 
     def _restart_probes(self) -> None:
@@ -186,12 +187,11 @@ class Representation(Classifier):
             assert isinstance(probe, _Probe)
             probe.restart(self._frozen_features()[name][:_SAMPLE_ROWS])
 
-    def _frozen_loss(self, batch: Batch, index: int) -> Tensor:
-        labels, count = self.data.split("train").y, math.ceil(_CLASSIFIER_ROWS / self.team.size)
-        assert labels is not None
-        rows = torch.randint(len(labels), (count,), device=self.device)
-        features = {name: values[rows] for name, values in self._frozen_features().items()}
-        return self._probe_loss(features, labels[rows.cpu()].to(self.device))
+    def _frozen_rows(self, batch: Batch, index: int) -> tuple[dict[str, Tensor], Tensor]:
+        parts = self.team.size * self.trainer.accumulate_grad_batches
+        frozen, count = self._frozen_features(), math.ceil(_CLASSIFIER_ROWS / parts)
+        rows = torch.randint(len(frozen["label"]), (count,), device=self.device)
+        return {name: frozen[name][rows] for name in self.probes}, frozen["label"][rows]
 
     def _probe_loss(self, features: dict[str, Tensor], labels: Tensor) -> Tensor:
         losses = {k: cross_entropy(probe(features[k]), labels) for k, probe in self.probes.items()}

@@ -152,6 +152,7 @@ class SurfaceModule(PhasedModule):
         loss: Callable[[Any, int], Tensor],
         settle: Callable[[], None],
         rounds: int = 10,
+        prepare: Callable[[Any, int], Any] = lambda batch, index: batch,
         **options: Any,
     ) -> Phase:
         """The phase that descends a loss, keeps a running average, and ends on its best round."""
@@ -160,10 +161,10 @@ class SurfaceModule(PhasedModule):
         averages, weights = _floats(average), _floats(trained)
         update = get_ema_multi_avg_fn(max(0, 1 - 1 / (_AVERAGED * steps)))
 
-        def step(batch: Any, index: int) -> Tensor:
+        def average_and_prepare(batch: Any, index: int) -> Any:
             if self.shard == self.global_rank:  # Once, however many batches the step has.
                 update(averages, weights, index)
-            return loss(batch, index)
+            return prepare(batch, index)
 
         def check_and_settle() -> None:
             with seeded(self.device, "check"):
@@ -174,7 +175,13 @@ class SurfaceModule(PhasedModule):
 
         options = {"round_steps": max(20, math.ceil(steps / rounds)), "keep_best": True} | options
         return Phase(
-            "surface", steps, step, lambda: [optimizer], settle=check_and_settle, **options
+            "surface",
+            steps,
+            loss,
+            lambda: [optimizer],
+            settle=check_and_settle,
+            prepare=average_and_prepare,
+            **options,
         )
 
     def trained_parameters(self) -> Iterable[nn.Parameter]:

@@ -60,6 +60,8 @@ class TelescopedRatio(nn.Module):
         self.surface, self.features = zero_output(surface, bridges), features
         self.waymarks = Waymarks(features)
         self.register_buffer("bridges", torch.tensor(bridges))
+        self.register_load_state_dict_post_hook(_read_bridges)
+        self._count = bridges  # The buffer's value, without a wait for the device.
         self.register_buffer("strength", torch.ones(bridges))
         self.register_buffer("coefficients", torch.zeros(features + 1, features + 1).double())
         self.register_buffer("box", torch.tensor([[-math.inf], [math.inf]]).repeat(1, features))
@@ -83,7 +85,7 @@ class TelescopedRatio(nn.Module):
 
     def pairs(self, up: Tensor, down: Tensor) -> Pairs:
         """Deal N up and N down samples out to the bridges, and mix them into both ends of each."""
-        count = int(self.bridges)
+        count = self._count
         bridge = torch.arange(len(up), device=up.device) * count // len(up)
         if count == 1:
             return Pairs(torch.cat([up, down]), bridge.repeat(2))
@@ -105,12 +107,13 @@ class TelescopedRatio(nn.Module):
         up, down = (quadratic(form, thinned(side, _HELD_OUT_ROWS)) for side in val)
         if ((up <= 0).float().mean() + (down >= 0).float().mean()) / 2 >= _APART:
             self.bridges.fill_(1)
+            self._count = 1
 
     @torch.no_grad()
     def choose_start(self, train: Samples, val: Samples) -> None:
         """Take the Gaussians that do best on the held-out rows. A lone bridge may take none."""
         moments = self._moments(train)
-        if self.bridges > 1:
+        if self._count > 1:
             rows = [thinned(side, _HELD_OUT_ROWS) * self.continuous for side in val]
             self.coefficients.copy_(self.waymarks.fit(moments, rows))
         else:
@@ -121,7 +124,7 @@ class TelescopedRatio(nn.Module):
     @torch.no_grad()
     def temper(self, val: Samples) -> float:
         """Set the factor on each side's bridges that suits held-out rows, and give their loss."""
-        count, pairs, loss = int(self.bridges), self._held_out(*val), 0.0
+        count, pairs, loss = self._count, self._held_out(*val), 0.0
         start, heads = self._bridge_start(pairs.x), pairs.pick(self._heads(self.surface, pairs.x))
         # A bridge is judged between its waymarks but used far beyond them, so it is never enlarged.
         factors = torch.arange(12 if count == 1 else 11, device=heads.device).to(heads) / 10
@@ -133,11 +136,11 @@ class TelescopedRatio(nn.Module):
 
     def _bridge_start(self, x: Tensor) -> Tensor | float:
         """A lone bridge spans the Gaussians' log-ratio. Several lie on either side of it."""
-        return self.start(x) if self.bridges == 1 else 0.0
+        return self.start(x) if self._count == 1 else 0.0
 
     def _heads(self, surface: nn.Module, x: Tensor) -> Tensor:
         heads = torch.cat([surface(rows).reshape(len(rows), -1) for rows in _chunks(x)])
-        return heads[:, : int(self.bridges)].to(x.dtype)
+        return heads[:, : self._count].to(x.dtype)
 
     def _moments(self, train: Samples) -> Moments:
         up, down = (thinned(side, _FIT_ROWS) for side in train)
@@ -145,9 +148,13 @@ class TelescopedRatio(nn.Module):
 
     def _held_out(self, up: Tensor, down: Tensor) -> Pairs:
         """Pairs in which every bridge gets enough rows, and each row is used about equally."""
-        count = min(max(len(up), len(down), 1024 * (int(self.bridges) - 1)), _HELD_OUT_ROWS)
+        count = min(max(len(up), len(down), 1024 * (self._count - 1)), _HELD_OUT_ROWS)
         index = torch.arange(count, device=up.device)
         return self.pairs(up[index % len(up)], down[(index + index // len(up)) % len(down)])
+
+
+def _read_bridges(ratio: TelescopedRatio, _: object) -> None:
+    ratio._count = int(ratio.bridges)
 
 
 def _chunks(x: Tensor) -> tuple[Tensor, ...]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lit_pso.core.errors import UserError, require_positive
 from lit_pso.core.tensors import as_tensor, resize_buffers
+from lit_pso.core.waits import may_wait
 from lit_pso.core.wild import wild_cells
 from lit_pso.score import geometry, tuning
 from lit_pso.score.gram import CurlFreeGram, Gram, dot
@@ -94,13 +95,14 @@ class ScoreEstimator(nn.Module, ABC):
         if self._tunes or x.shape[-2] > self._unshuffled_limit(x.shape[-1]):
             x = geometry.shuffled(x)[..., : self.max_samples, :]
         options = self.candidates(*x.shape[-2:])
-        grid = torch.cartesian_prod(*map(x.new_tensor, options.values()))
         if self._tunes:
+            grid = torch.cartesian_prod(*map(x.new_tensor, options.values()))
             losses = self._cross_validate(x[..., : self._tuning_samples, :], *options.values())
             count = min(len(grid), self._averaged(x.shape[-2]))
             self.chosen = grid[tuning.choose(losses, count)]
         else:
-            self.chosen = grid.repeat(*x.shape[:-2], 1, 1)
+            fixed = [x.new_full((*x.shape[:-2], 1), value) for (value,) in options.values()]
+            self.chosen = torch.stack(fixed, -1)
         x = x.unsqueeze(-3)  # This axis holds the estimates to average.
         self._fit(x, self._frame(x), *self.chosen[..., None, None, :].unbind(-1))
         return self
@@ -241,7 +243,7 @@ def _floats(values: Tensor | ArrayLike) -> Tensor:
 
 
 def _require_finite(name: str, x: Tensor) -> None:
-    if not (finite := x.isfinite()).all():
+    if may_wait() and not (finite := x.isfinite()).all():
         place = (~finite).nonzero()[0].tolist()
         raise UserError(f"The {name} hold NaN or infinity at index {place}. Leave that row out.")
 
@@ -268,7 +270,7 @@ def _checked(samples: Tensor | ArrayLike) -> Tensor:
     if x.shape[-2] < 2:
         raise UserError(f"A score needs at least two samples, not {x.shape[-2]}.")
     _require_finite("samples", x)
-    if (constant := x.amax(-2) == x.amin(-2)).any():
+    if may_wait() and (constant := x.amax(-2) == x.amin(-2)).any():
         raise UserError(
             f"Column {int(constant.nonzero()[0, -1])} of the samples is constant, so they have no "
             "density and no score. Leave it out, or add a little noise."

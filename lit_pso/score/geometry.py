@@ -29,7 +29,7 @@ def whitening(centred: Tensor) -> Tensor:
     signal = between.square().sum((-2, -1), keepdim=True)
     noise = (fourth.sum((-2, -1), keepdim=True) - signal) / max(1, rows - 1)
     shrinkage = (noise / signal).nan_to_num(1).clamp(_LEAST_SHRINKAGE, 1)
-    root = torch.linalg.cholesky(eye + (1 - shrinkage) * between, upper=True)
+    root = torch.linalg.cholesky_ex(eye + (1 - shrinkage) * between, upper=True).L
     return torch.linalg.solve_triangular(root, eye, upper=True) / std.mT
 
 

@@ -8,12 +8,15 @@ from torch import Tensor
 
 from lit_pso.core.errors import UserError, require_positive
 from lit_pso.core.spectral import Eigenpairs, nystrom_weights, top_eigenpairs
+from lit_pso.core.waits import may_wait
 from lit_pso.score.estimator import ScoreEstimator
 from lit_pso.score.geometry import spread
 from lit_pso.score.gram import Gram
 from lit_pso.score.kernels import RBF, Kernel
 
 _FLOOR = 1e-10  # Eigenvalues below this share of the largest give eigenfunctions full of rounding.
+_SQUARED_FLOOR = 1e-7  # The same for the iteration, which squares the matrix.
+_ITERATIONS = 2
 _BLOCK = 2048
 _AVERAGED, _PLENTY = 8, 5000
 
@@ -79,6 +82,12 @@ class SSGE(ScoreEstimator):
     def _solve(self, samples: Tensor, regulariser: Tensor) -> None:
         self.centres = spread(samples, self._unshuffled_limit(samples.shape[-1]))
         gram = Gram.of(self.kernel, self.centres, self.centres)
+        self.zeta_weight = samples.new_zeros(())
+        if self.centres is samples and not may_wait():
+            inverse = _truncated_inverse(gram.matrix, regulariser)
+            terms = inverse.mT @ gram.stacked(self._stein_residual(gram)) * samples.shape[-2]
+            self.coefficients = -(inverse @ terms).flatten(-2).unflatten(-1, samples.shape[-2:])
+            return
         pairs = _above_floor(top_eigenpairs(gram.matrix))
         values, weights = pairs.values, nystrom_weights(pairs)
         if self.centres is samples:
@@ -89,7 +98,6 @@ class SSGE(ScoreEstimator):
             values, weights, residual = self._over_all(samples, values, weights)
         terms = weights.mT @ gram.stacked(residual) * _kept(values[..., None], regulariser)
         self.coefficients = -(weights @ terms).flatten(-2).unflatten(-1, self.centres.shape[-2:])
-        self.zeta_weight = samples.new_zeros(())
 
     def _over_all(
         self, samples: Tensor, values: Tensor, weights: Tensor
@@ -119,6 +127,25 @@ def _above_floor(pairs: Eigenpairs) -> Eigenpairs:
     usable = pairs.values > _FLOOR * pairs.values[..., :1]
     count = int(usable.sum(-1).max())
     return Eigenpairs((pairs.values * usable)[..., :count], pairs.vectors[..., :count])
+
+
+def _truncated_inverse(matrix: Tensor, setting: Tensor) -> Tensor:
+    """Q (Q' K Q)^-1, for an orthonormal basis Q of the eigenvectors that are kept.
+
+    A GPU waits for an eigendecomposition, and not for the QR steps of orthogonal iteration. They
+    find that space but for some mixing among the eigenvalues next to the cut.
+    """
+    square = matrix @ matrix
+    basis = torch.linalg.qr(square).Q
+    for _ in range(_ITERATIONS):
+        basis = torch.linalg.qr(square @ basis).Q
+    reduced = basis.mT @ matrix @ basis
+    values = reduced.diagonal(dim1=-2, dim2=-1)[..., None]
+    kept = _kept(values, setting) & (values > _SQUARED_FLOOR * values[..., :1, :])
+    reduced = reduced.where(kept & kept.mT, torch.diag_embed(torch.ones_like(values[..., 0])))
+    root = torch.linalg.cholesky_ex(reduced).L
+    half = torch.linalg.solve_triangular(root, basis.mT * kept, upper=False)
+    return torch.linalg.solve_triangular(root.mT, half, upper=True).mT
 
 
 def _kept(values: Tensor, setting: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from lit_pso.gp.conv import (
     HiddenLayer,
     Patches,
     PatchVariationalStrategy,
+    chunks,
     fused,
 )
 from lit_pso.gp.conv.model import GridGP
@@ -23,7 +24,8 @@ SHAPE = (2, 7, 6)
 
 @pytest.fixture(params=[2**20, 40], ids=["one chunk", "many chunks"])
 def _chunks(request, monkeypatch):
-    monkeypatch.setattr(fused, "chunk_size", lambda like: request.param)
+    for module in (chunks, fused):
+        monkeypatch.setattr(module, "chunk_size", lambda like: request.param)
 
 
 def images(count):

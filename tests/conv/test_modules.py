@@ -15,6 +15,23 @@ DEEP = [
     *("--model.inducing", "[[4,4],[12,12]]", "--model.channels", "[4]", "--model.steps", 40),
     *("--model.lr", 0.05),
 ]
+KERNEL = [
+    *("--config", "configs/image_deep_kernel_gp.yaml", "--name", "image_classification"),
+    *("--model.patches", "[8,8]", "--model.pools", "[4]", "--model.inducing", "[4,4]"),
+    *("--model.steps", 40, "--model.side", 20),
+]
+POOLED = [
+    *DEEP[:7],
+    *(
+        "--model.pooled_patches",
+        "[8,8]",
+        "--model.pooled_channels",
+        "[4,4]",
+        "--model.pools",
+        "[4,7]",
+    ),
+    *("--model.inducing", "[[4,4]]", "--model.steps", 30),
+]
 
 
 @pytest.fixture(scope="module")
@@ -38,12 +55,15 @@ def checkpoint(root, name="best"):
     return root / f"image_classification/version_0/checkpoints/{name}.ckpt"
 
 
-@pytest.mark.parametrize("recipe", [RECIPE, DEEP], ids=["closed form", "deep"])
+@pytest.mark.parametrize(
+    "recipe", [RECIPE, DEEP, KERNEL, POOLED], ids=["closed form", "deep", "kernel", "pooled"]
+)
 def test_it_fits_grey_images_and_predicts(cli, stripes, tmp_path, recipe):
     cli(*fit_args(recipe, stripes, tmp_path))
     best, metrics, table = checkpoint(tmp_path), tmp_path / "m.json", tmp_path / "p.csv"
     tags = EventAccumulator(str(best.parents[1])).Reload().Tags()["images"]
-    names = "inducing_patches", "patch_weights", "confusion", "calibration", "least_certain"
+    names = ["inducing_patches", "confusion", "calibration", "least_certain"]
+    names += ["patch_weights"] if recipe in (RECIPE, DEEP) else []
     assert set(tags) == {f"gp/{name}" for name in names}
     cli("test", "--ckpt_path", best, "--output", metrics)
     assert json.loads(metrics.read_text())["test/accuracy"] > 0.9

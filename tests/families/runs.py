@@ -23,10 +23,10 @@ def make_data(name, devices=1):
 
 
 @quiet_lightning()
-def fit(name, folder=None, prepare=None, ckpt_path=None, devices=1, **options):
+def fit(name, folder=None, prepare=None, ckpt_path=None, devices=1, changes=None, **options):
     """Fit a new model, after calling `prepare` on it and its data."""
     torch.manual_seed(0)
-    model, data = FAMILIES[name].model(), copy.copy(make_data(name, devices))
+    model, data = FAMILIES[name].model(**changes or {}), copy.copy(make_data(name, devices))
     if prepare:
         prepare(model, data)
     trainer = make_trainer(
@@ -59,7 +59,7 @@ def results(name, model, output, **options):
 
 def wrap_phases(model, wrap):
     """Replace the work of each phase by `wrap(function, phase)`."""
-    phases, jobs = model.phases, ("start", "step", "settle", "score")
+    phases, jobs = model.phases, ("start", "prepare", "step", "settle", "score")
     model.phases = lambda: [
         dataclasses.replace(p, **{job: wrap(f, p) for job in jobs if (f := getattr(p, job))})
         for p in phases()

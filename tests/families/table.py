@@ -148,4 +148,25 @@ FAMILIES = {
         _IMAGES,
         "new.npz",
     ),
+    "pooled_conv_gp": Family(
+        partial(
+            modules.DeepConvGP,
+            pooled_patches=(6,),
+            pooled_channels=(3,),
+            pools=(4,),
+            inducing=((4, 4),),
+            steps=6,
+            validate_every=3,
+        ),
+        _IMAGES,
+        "new.npz",
+    ),
+    "deep_kernel_gp": Family(
+        partial(modules.DeepKernelGP, (4, 6), (2,), inducing=(4, 4), mirror=True, shift=1, steps=8),
+        _IMAGES,
+        "new.npz",
+    ),
 }
+CLOSED_FORMS = "kernel_score", "conv_gp"
+# Their loss is no sum over rows, so each device has its own, as each batch of an accumulation does.
+COUPLED = "bnn", "bnn_implicit", "mige", "critic_infomax", "pooled_conv_gp", "deep_kernel_gp"

@@ -18,9 +18,7 @@ from lit_pso import UserError
 from lit_pso.data import loader_rows
 from tests.families.loaders import Endless, loader, new_model, stock_trainer
 from tests.families.runs import make_data
-from tests.families.table import FAMILIES
-
-CLOSED_FORMS = "kernel_score", "conv_gp"
+from tests.families.table import CLOSED_FORMS, FAMILIES
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 import lit_pso
 from tests.families.noise import Tape, same
 from tests.families.runs import fit, fit_with_stops, make_data, results
+from tests.families.table import CLOSED_FORMS, COUPLED
+from tests.families.waits import WaitCounter
 from tests.processes import PAIR_ACCELERATOR, start_pair
 
 OPTIONS = {"accelerator": PAIR_ACCELERATOR, "precision": "64-true"}
@@ -30,15 +32,17 @@ class Steps(Callback):
         self.parameters.append([p.detach().to("cpu", copy=True) for p in module.parameters()])
 
 
-def watched_fit(name, folder, tape, devices):
+def watched_fit(name, folder, tape, devices, *others, **options):
     steps = Steps()
-    model = fit(name, folder, tape.attach, devices=devices, callbacks=[steps], **OPTIONS)
+    options |= OPTIONS | {"prepare": options.get("prepare", tape.attach)}
+    model = fit(name, folder, devices=devices, callbacks=[*others, steps], **options)
     kept = {"gradients": steps.gradients, "parameters": steps.parameters, "draws": tape.draws}
     return kept | {"weights": model.state_dict()}
 
 
 def run_rank(name, folder):
-    seen = watched_fit(name, folder, Tape(), devices=2)
+    seen = watched_fit(name, folder, Tape(), 2, counter := WaitCounter(), max_time="01:00:00:00")
+    seen["steps"] = counter.steps
     resumed, _ = fit_with_stops(name, folder / "stopped", devices=2, **OPTIONS)
     model = lit_pso.load(folder / "checkpoints/best.ckpt")
     seen["results"] = results(name, model, folder / "two.csv", devices=2, **OPTIONS)
@@ -63,6 +67,12 @@ def test_parameters_are_equal_across_ranks_after_every_step(ranks, exactly):
         assert_close(ranks[0][kept], ranks[1][kept], **exactly)
 
 
+def test_a_step_waits_for_nothing_and_its_one_collective_is_the_gradients(name, ranks):
+    for rank in ranks:
+        seen = {(*waits, *collectives) for _, waits, collectives in rank["steps"]}
+        assert seen == (set() if name in CLOSED_FORMS else {("allreduce_",)})
+
+
 def test_ranks_draw_their_own_noise(ranks):
     first, second = (rank["draws"] for rank in ranks)
     steps = [key for key in first if key[-1] != "other"]
@@ -70,7 +80,11 @@ def test_ranks_draw_their_own_noise(ranks):
 
 
 def test_every_gradient_and_the_weights_equal_one_processs(name, ranks):
-    alone = watched_fit(name, None, Tape([rank["draws"] for rank in ranks]), devices=1)
+    def halve(model, data):
+        data.batch_size //= 2
+
+    in_turn = {"prepare": halve, "accumulate_grad_batches": 2} if name in COUPLED else {}
+    alone = watched_fit(name, None, Tape([rank["draws"] for rank in ranks]), 1, **in_turn)
     for kept in ("gradients", "weights"):
         assert_close(ranks[0][kept], alone[kept], **ROUNDING)
 

@@ -5,6 +5,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from lit_pso import gp
+from lit_pso.core.waits import without_waits
 from lit_pso.gp import (
     NaturalGradient,
     collapsed_bound,
@@ -13,6 +15,7 @@ from lit_pso.gp import (
     gaussian_elbo,
 )
 from lit_pso.gp.closed_form import Statistics
+from lit_pso.gp.linalg import cholesky
 
 NOISE = 0.1
 
@@ -167,3 +170,23 @@ def test_a_natural_step_towards_a_negative_precision_is_shortened(make_gp, x):
     (-100 * model(x).variance.sum() + q.kl_divergence()).backward()
     NaturalGradient(q, num_data=1, lr=1.0).step()
     assert 1.3 < torch.linalg.matrix_norm(q.blocks[0].root, 2) ** 2 <= 2
+
+
+def test_a_mask_gives_the_evidence_of_the_rows_that_it_keeps():
+    x, y = torch.randn(9, 2).double(), torch.randn(9, 2).double()
+    model, mask = gp.SparseGP(gp.scaled_kernel(2), [x], outputs=2), torch.arange(9) % 3 > 0
+    both = (
+        gp.exact_evidence(model, x, y, 0.1, mask),
+        gp.exact_evidence(model, x[mask], y[mask], 0.1),
+    )
+    torch.testing.assert_close(*both)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(e, model.covar_module.parameters()) for e in both)
+    )
+
+
+def test_in_a_step_a_failed_factorisation_is_nan_until_the_jitter_has_grown_enough():
+    matrix = torch.ones(2, 2).double() - 1e-5 * torch.eye(2)
+    for failures in range(5):
+        with without_waits(torch.tensor(float(failures))):
+            assert cholesky(matrix).isfinite().all() == (failures >= 3)

@@ -3,6 +3,7 @@ import torch
 from torch.distributions import MultivariateNormal, Normal, kl_divergence
 
 from lit_pso import UserError, score
+from lit_pso.core.waits import without_waits
 
 
 def gradient(value, parameters):
@@ -60,3 +61,17 @@ def test_the_kl_gradient_of_gaussians(known):
 def test_a_log_density_that_is_not_summed_is_refused():
     with pytest.raises(UserError, match="Sum it over the last axis"):
         score.kl_surrogate(torch.randn(20, 3), Normal(0, 1).log_prob)
+
+
+@pytest.mark.parametrize(
+    ("rows", "features", "setting"),
+    [(100, 2, 0.999), (100, 60, 0.999), (256, 8, 0.999), (64, 3, 10)],
+)
+def test_in_a_gradient_step_ssge_is_as_accurate_as_usual(rows, features, setting):
+    z, estimator = torch.randn(rows, features), score.SSGE(1.0, setting)
+    x, truth = (z / 2).sinh(), -(2 * z + (z / 2).tanh()) / (z / 2).cosh()
+    usual = estimator.fit(x)(x)
+    with without_waits():
+        quick = estimator.fit(x)(x)
+    assert relative_error(quick, usual) < 0.25
+    assert relative_error(quick, truth) < 1.05 * relative_error(usual, truth)

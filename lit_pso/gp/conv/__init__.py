@@ -11,12 +11,17 @@ from lit_pso.gp.conv.deep import HiddenLayer
 from lit_pso.gp.conv.kernel import ConvolutionalKernel
 from lit_pso.gp.conv.model import ConvolutionalGP
 from lit_pso.gp.conv.patches import Patches
+from lit_pso.gp.conv.pooled import KernelLayer, PooledGPLayer
+from lit_pso.gp.conv.stack import LayerStack
 from lit_pso.gp.conv.strategy import PatchVariationalStrategy
 
 __all__ = [
     "ConvolutionalGP",
     "ConvolutionalKernel",
     "HiddenLayer",
+    "KernelLayer",
+    "LayerStack",
     "PatchVariationalStrategy",
     "Patches",
+    "PooledGPLayer",
 ]

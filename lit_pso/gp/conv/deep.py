@@ -8,10 +8,9 @@ from torch import Tensor, nn
 
 from lit_pso.core.precision import full_precision
 from lit_pso.gp.conv.patches import Patches
+from lit_pso.gp.distance import with_smooth_distances
 from lit_pso.gp.linalg import log_determinant
 from lit_pso.gp.model import SparseGP
-
-_START = 1e-3  # q's standard deviation starts at this share of the prior's.
 
 
 class HiddenLayer(nn.Module):
@@ -26,6 +25,7 @@ class HiddenLayer(nn.Module):
         patches: How the input images are cut up.
         channels: The channels of the output.
         inducing: The inducing patches in each block.
+        start: q's standard deviation starts at this share of the prior's.
 
     Attributes:
         gp: The GP on patches.
@@ -39,14 +39,18 @@ class HiddenLayer(nn.Module):
 
     mean_map: Tensor
 
-    def __init__(self, patches: Patches, channels: int, inducing: Sequence[int]) -> None:
+    def __init__(
+        self, patches: Patches, channels: int, inducing: Sequence[int], start: float = 1e-3
+    ) -> None:
         super().__init__()
         self.patches, self.output_shape = patches, (channels, *patches.grid)
         points = torch.randn(sum(inducing), patches.features).split(list(inducing))
-        self.gp = SparseGP(ScaleKernel(RBFKernel()), points, channels, covariance="shared")
+        self.gp = SparseGP(
+            with_smooth_distances(ScaleKernel(RBFKernel())), points, channels, covariance="shared"
+        )
         self.channel_roots = nn.Parameter(torch.eye(channels).repeat(len(inducing), 1, 1))
         for block in self.gp.variational_strategy.q.blocks:
-            block.root.data.mul_(_START)
+            block.root.data.mul_(start)
         copying = torch.zeros(patches.image_shape[0], patches.size, patches.size, channels)
         copying[:, patches.size // 2, patches.size // 2].diagonal().fill_(1)
         self.register_buffer("mean_map", copying.flatten(0, 2))

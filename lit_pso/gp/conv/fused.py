@@ -1,137 +1,49 @@
 """The sums over patches in Kuf and in the prior variance, without the tensors that they sum.
 
 An RBF kernel's exponent is one matrix product once the squared norms are appended to both sides.
-Each function here forms a chunk of that product, takes 2 to its power in place, and adds it up.
-The backward passes compute the chunks again, so memory holds one chunk whatever the batch.
+In float32 on a GPU the sums run as the Triton kernels of `tiles`, once those have passed a check.
+Everywhere else they run as `chunks`.
 """
 
-import math
-from collections.abc import Iterator
+import functools
+import importlib.util
+import os
+import warnings
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from lit_pso.core.private import onednn_product
+from lit_pso.core.precision import full_precision
+from lit_pso.core.seeding import generator
+from lit_pso.gp.conv import chunks
+from lit_pso.gp.conv.chunks import chunk_size, pooled_sums, product
 
-_LN2 = math.log(2)
-_STRIPS = 8  # The variance's symmetric sum skips all but (1 + 1 / strips) / 2 of its terms.
+__all__ = ["CrossSums", "chunk_size", "pooled_sums", "product", "self_sums"]
 
-
-def chunk_size(like: Tensor) -> int:
-    """Elements in a chunk: what stays in a CPU's cache, or enough to fill a GPU."""
-    return 2**20 if like.is_cpu else 2**27
-
-
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """Return left @ right.T, for two matrices.
-
-    On AMD processors oneDNN is twice as fast as the BLAS behind `@`.
-    """
-    differentiated = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
-    suits = left.is_cpu and left.dtype == torch.float32 and left.numel() and not differentiated
-    return onednn_product(left, right) if suits else left @ right.T
-
-
-def _powers(exponents: Tensor) -> Tensor:
-    """2 to these powers, in place. The floor keeps out denormal numbers, which are very slow."""
-    return exponents.clamp_min_(-64).exp2_()
-
-
-def _slices(length: int, step: int) -> list[slice]:
-    return [slice(start, start + max(1, step)) for start in range(0, length, max(1, step))]
-
-
-def _cross_chunks(left: Tensor, right: Tensor) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
-    """Some images and patches, their rows of `left`, and the (b, p, M) powers for them."""
-    images, patches, _ = left.shape
-    rows = chunk_size(left) // len(right)
-    for b in _slices(images, rows):
-        for p in _slices(patches, rows // images):
-            part = left[b, p]
-            flat = part.flatten(0, 1)
-            yield b, p, flat, _powers(product(flat, right)).unflatten(0, part.shape[:2])
+_TOLERANCE = 1e-4  # Of the largest entry. One TF32 product in place of three would exceed it.
 
 
 class CrossSums(torch.autograd.Function):
     """out[b, m] = sum over p of weights[p, m] 2^(left[b, p] . right[m]).
 
-    With G[b, p, m] = ln 2 grad[b, m] weights[p, m] 2^(...), the gradients of `left` and `right`
-    are G right and G' left.
+    Given a scalar in place of `right`, it is the function behind `self_sums`.
     """
 
     @staticmethod
     def forward(ctx: Any, left: Tensor, right: Tensor, weights: Tensor) -> Tensor:
         ctx.save_for_backward(left, right, weights)
-        out = left.new_zeros(len(left), len(right))
-        for b, p, _, powers in _cross_chunks(left, right):
-            out[b] += powers.mul_(weights[p]).sum(1)
+        out: Tensor = _sums(left, right, weights)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        left, right, weights = ctx.saved_tensors
-        d_left, d_right, d_weights = _zeros_where_needed(ctx)
-        grad, slopes = grad.contiguous(), _LN2 * weights
-        for b, p, flat, powers in _cross_chunks(left, right):
-            powers.mul_(grad[b, None])
-            if d_weights is not None:
-                d_weights[p] += powers.sum(0)
-            g = powers.mul_(slopes[p]).flatten(0, 1)
-            if d_right is not None:
-                d_right += product(flat.T, g.T).T
-            if d_left is not None:
-                d_left[b, p] = product(g, right.T).unflatten(0, powers.shape[:2])
-        return d_left, d_right, d_weights
-
-
-def _mirrored(rows: Tensor) -> Tensor:
-    """The rows with their last two entries swapped."""
-    return torch.cat([rows[..., :-2], rows[..., -2:].flip(-1)], -1)
-
-
-def _self_chunks(
-    left: Tensor, scale: Tensor, weights: Tensor
-) -> Iterator[tuple[slice, slice, slice, Tensor, Tensor]]:
-    """Some images, a strip of rows, its columns up to the diagonal, their weights and exponents."""
-    images, patches, _ = left.shape
-    for rows in _slices(patches, math.ceil(patches / _STRIPS)):
-        columns = slice(0, rows.stop)
-        strip, scaled = weights[rows, columns].contiguous(), _mirrored(left[:, rows]).mul_(scale)
-        for b in _slices(images, chunk_size(left) // strip.numel()):
-            yield b, rows, columns, strip, scaled[b] @ left[b, columns].mT
-
-
-class _SelfSums(torch.autograd.Function):
-    """`self_sums`, over the strips alone: `weights` already counts the terms that they skip."""
-
-    @staticmethod
-    def forward(ctx: Any, left: Tensor, scale: Tensor, weights: Tensor) -> Tensor:
-        ctx.save_for_backward(left, scale, weights)
-        out = left.new_zeros(len(left))
-        for b, _, _, strip, exponents in _self_chunks(left, scale, weights):
-            out[b] += _powers(exponents).flatten(1) @ strip.flatten()
-        return out
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        left, scale, weights = ctx.saved_tensors
-        d_left, d_scale, d_weights = _zeros_where_needed(ctx)
-        for b, rows, columns, strip, exponents in _self_chunks(left, scale, weights):
-            powers = _powers(exponents.clone())
-            if d_weights is not None:
-                d_weights[rows, columns] += (grad[b] @ powers.flatten(1)).view_as(strip)
-            if d_scale is not None:
-                slopes = exponents.mul_(powers).flatten(1) @ strip.flatten()
-                d_scale += _LN2 / scale * (grad[b] @ slopes)
-            if d_left is not None:
-                g, factor = powers.mul_(strip), _LN2 * scale * grad[b, None, None]
-                d_left[b, rows] += factor * _mirrored(g @ left[b, columns])
-                d_left[b, columns] += g.mT @ (factor * _mirrored(left[b, rows]))
-        return d_left, d_scale, d_weights
+        needed = list(ctx.needs_input_grad)
+        found = iter(_gradients(*ctx.saved_tensors, grad, needed))
+        return tuple(next(found) if wanted else None for wanted in needed)
 
 
 def self_sums(left: Tensor, scale: Tensor, weights: Tensor) -> Tensor:
@@ -139,22 +51,98 @@ def self_sums(left: Tensor, scale: Tensor, weights: Tensor) -> Tensor:
 
     Each row of `left` is [u, h, 1], and `weights` is symmetric.
     """
-    strip = torch.arange(len(weights), device=weights.device) // math.ceil(len(weights) / _STRIPS)
-    strip = strip.to(weights.dtype)
-    out: Tensor = _SelfSums.apply(left, scale, weights * (strip[:, None] - strip).sign_().add_(1))
+    out: Tensor = CrossSums.apply(left, scale, _folded(weights))
     return out
 
 
-def pooled_sums(left: Tensor, right: Tensor, pooling: Tensor) -> Tensor:
-    """out[b, s, m] = sum over p of pooling[s, p] 2^(left[b, p] . right[m]).
-
-    Where the weights factorise like this, S positions of a patch cost little more than one.
-    """
-    images = max(1, 2 * chunk_size(left) // (left.shape[1] * len(right)))
-    chunks = (_powers(product(part.flatten(0, 1), right)) for part in left.split(images))
-    return torch.cat([pooling @ powers.view(-1, left.shape[1], len(right)) for powers in chunks])
+def backend(left: Tensor) -> Any:
+    """The module that sums over these patches: `tiles` or `chunks`."""
+    has_device = left.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
+    if has_device and left.dtype == torch.float32 and left.numel():
+        return _checked_backend(left.device, left.shape[2])
+    return chunks
 
 
-def _zeros_where_needed(ctx: Any) -> list[Tensor | None]:
-    pairs = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=True)
-    return [tensor.new_zeros(tensor.shape) if needed else None for tensor, needed in pairs]
+def _folded(weights: Tensor) -> Tensor:
+    """Symmetric weights, with those above the diagonal's strips moved below them."""
+    strip = torch.arange(len(weights), device=weights.device) // chunks.strip_height(len(weights))
+    strip = strip.to(weights.dtype)
+    return weights * (strip[:, None] - strip).sign_().add_(1)
+
+
+# As operators, the loops stay whole in a compiled step.
+@torch.library.custom_op("lit_pso::patch_sums", mutates_args=())
+def _sums(left: Tensor, right: Tensor, weights: Tensor) -> Tensor:
+    with _on_device_of(left):
+        return _forward(backend(left), left, right, weights)
+
+
+@torch.library.custom_op("lit_pso::patch_sums_backward", mutates_args=())
+def _gradients(
+    left: Tensor, right: Tensor, weights: Tensor, grad: Tensor, needed: list[bool]
+) -> list[Tensor]:
+    with _on_device_of(left):
+        return _backward(backend(left), left, right, weights, grad, needed)
+
+
+_sums.register_fake(lambda left, right, _: left.new_empty(left.shape[0], *right.shape[:1]))
+_gradients.register_fake(
+    lambda *args: [t.new_empty(t.shape) for t, n in zip(args[:3], args[4], strict=True) if n]
+)
+
+
+def _on_device_of(tensor: Tensor) -> Any:
+    """Triton launches on the current device, wherever its arguments are."""
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
+
+
+def _forward(module: Any, left: Tensor, right: Tensor, weights: Tensor) -> Tensor:
+    return (module.cross_sums if right.ndim else module.self_sums)(left, right, weights)
+
+
+def _backward(module: Any, left: Tensor, right: Tensor, *rest: Any) -> list[Tensor]:
+    found = (module.cross_gradients if right.ndim else module.self_gradients)(left, right, *rest)
+    return [gradient for gradient, wanted in zip(found, rest[-1], strict=True) if wanted]
+
+
+@functools.cache
+def _checked_backend(device: torch.device, width: int) -> Any:
+    if importlib.util.find_spec("triton") is None:
+        return chunks
+    try:
+        from lit_pso.gp.conv import tiles
+
+        if width > tiles.MAX_WIDTH:
+            return chunks
+        _compare_with_chunks(tiles, device, width)
+    except Exception as error:  # A compiler, a driver or a card can each fail in its own way.
+        reason = str(error).strip().partition("\n")[0]
+        warnings.warn(
+            f"The Triton kernels failed their check on {device}, so the convolutional kernel runs "
+            f"in plain torch, which is slower. {type(error).__name__}: {reason}",
+            stacklevel=2,
+        )
+        return chunks
+    return tiles
+
+
+@full_precision
+def _compare_with_chunks(module: Any, device: torch.device, width: int) -> None:
+    def random(*shape: int) -> Tensor:
+        return torch.randn(
+            shape, generator=generator(*shape), dtype=torch.float32, device="cpu"
+        ).to(device)
+
+    left = random(2, 70, width) / width**0.5
+    for right, weights, grad in (
+        (random(67, width), random(70, 67), random(2, 67)),
+        (random().exp(), _folded(random(70, 70)), random(2)),
+    ):
+        terms, needed = (left, right, weights), [True] * 3
+        ours, plain = (
+            [_forward(m, *terms), *_backward(m, *terms, grad, needed)] for m in (module, chunks)
+        )
+        for found, expected in zip(ours, plain, strict=True):
+            error = float((found - expected).abs().max() / expected.abs().max())
+            if not error < _TOLERANCE:
+                raise ArithmeticError(f"a result is off by {error:.1e} of its size")

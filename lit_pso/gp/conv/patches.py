@@ -21,10 +21,11 @@ class Patches(nn.Module):
         stride: The step between patches, in pixels.
         normalise: Take each patch's mean away, and divide by its contrast.
         whiten: Decorrelate the patches' values, once `fit` has seen some images.
+        in_pixels: Measure positions in pixels, and not as shares of the image.
 
     Attributes:
         grid: The rows and columns of patches.
-        positions: Each patch's (row, column), from 0 to 1, with shape (P, 2).
+        positions: Each patch's (row, column), by default from 0 to 1, with shape (P, 2).
 
     Example:
         >>> Patches((3, 32, 32), size=5)(torch.rand(2, 3 * 32 * 32)).shape
@@ -42,6 +43,7 @@ class Patches(nn.Module):
         stride: int = 1,
         normalise: bool = False,
         whiten: bool = False,
+        in_pixels: bool = False,
     ) -> None:
         super().__init__()
         require_positive(size=size, stride=stride)
@@ -51,7 +53,10 @@ class Patches(nn.Module):
         self.size, self.stride, self.normalise, self.whiten = size, stride, normalise, whiten
         self.grid = (height - size) // stride + 1, (width - size) // stride + 1
         self.count, self.features = math.prod(self.grid), channels * size**2
-        axes = [torch.linspace(0, 1, length) for length in self.grid]
+        axes = [
+            torch.linspace(0, stride * (length - 1) if in_pixels else 1, length)
+            for length in self.grid
+        ]
         self.register_buffer("positions", torch.cartesian_prod(*axes))
         self.register_buffer("mean", torch.zeros(self.features))
         self.register_buffer("whitening", torch.eye(self.features))

@@ -1,0 +1,85 @@
+"""The pooled layers, against the same GP written out patch by patch."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.nn.functional import avg_pool2d, normalize, pad
+from torch.testing import assert_close
+
+from lit_pso.gp.conv import KernelLayer, LayerStack, PooledGPLayer
+from lit_pso.gp.conv.muon import SphericalMuon
+from lit_pso.nets.augmenting import augmented
+
+
+def written_out(layer, x):
+    """Kzz, Kzx and the diagonal of Kxx, for one image's patches in reading order."""
+    windows = pad(x, (1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1)
+    patches, z = (
+        windows.permute(1, 2, 3, 4, 0).flatten(2).flatten(0, 1),
+        normalize(layer.directions),
+    )
+    norms = (patches.square().sum(1) + 0.01 * patches.shape[1]).sqrt()
+    inner = ((z @ z.T - 1) / 0.45**2).exp() + 0.01 * torch.eye(len(z), dtype=z.dtype)
+    return inner, norms * ((z @ patches.T / norms - 1) / 0.45**2).exp(), norms**2
+
+
+def test_a_kernel_layers_features_give_the_nystrom_kernel_of_pooled_patches():
+    layer, x = KernelLayer((2, 4, 6), points=7, pool=2).double(), torch.randn(2, 4, 6).double()
+    inner, cross, _ = written_out(layer, x)
+    pooled = avg_pool2d(cross.view(7, 4, 6), 2).flatten(1)
+    features = layer.uncentred(x[None])[0].flatten(1)
+    assert_close(features.T @ features, pooled.T @ torch.linalg.solve(inner, pooled))
+
+
+def test_a_sampled_layer_draws_the_pooled_marginals_of_its_sparse_gp():
+    layer, x = PooledGPLayer((2, 4, 4), [4, 3], 2, pool=2).double(), torch.randn(2, 4, 4).double()
+    layer.place(x[None])
+    for block in layer.q.blocks:
+        block.root.data += 0.3 * torch.randn_like(block.root)
+    inner, cross, prior = written_out(layer, x)
+    root, q, reading = torch.linalg.cholesky(inner), layer.q(), torch.linalg.solve(inner, cross)
+    mean = q.mean @ root.T @ reading
+    gained = root @ q.covariance_matrix[0] @ root.T - inner
+    variance = prior + (reading * (gained @ reading)).sum(0)
+    mean, variance = (avg_pool2d(each.view(-1, 4, 4), 2) for each in (mean, variance / 4))
+    assert_close(layer.moments(x[None]), (mean[None], variance[None]))
+    scores = (layer.uncentred(x.expand(4000, -1, -1, -1)) - mean) / variance.sqrt()
+    assert_close(scores.flatten(1).T.cov(), torch.eye(8).double(), atol=0.08, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(1, 5, 3), (3, 100, 31)])
+def test_a_stack_takes_any_size_and_centres_its_output(shape):
+    stack = LayerStack(shape, [partial(KernelLayer, points=4, pool=2)] * 3)
+    stack.fit(images := torch.rand(70, *shape))
+    maps = stack.eval()(images)
+    assert maps.shape[1:] == stack.output_shape
+    assert max(stack.sides) == min(48, max(shape[1:]))
+    variance, mean = torch.var_mean(maps, (0, 2, 3), correction=0)
+    assert_close((variance, mean), (torch.ones(4), torch.zeros(4)), atol=0.02, rtol=0)
+
+
+def test_blank_images_give_finite_features():
+    stack = LayerStack((3, 6, 6), [partial(KernelLayer, points=4)] * 2)
+    stack.fit(torch.ones(8, 3, 6, 6))
+    assert stack.eval()(torch.rand(2, 3, 6, 6)).isfinite().all()
+
+
+@pytest.mark.parametrize("shape", [(3, 8), (8, 3)])
+def test_muon_turns_rows_to_their_goals(shape):
+    rows, goals = torch.nn.Parameter(normalize(torch.randn(shape))), normalize(torch.randn(shape))
+    optimizer = SphericalMuon([rows], lr=0.1)
+    for step in range(100):
+        optimizer.param_groups[0]["lr"] = 0.1 * (1 - step / 100)
+        optimizer.zero_grad()
+        (-(normalize(rows) * goals).sum()).backward()
+        optimizer.step()
+    assert_close(rows.detach(), goals, atol=0.02, rtol=0)
+
+
+def test_a_shift_moves_a_dot_to_every_place_within_reach_and_no_other():
+    image = torch.zeros(500, 2, 7, 9)
+    image[:, :, 3, 4] = 1
+    moved = augmented(image, mirror=False, shift=2)
+    assert (moved.sum((2, 3)) == 1).all()
+    assert torch.equal(moved.amax(0), pad(torch.ones(2, 5, 5), (2, 2, 1, 1)))
