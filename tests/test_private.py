@@ -10,6 +10,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from lit_pso import UserError
 from lit_pso.core import private
+from lit_pso.pso.zuko_import import zuko
 from tests.families.loaders import stock_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not have many workers")
@@ -82,6 +83,17 @@ def test_a_record_of_operators_follows_a_parameter():
     )
     weight.data += 1
     assert slope(torch.tensor(5.0))[0] == 30
+
+
+def test_a_compiled_modules_weights_get_their_plain_names():
+    compiled = torch.compile(layer := torch.nn.Linear(1, 1))
+    assert list(map(private.uncompiled, compiled.state_dict())) == list(layer.state_dict())
+
+
+def test_only_zukos_distributions_go_unchecked():
+    zuko.distributions.DiagNormal(torch.zeros(1), torch.ones(1)).log_prob(torch.zeros(1))
+    with pytest.raises(ValueError, match="scale"):
+        torch.distributions.Normal(0.0, -1.0)
 
 
 def test_a_missing_name_is_a_clear_error():

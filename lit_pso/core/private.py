@@ -1,11 +1,13 @@
 """The private names of Lightning and torch that we call. `tests/test_private.py` pins each."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from lit_pso.core.errors import UserError
 
@@ -68,6 +70,24 @@ def onednn_product(left: Tensor, right: Tensor) -> Tensor:
     if torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
     return left @ right.T
+
+
+def uncompiled(key: str) -> str:
+    """A weight's name as it would be had no part of the model gone through `torch.compile`."""
+    return key.replace("_orig_mod.", "")
+
+
+@contextmanager
+def argument_checks_off_only_in(module: str) -> Iterator[None]:
+    """Around an import that switches off all distributions' checks: keep that to its own module."""
+    names = {"_validate_args", "arg_constraints"} & vars(Distribution).keys()
+    before = {name: vars(Distribution)[name] for name in names}
+    yield
+    for name, value in before.items():
+        setattr(Distribution, name, value)
+    for kind in vars(sys.modules[module]).values():
+        if isinstance(kind, type) and kind.__module__ == module:
+            kind._validate_args = False  # type: ignore[attr-defined]
 
 
 def cli_arguments() -> dict[str, Any]:

@@ -53,7 +53,7 @@ def scaled_kernel(features: int, base: Callable[..., Kernel] = RQKernel) -> Scal
 def _for_inputs(base: Callable[..., Kernel], features: int) -> Kernel:
     """Make a kernel with a lengthscale for each input that it uses, or with one for all."""
     if isinstance(base, Kernel):
-        return base
+        return _checked(base, features)
     kind, given = getattr(base, "func", base), dict(getattr(base, "keywords", {}))
     used = given.get("active_dims") or range(features)
     if max(used) >= features:
@@ -63,6 +63,14 @@ def _for_inputs(base: Callable[..., Kernel], features: int) -> Kernel:
     if given.pop("ard_num_dims", None) != 1 and kind is not ConstantKernel:
         given["ard_num_dims"] = len(used)
     return kind(**given)
+
+
+def _checked(kernel: Kernel, features: int) -> Kernel:
+    try:
+        to_dense(kernel(next(kernel.parameters(), torch.ones(())).new_ones(1, features)))
+    except (RuntimeError, IndexError) as error:
+        raise UserError(f"The kernel does not take {features} inputs: {error}") from error
+    return kernel
 
 
 class _Combination(Kernel):

@@ -19,7 +19,7 @@ from torchmetrics import Metric
 from lit_pso.core.collectives import Team
 from lit_pso.core.errors import UserError
 from lit_pso.core.precision import full_precision
-from lit_pso.core.private import cli_arguments
+from lit_pso.core.private import cli_arguments, uncompiled
 from lit_pso.core.seeding import seeded
 from lit_pso.core.spec import Recorded, describe, import_path, live_arguments
 from lit_pso.data import Batch, InMemoryDataModule, Schema
@@ -166,7 +166,16 @@ class BaseModule(Recorded, LightningModule, ABC):
     def restore(self, checkpoint: dict[str, Any]) -> None:
         """Become the model that a checkpoint holds."""
         self.on_load_checkpoint(checkpoint)
-        self.load_state_dict(checkpoint["state_dict"], strict=checkpoint.get("strict", True))
+        own = {uncompiled(key): key for key in self.state_dict()}
+        state = {own.get(uncompiled(k), k): value for k, value in checkpoint["state_dict"].items()}
+        self.load_state_dict(state, strict=checkpoint.get("strict", True))
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_built:
+            raise UserError(
+                "This model has no layers until it is fitted. Use load_from_checkpoint."
+            )
+        return super().load_state_dict(*args, **kwargs)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]

@@ -4,16 +4,9 @@ Its import switches off the argument checks of all torch distributions in the pr
 put back, and stay off for zuko's own distributions alone, which do not declare their constraints.
 """
 
-from torch.distributions import Distribution
+from lit_pso.core.private import argument_checks_off_only_in
 
-_before = {name: vars(Distribution)[name] for name in ("_validate_args", "arg_constraints")}
-
-import zuko  # noqa: E402
-
-for _name, _value in _before.items():
-    setattr(Distribution, _name, _value)
-for _class in vars(zuko.distributions).values():
-    if isinstance(_class, type) and _class.__module__ == zuko.distributions.__name__:
-        _class._validate_args = False  # type: ignore[attr-defined]
+with argument_checks_off_only_in("zuko.distributions"):
+    import zuko
 
 __all__ = ["zuko"]

@@ -28,6 +28,7 @@ def net(inputs=2):
 LIVE = [
     ("density", "surface", net),
     ("ratio", "surface", partial(net, 6)),
+    ("generator", "surface", net),
     ("sliced_score", "surface", net),
     ("regression", "surface", net),
     ("regression", "surface", lambda: torch.compile(net(), backend="aot_eager")),
@@ -65,6 +66,24 @@ def test_a_live_object_is_used_and_asked_for_again(name, argument, make, tmp_pat
     )
     with torch.no_grad():
         assert_close(*(list(each.eval().predict(x).values())[-1] for each in (loaded, model)))
+
+
+def test_a_compiled_networks_checkpoint_loads_into_the_plain_one(tmp_path):
+    model, x = (
+        modules.Regression(torch.compile(net(), backend="eager"), steps=2),
+        torch.randn(40, 2),
+    )
+    (trainer := stock_trainer()).fit(model, [(x, x[:, 0])])
+    trainer.save_checkpoint(path := tmp_path / "compiled.ckpt")
+    assert_close(lit_pso.load(path, surface=net())(x), model(x))
+
+
+def test_parts_that_cannot_fit_are_named():
+    rows, wide = [(x := torch.randn(40, 2), x[:, 0])], gpytorch.kernels.RBFKernel(ard_num_dims=3)
+    with pytest.raises(UserError, match="does not take 2 inputs"):
+        stock_trainer().fit(modules.GPRegression([4], wide), rows)
+    with pytest.raises(UserError, match="no layers until it is fitted"):
+        modules.Regression().load_state_dict({})
 
 
 def test_a_surface_with_dropout_gives_a_normalised_density():

@@ -108,8 +108,8 @@ def test_the_tuner_finds_a_rate_and_the_checkpoint_keeps_it(name, tmp_path):
     assert model.lr == model.hparams["lr"] == found.suggestion()
 
     trainer.fit(model, rows)
-    trainer.save_checkpoint(tmp_path / "tuned.ckpt")
-    assert lit_pso.load(tmp_path / "tuned.ckpt").lr == found.suggestion()
+    trainer.save_checkpoint("memory://tuned.ckpt")
+    assert lit_pso.load("memory://tuned.ckpt").lr == found.suggestion()
     stock_trainer().fit(direct := new_model(name, lr=found.suggestion()), rows)
     assert model.signed_monitor == pytest.approx(direct.signed_monitor, abs=1e-4)
 
