@@ -15,7 +15,7 @@ from torch.optim import Adam, Optimizer
 from lit_pso.core.phase import Phase, warmup_linear
 from lit_pso.data import Batch, Schema
 from lit_pso.gp.conv import LayerStack
-from lit_pso.gp.conv.muon import SphericalMuon
+from lit_pso.gp.conv.muon import SphericalMuon, usual_rate
 from lit_pso.modules.image_gp import ImageGP
 from lit_pso.nets.augmenting import augmented
 
@@ -38,9 +38,9 @@ class Block(nn.Module):
 class ConvNet(ImageGP):
     """Six blocks, averaged over the image, and a linear layer."""
 
-    def __init__(self, epochs: int = 10, mirror: bool = True, filter_lr: float = 0.03) -> None:
+    def __init__(self, epochs: int = 10, mirror: bool = True) -> None:
         super().__init__()
-        self.epochs, self.mirror, self.filter_lr = epochs, mirror, filter_lr
+        self.epochs, self.mirror = epochs, mirror
 
     def build(self, schema: Schema) -> None:
         super().build(schema)
@@ -65,7 +65,7 @@ class ConvNet(ImageGP):
 
         def optimizers() -> list[Optimizer]:
             head = Adam(self.head.parameters(), 0.02, betas=(0.9, 0.99), fused=True)
-            return [head, SphericalMuon(self.blocks.parameters(), self.filter_lr)]
+            return [head, SphericalMuon(self.blocks.parameters(), usual_rate(steps))]
 
         steps, settle = self.steps_within(10**9, self.epochs), self.calibrate_on_held_out
         rounds = math.ceil(steps / 4)

@@ -18,6 +18,8 @@ def smaller(config):
     if config.parent.name != "cifar10" or not ("gp" in config.stem or "inducing" in model):
         return []
     flags = ["--data.batch_size", 2, "--data.rows", 20, "--data.val_fraction", 0.03]
+    if "kernel" in config.stem:
+        return [*flags, "--model.side", 8]
     if blocks := model.get("inducing"):
         flags += ["--model.inducing", [[size // 16 for size in layer] for layer in blocks]]
     return flags + (["--model.patches", 32] if config.stem == "conv_gp" else [])

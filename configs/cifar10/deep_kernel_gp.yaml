@@ -5,7 +5,6 @@ model:
   class_path: lit_pso.modules.DeepKernelGP
   init_args:
     mirror: true
-    epochs: 7
 data:
   class_path: datamodules.CIFAR10
   init_args:

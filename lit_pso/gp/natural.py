@@ -63,16 +63,18 @@ def _move(mean: Tensor, d_mean: Tensor, root: Tensor, d_root: Tensor, lr: float,
     # The lower triangle of R' dL/dR is that of H = 2 R' (dL/dS) R, and the new S is
     # R (I + lr H)^-1 R'. A shared covariance has the sum of its outputs' gradients.
     half = (lower.mT @ d_root).double() * (rows / sharers)
-    change = lr * (half.tril() + half.tril(-1).mT)
-    # A likelihood that is not log-concave can ask for a negative precision. Where a direction would
-    # lose over half of it, take I + X + X^2 / 2, which never does (Lin, Schmidt and Khan, 2020).
-    unsafe = torch.linalg.cholesky_ex(add_diagonal(change, 0.5)).info[..., None, None] > 0
-    precision = add_diagonal(change + unsafe * (change @ change) / 2, 1.0)
+    curvature = half.tril() + half.tril(-1).mT
+    # A likelihood that is not log-concave can ask for a negative precision. If a direction would
+    # lose more than half of it, shorten the step by a bound on all of H's eigenvalues.
+    unsafe = torch.linalg.cholesky_ex(add_diagonal(lr * curvature, 0.5)).info.any()
+    bound = torch.linalg.matrix_norm(curvature @ curvature).amax().sqrt()
+    size = (0.5 / bound).where(unsafe, lr)
+    precision = add_diagonal(size * curvature, 1.0)
     with without_waits(failures=precision.new_zeros(())):
         root.copy_(times_inverse_root(lower.double(), precision))
     # A shared covariance knows the outputs' mean curvature. One output's can be C times that.
-    step = rows * min(lr, 1 / sharers)
-    mean.sub_((d_mean.unsqueeze(-2) @ root @ root.mT).squeeze(-2), alpha=step)
+    step = rows * size.clamp(max=1 / sharers)
+    mean.sub_(step * (d_mean.unsqueeze(-2) @ root @ root.mT).squeeze(-2))
 
 
 def natural_and_adam(

@@ -20,7 +20,7 @@ from lit_pso.core.spec import as_factory
 from lit_pso.data import Batch, Schema
 from lit_pso.gp import SoftmaxLikelihood, conv
 from lit_pso.gp.blocks import Covariance
-from lit_pso.gp.conv.muon import SphericalMuon
+from lit_pso.gp.conv.muon import SphericalMuon, usual_rate
 from lit_pso.gp.distance import with_smooth_distances
 from lit_pso.gp.natural import natural_and_adam
 from lit_pso.modules.deep_conv_layout import Plain, layout
@@ -28,7 +28,7 @@ from lit_pso.modules.image_gp import ImageGP
 from lit_pso.nets.augmenting import augmented
 
 _POOLED_LR, _PLAIN_LR = 0.02, 0.005
-_PATCH_LR, _MEAN_LR, _ROOT_LR = 3.0, 0.2, 0.1  # The pooled layers' rates, as multiples of `lr`.
+_MEAN_LR, _ROOT_LR = 0.2, 0.1  # The rates of the pooled layers' q, as multiples of `lr`.
 
 
 class DeepConvGP(ImageGP):
@@ -123,7 +123,7 @@ class DeepConvGP(ImageGP):
         self.hidden_mean, self.hidden_start, self.learn_mean = hidden_mean, hidden_start, learn_mean
         self.whiten, self.jitter, self.pooled_kl = whiten and not self._pooled, jitter, pooled_kl
         self.steps, self.validate_every, self.decay_every = steps, validate_every, decay_every
-        self.lr, self.natural_lr = lr or (_POOLED_LR if self._pooled else _PLAIN_LR), natural_lr
+        self.lr, self.natural_lr = lr, natural_lr
         self.test_samples, self.calibrate = test_samples, calibrate
         self.mirror, self.shift = mirror, shift
 
@@ -256,16 +256,17 @@ class DeepConvGP(ImageGP):
     def _optimizers(self) -> list[Optimizer]:
         parameters = *self.hidden.parameters(), *self.likelihood.parameters(), *self.gp.parameters()
         learnt, q = [p for p in parameters if p.requires_grad], self.gp.variational_strategy.q
-        plain = natural_and_adam(learnt, q, self.data.train_rows, self.lr, self.natural_lr)
+        lr = self.lr or (_POOLED_LR if self.stack else _PLAIN_LR)
+        plain = natural_and_adam(learnt, q, self.data.train_rows, lr, self.natural_lr)
         if not self.stack:
             return plain
         blocks = [block for layer in self.stack.layers for block in layer.q.blocks]
         groups = [
-            {"params": [b.mean for b in blocks], "lr": _MEAN_LR * self.lr * self._spread},
-            {"params": [b.root for b in blocks], "lr": _ROOT_LR * self.lr},
+            {"params": [b.mean for b in blocks], "lr": _MEAN_LR * lr * self._spread},
+            {"params": [b.root for b in blocks], "lr": _ROOT_LR * lr},
         ]
         patches = SphericalMuon(
-            [layer.directions for layer in self.stack.layers], _PATCH_LR * self.lr
+            [layer.directions for layer in self.stack.layers], usual_rate(self.steps)
         )
         return [*plain, Adam(groups, betas=(0.9, 0.99), fused=True), patches]
 

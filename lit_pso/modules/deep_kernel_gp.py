@@ -16,7 +16,7 @@ from lit_pso.core.phase import Phase, warmup_linear
 from lit_pso.data import Batch, Schema
 from lit_pso.gp import SoftmaxLikelihood, SparseGP
 from lit_pso.gp.conv import KernelLayer, LayerStack
-from lit_pso.gp.conv.muon import SphericalMuon
+from lit_pso.gp.conv.muon import SphericalMuon, usual_rate
 from lit_pso.gp.distance import with_smooth_distances
 from lit_pso.modules.image_gp import ImageGP
 from lit_pso.nets.augmenting import augmented
@@ -44,7 +44,7 @@ class DeepKernelGP(ImageGP):
         steps: Gradient steps at most.
         epochs: Passes over the training images at most.
         lr: The peak learning rate of the top.
-        patch_lr: That of the inducing patches, in radians a step.
+        patch_lr: That of the inducing patches, in radians a step. None takes 1.3 / sqrt(steps).
 
     Attributes:
         stack: The layers under the top.
@@ -61,10 +61,10 @@ class DeepKernelGP(ImageGP):
         side: int = 48,
         mirror: bool = False,
         shift: int = 0,
-        steps: int = 5250,
+        steps: int = 4800,
         epochs: int = 40,
         lr: float = 0.02,
-        patch_lr: float = 0.06,
+        patch_lr: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -124,7 +124,7 @@ class DeepKernelGP(ImageGP):
 
         def optimizers() -> list[Optimizer]:
             top = Adam(self.gp.parameters(), self.lr, betas=(0.9, 0.99), fused=True)
-            return [top, SphericalMuon(self.stack.parameters(), self.patch_lr)]
+            return [top, SphericalMuon(self.stack.parameters(), self.patch_lr or usual_rate(steps))]
 
         def settle() -> None:
             self.stack.recentre(self.sample_images(4))

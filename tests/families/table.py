@@ -162,7 +162,16 @@ FAMILIES = {
         "new.npz",
     ),
     "deep_kernel_gp": Family(
-        partial(modules.DeepKernelGP, (4, 6), (2,), inducing=(4, 4), mirror=True, shift=1, steps=8),
+        partial(
+            modules.DeepKernelGP,
+            (4, 6),
+            (2,),
+            inducing=(4, 4),
+            mirror=True,
+            shift=1,
+            steps=8,
+            lr=0.005,
+        ),
         _IMAGES,
         "new.npz",
     ),

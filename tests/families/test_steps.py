@@ -50,7 +50,8 @@ def test_each_phase_compiles_to_one_graph_with_the_same_result(name):
 
 
 @pytest.mark.parametrize("name", ["generator"], indirect=True)
-def test_a_fit_that_inductor_compiles_resumes_exactly(name, exactly, tmp_path):
+def test_a_fit_that_inductor_compiles_resumes_exactly(name, exactly, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)  # It compiles sooner.
     unbroken = fit(name, changes={"compile": True})
     assert fit_with_stops(name, tmp_path, changes={"compile": True})[1]
     resumed = lit_pso.load(tmp_path / "checkpoints/best.ckpt")

@@ -47,6 +47,11 @@ class SphericalMuon(torch.optim.Optimizer):
         return loss
 
 
+def usual_rate(steps: int) -> float:
+    """The peak rate for a fit of so many steps. Noise adds up as their root, and turns the rows."""
+    return min(0.15, 1.3 / steps**0.5)
+
+
 def _unit(matrix: Tensor) -> Tensor:
     return matrix / matrix.norm().clamp_min(1e-20)
 
