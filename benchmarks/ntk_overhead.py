@@ -1,16 +1,21 @@
 """What `KernelAlignment` adds to a fit at its defaults, figures and TensorBoard included.
 
 python -m benchmarks.ntk_overhead [--steps 1000 3000 10000] [--features 2 10]
+python -m benchmarks.ntk_overhead --examples resnet text pinn [--minutes 5]
 """
 
 import argparse
+import importlib
 import itertools
 import tempfile
 import time
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
 
 from lit_pso.callbacks import KernelAlignment
 from lit_pso.data import TensorData
@@ -44,9 +49,28 @@ def measure(steps: int, features: int) -> str:
         trainer = make_trainer(Path(folder), callbacks=[callback], enable_progress_bar=False)
         start = time.perf_counter()
         trainer.fit(Regression(BlockDiagonalSurface, steps=steps), data)
-        training = time.perf_counter() - start - callback.seconds
+        return _row(features, steps, time.perf_counter() - start, callback)
+
+
+def measure_example(name: str, minutes: float) -> str:
+    """Run one of `examples` for so long, with its dashboard under runs/, and return a table row."""
+    torch.manual_seed(0)
+    model, callback = importlib.import_module(f"examples.{name}").Model(), Timed()
+    options: dict[str, Any] = {"enable_checkpointing": False, "enable_progress_bar": False}
+    logger, limit = TensorBoardLogger("runs", name), timedelta(minutes=minutes)
+    with quiet_lightning():
+        trainer = Trainer(
+            max_time=limit, max_epochs=-1, callbacks=[callback], logger=logger, **options
+        )
+        start = time.perf_counter()
+        trainer.fit(model)
+    return _row(name, trainer.global_step, time.perf_counter() - start, callback)
+
+
+def _row(name: object, steps: int, seconds: float, callback: Timed) -> str:
+    training = seconds - callback.seconds
     return (
-        f"| {features} | {steps:,} | {training:.1f} s | {len(callback._schedule.steps)} "
+        f"| {name} | {steps:,} | {training:.1f} s | {len(callback._schedule.steps)} "
         f"| {callback.seconds:.2f} s | {callback.seconds / training:.1%} |"
     )
 
@@ -56,9 +80,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, nargs="+", default=[1000, 3000, 10_000])
     parser.add_argument("--features", type=int, nargs="+", default=[2, 10])
+    parser.add_argument("--examples", nargs="+", default=[])
+    parser.add_argument("--minutes", type=float, default=5)
     arguments = parser.parse_args()
     print("| Inputs | Steps | Rest of the fit | Snapshots | Their time | Added |")
-    for features, steps in itertools.product(arguments.features, arguments.steps):
+    for name in arguments.examples:
+        print(measure_example(name, arguments.minutes), flush=True)
+    sizes = [] if arguments.examples else itertools.product(arguments.features, arguments.steps)
+    for features, steps in sizes:
         print(measure(steps, features), flush=True)
 
 

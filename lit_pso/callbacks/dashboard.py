@@ -21,14 +21,18 @@ def writers(trainer: Trainer) -> list[Any]:
     return [logger.experiment for logger in loggers if isinstance(logger, TensorBoardLogger)]
 
 
-def log_figures(trainer: Trainer, figures: Iterable[tuple[str, Figure]]) -> None:
+def log_figures(
+    trainer: Trainer, figures: Iterable[tuple[str, Figure]], step: int | None = None
+) -> None:
     """Log tagged figures as images. The writer's own `add_figure` goes through pyplot."""
     for tag, figure in figures:
         canvas = FigureCanvasAgg(figure)
         canvas.draw()
         pixels = np.asarray(canvas.buffer_rgba())[..., :3]
         for writer in writers(trainer):
-            writer.add_image(tag, pixels, trainer.global_step, dataformats="HWC")
+            writer.add_image(
+                tag, pixels, trainer.global_step if step is None else step, dataformats="HWC"
+            )
 
 
 class ScalarLayout(Callback):

@@ -6,16 +6,16 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from lit_pso.ntk import KernelProbe
-from lit_pso.ntk.snapshot import Snapshot
+from lit_pso.ntk.snapshot import Snapshot, main_tensor
 from lit_pso.plots import kernel as plots
 
 __all__ = ["draw_snapshot"]
 
-_MOST_EIGENFUNCTIONS = 12
+_MOST_EIGENFUNCTIONS, _TEXT_EIGENFUNCTIONS = 12, 6
 
 
 def draw_snapshot(snapshot: Snapshot, probe: KernelProbe, first: Snapshot) -> dict[str, Figure]:
-    """Draw the spectrum, the top eigenfunctions and the kernel's shape around its anchors."""
+    """Draw the spectrum, the top eigenfunctions, the kernel around its anchors, and its layers."""
     order = snapshot.order[:_MOST_EIGENFUNCTIONS]
     resolved = snapshot.pairs.resolved.tolist()
     ranks = [f"no. {rank + 1}" + ("" if resolved[rank] else ": zero") for rank in order.tolist()]
@@ -25,11 +25,33 @@ def draw_snapshot(snapshot: Snapshot, probe: KernelProbe, first: Snapshot) -> di
     spans = [f"{a:.4g} to {b:.4g}" for a, b in zip(low.tolist(), high.tolist(), strict=True)]
     energies = {name: energy.cpu() for name, energy in snapshot.energies.items()}
     now, start = (s.pairs.values.where(s.pairs.resolved, 0).cpu() for s in (snapshot, first))
-    return {
-        "spectrum": plots.spectrum_figure(now, energies, start),
-        "eigenfunctions": _family(probe, snapshot.grid, snapshot.eigenfunctions[:, order], ranks),
+    figures = {
+        "spectrum": plots.spectrum_figure(now, energies, start, len(snapshot.gram)),
+        "layers": plots.shares_figure(snapshot.layer_shares, first.layer_shares),
+    }
+    x, functions = main_tensor(probe.inputs).detach().cpu(), snapshot.eigenfunctions[:, order].cpu()
+    if x.ndim == 2 and not x.is_floating_point():
+        describe = probe.describe or (lambda ids: " ".join(map(str, ids.tolist())))
+        ends = functions.argsort(0).T[:_TEXT_EIGENFUNCTIONS, [0, 1 % len(x), -2 % len(x), -1]]
+        groups = {
+            f"{rank}: lowest, then highest": rows for rank, rows in zip(ranks, ends, strict=False)
+        }
+        near = {
+            f"probe {rows[0]}, then its nearest": rows[:4] for rows in snapshot.neighbours.cpu()
+        }
+        for name, each in {"eigenfunctions": groups, "neighbours": near}.items():
+            figures[name] = plots.texts_figure({k: [*map(describe, x[r])] for k, r in each.items()})
+        return figures
+    if _is_image(x):
+        figures["neighbours"] = plots.neighbours_figure(x[snapshot.neighbours.cpu()].float())
+    return figures | {
+        "eigenfunctions": _family(probe, snapshot.grid, functions, ranks),
         "shape": _family(probe, snapshot.grid, shapes, spans, snapshot.anchors),
     }
+
+
+def _is_image(x: Tensor) -> bool:
+    return x.ndim == 4 and x.shape[1] in (1, 3)
 
 
 def _family(
@@ -40,15 +62,16 @@ def _family(
     marks: Tensor | None = None,
 ) -> Figure:
     """Draw functions as curves or maps on a grid, by their extreme images, or on a projection."""
-    x, values = probe.inputs, values.cpu()
+    x, values = main_tensor(probe.inputs).detach(), values.cpu()
     marks = None if marks is None else _table(marks)
     if grid is not None:
         grid = _table(grid)
         names = probe.names or ["first input", "second input"]
         if grid.shape[1] == 1:
             return plots.curves_figure(grid, values, labels, names[0], marks)
-        return plots.maps_figure(grid, values, labels, names, marks)
-    if x.ndim == 4 and x.shape[1] in (1, 3):
+        probes = _table(probe.to_units(x) if probe.to_units else x)
+        return plots.maps_figure(grid, values, labels, names, marks, probes)
+    if _is_image(x):
         return plots.examples_figure(x.cpu().float(), values, labels)
     return plots.projection_figure(_table(x), values, labels, marks)
 

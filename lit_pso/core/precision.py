@@ -27,12 +27,14 @@ def full_precision(function: Callable[_P, _T]) -> Callable[_P, _T]:
 
     A GP's variance is a small difference of large products, so it needs all their digits.
     """
-    return _exact_products()(without_autocast(function))
+    return exact_products()(without_autocast(function))
 
 
 @contextmanager
-def _exact_products() -> Iterator[None]:
-    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+def exact_products(convolutions: bool = False) -> Iterator[None]:
+    """Keep TF32 and bfloat16 out of float32 products, and on request out of cuDNN's convolutions."""
+    backends = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    backends += [torch.backends.cudnn.conv] if convolutions and torch.cuda.is_available() else []
     rounding = {b: b.fp32_precision for b in backends if b.fp32_precision in ("tf32", "bf16")}
     for backend in rounding:
         backend.fp32_precision = "ieee"

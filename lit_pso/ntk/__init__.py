@@ -1,15 +1,20 @@
 """The model kernel g(x, x') = grad f(x) . grad f(x'), or empirical neural tangent kernel."""
 
-from lit_pso.ntk.kernel import eigenfunctions, eigenpairs, gram
+from lit_pso.ntk.kernel import eigenfunctions, eigenpairs, gram, gram_by_layer, nearest
 from lit_pso.ntk.measures import alignment, bandwidth, relative_energy
 from lit_pso.ntk.probe import KernelProbe
+from lit_pso.ntk.terms import balancing_weights, term_traces
 
 __all__ = [
     "KernelProbe",
     "alignment",
+    "balancing_weights",
     "bandwidth",
     "eigenfunctions",
     "eigenpairs",
     "gram",
+    "gram_by_layer",
+    "nearest",
     "relative_energy",
+    "term_traces",
 ]

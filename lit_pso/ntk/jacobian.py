@@ -1,100 +1,127 @@
 """The Jacobian of a network by its parameters, held in the cheapest exact form for each layer."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from lit_pso.core.errors import UserError, require_positive
-from lit_pso.ntk.layers import Factors, factor_layers, widened
+from lit_pso.core.seeding import generator
+from lit_pso.ntk import points
+from lit_pso.ntk.forms import Dense, Form
+from lit_pso.ntk.layers import Forms, factor_layers, mirrored, sound_layers, widened
 from lit_pso.ntk.outputs import Output, Outputs, undisturbed
 from lit_pso.ntk.per_sample import coupled_rows, independent_rows, mixes_samples
+from lit_pso.ntk.routes import route_of
 
 __all__ = ["Jacobian", "affordable_rows", "jacobians"]
 
-_CHUNK_ROWS = 256
-_CHUNK_BYTES = 2**27
-_KEPT_BYTES = 2**29
+_CHUNK_ROWS, _TRIAL_ROWS = 256, 8
+_CHUNK_BYTES, _KEPT_BYTES = 2**27, 2**29  # Of per-sample gradients.
+_PASS_BYTES, _QUICK_BYTES = 2**28, 3 * 2**29  # Of the quick routes' forms: in one pass, and kept.
 
 
-class _FullRows:
-    """Per-sample gradients in chunks. The first ones are kept, and the others computed again."""
+class _Columns:
+    """Some layers' forms, in chunks of rows. The first are kept, and the others computed again."""
 
-    def __init__(self, compute: Callable[[slice], Tensor], row_bytes: int) -> None:
+    def __init__(
+        self, compute: Callable[[slice], Forms], rows: int, size: int, row_bytes: int, kept: int
+    ) -> None:
+        self.chunks = [slice(start, min(rows, start + size)) for start in range(0, rows, size)]
         self.row_bytes = row_bytes
-        self._compute = compute
-        self._kept: dict[int, Tensor] = {}
+        self._compute, self._kept_bytes = compute, kept
+        self._kept: dict[int, Forms] = {}
 
-    def __getitem__(self, rows: slice) -> Tensor:
+    def __getitem__(self, rows: slice) -> Forms:
         if rows.start in self._kept:
             return self._kept[rows.start]
-        chunk = self._compute(rows)
-        if (rows.start + len(chunk)) * self.row_bytes <= _KEPT_BYTES:
-            self._kept[rows.start] = chunk
-        return chunk
+        forms = self._compute(rows)
+        if rows.stop * self.row_bytes <= self._kept_bytes or len(self.chunks) == 1:
+            self._kept[rows.start] = forms
+        return forms
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Jacobian:
     """The matrix J with one row, grad f(x_n), for each of N points. It is never formed whole.
 
     Attributes:
         values: The network's chosen outputs f(x_n), with shape (N, C).
-        chunks: The row ranges in which it is processed.
-        layers: The columns of the layers that factor.
-        rest: The columns of all other parameters, if there are any.
+        layers: The names of the layers that take a quick route.
+        slow_layers: Those of the others, which take per-sample gradients.
+        quick: The columns of the first.
+        rest: The columns of the others, if there are any.
+        coupled: Whether a point's output depends on the others in its batch.
     """
 
     values: Tensor
-    chunks: Sequence[slice]
-    layers: Sequence[Factors]
-    rest: _FullRows | None
+    layers: Sequence[str]
+    slow_layers: Sequence[str]
+    quick: _Columns
+    rest: _Columns | None
+    coupled: bool
 
     def __len__(self) -> int:
         return len(self.values)
 
     def gram(self, other: "Jacobian | None" = None) -> Tensor:
         """Return J J_other', or J J' from its upper half, in tiles that fit the cache."""
-        right = self if other is None else other
-        total = self.values.new_empty(len(self), len(right))
-        for index, rows in enumerate(self.chunks):
-            held = self.rest[rows] if self.rest else None
-            for columns in right.chunks[index if other is None else 0 :]:
-                diagonal = other is None and rows == columns
-                tile = total.new_zeros(total[rows, columns].shape)
-                for mine, theirs in zip(self.layers, right.layers, strict=True):
-                    mine[rows].add_inner(theirs[columns], tile)
-                if held is not None and right.rest:
-                    tile.addmm_(held, (held if diagonal else right.rest[columns]).T)
-                total[rows, columns] = (tile + tile.T) / 2 if diagonal else tile
-                if other is None and not diagonal:
-                    total[columns, rows] = tile.T
-        return total
+        total = self.values.new_zeros(len(self), len(other or self))
+        for _, rows, columns, mine, theirs in self._tiles(other or self):
+            mine.add_inner(theirs, total[rows, columns])
+        return total if other not in (None, self) else mirrored(total)
+
+    def gram_by_layer(self) -> dict[str, Tensor]:
+        """Return each layer's part of J J'."""
+        parts: dict[str, Tensor] = defaultdict(lambda: self.values.new_zeros(len(self), len(self)))
+        for name, rows, columns, mine, theirs in self._tiles(self):
+            mine.add_inner(theirs, parts[name][rows, columns])
+        return {name: mirrored(parts.pop(name)) for name in list(parts)}
 
     def matmul(self, forces: Tensor, other: "Jacobian | None" = None) -> Tensor:
         """Return J (J_other' V), or J (J' V), for V with shape (N_other, b)."""
-        right = self if other is None else other
         total = forces.new_zeros(len(self), forces.shape[1])
-        for mine, theirs in zip(self.layers, right.layers, strict=True):
-            for force, move in zip(forces.T, total.T, strict=True):
-                step = reduce(torch.add, (theirs[r].pull(force[r]) for r in right.chunks))
-                for rows in self.chunks:
-                    move[rows] += mine[rows].push(step)
-        if self.rest and right.rest:
-            steps = reduce(torch.add, (forces[r].T @ right.rest[r] for r in right.chunks))
-            for rows in self.chunks:
-                total[rows] += self.rest[rows] @ steps.T
+        for names, left, right in self._pairs(other or self):
+            steps: dict[int, Tensor] = {}
+            for rows in right.chunks:
+                for index, form in enumerate(_flat(right[rows], names)):
+                    step = form.pull(forces[rows])
+                    steps[index] = steps[index].add_(step) if index in steps else step
+            for rows in left.chunks:
+                for index, form in enumerate(_flat(left[rows], names)):
+                    total[rows] += form.push(steps[index])
         return total
+
+    def _pairs(self, other: "Jacobian") -> Iterator[tuple[Sequence[str], _Columns, _Columns]]:
+        if self.layers:
+            yield self.layers, self.quick, other.quick
+        if self.rest and other.rest:
+            yield self.slow_layers, self.rest, other.rest
+
+    def _tiles(self, other: "Jacobian") -> Iterator[tuple[str, slice, slice, Form, Form]]:
+        for names, left, right in self._pairs(other):
+            for index, rows in enumerate(left.chunks):
+                mine = left[rows]
+                for columns in right.chunks[index if other is self else 0 :]:
+                    theirs = mine if other is self and rows == columns else right[columns]
+                    for name in names:
+                        for pair in zip(mine[name], theirs[name], strict=True):
+                            yield name, rows, columns, *pair
 
 
 @contextmanager
 def jacobians(
-    net: nn.Module, *batches: Tensor, output: Output = None, chunk_size: int | None = None
+    net: nn.Module,
+    *batches: points.Points,
+    output: Output = None,
+    chunk_size: int | None = None,
+    sketch: int | None = None,
 ) -> Iterator[list[Jacobian]]:
-    """Lend a network's Jacobian at each batch, with the same layers factored in all of them.
+    """Lend a network's Jacobian at each batch, with the same routes in all of them.
 
     Example:
         >>> with jacobians(nn.Linear(1, 1), torch.tensor([[1.0], [2.0]])) as (jacobian,):
@@ -102,11 +129,15 @@ def jacobians(
         tensor([[2., 3.],
                 [3., 5.]])
     """
-    require_positive(chunk_size=chunk_size)
-    if not all(isinstance(x, Tensor) and x.ndim and len(x) for x in batches):
-        raise UserError("The kernel needs points. Pass a tensor with one or more rows.")
-    with undisturbed(net, batches[0].device):
-        yield _build(Outputs(net, output), [x.detach() for x in batches], chunk_size)
+    require_positive(chunk_size=chunk_size, sketch=sketch)
+    if not all(map(points.count, batches)):
+        raise UserError(
+            "The kernel needs points. Pass a tensor with one or more rows, or a tuple or dict of them."
+        )
+    with undisturbed(net, device := points.tensors(batches[0])[0].device):
+        nets = [Outputs(net, output, points.detached(x)) for x in batches]
+        rows = [torch.arange(points.count(x), device=device) for x in batches]
+        yield _build(nets, rows, chunk_size, sketch)
 
 
 def affordable_rows(net: nn.Module, x: Tensor, output: Output = None) -> int:
@@ -115,34 +146,89 @@ def affordable_rows(net: nn.Module, x: Tensor, output: Output = None) -> int:
         return min(len(x), _CHUNK_BYTES // trial.rest.row_bytes) if trial.rest else len(x)
 
 
-def _build(net: Outputs, batches: list[Tensor], chunk_size: int | None) -> list[Jacobian]:
-    """Factor the layers that allow it on every chunk, and leave the rest for when it is read."""
-    coupled = mixes_samples(net, max(batches, key=len))
-    passes = [
-        [
-            factor_layers(net, part)
-            for part in ([x] if coupled else x.split(chunk_size or _CHUNK_ROWS))
-        ]
-        for x in batches
-    ]
-    found = [factors for parts in passes for _, factors in parts]
-    layers = [layer for layer in found[0] if all(layer in factors for factors in found)]
-    factored = {p for layer in layers for p in layer.parameters(recurse=False)}
-    rest = {name: p for name, p in net.trainable().items() if p not in factored}
-    full_rows = partial(coupled_rows if coupled else independent_rows, net, list(rest))
+def _build(
+    nets: list[Outputs], batches: list[Tensor], chunk_size: int | None, sketch: int | None
+) -> list[Jacobian]:
+    """Take the quick routes that pass a trial and suit every chunk. The rest waits to be read."""
+    net, x = max(zip(nets, batches, strict=True), key=lambda pair: len(pair[1]))
+    shuffled = torch.randperm(len(x), generator=generator("trial"), device="cpu")
+    trial = shuffled[:_TRIAL_ROWS].to(x.device)
+    coupled = mixes_samples(net, trial[:4])
+    known = {name: layer for name, layer in net.net.named_modules() if route_of(layer)}
+    tried = sound_layers(net, trial, known)
+    layers = {name: known[name] for name in tried}
+    outputs = net(trial[:2]).shape[1] if net.output == "trace" else 1
+    row_bytes = max(1, outputs * sum(form.nbytes for form in _flat(tried, tried)) // len(trial))
+    step = chunk_size or _rows_within(_PASS_BYTES, row_bytes)
+    size = chunk_size or (_CHUNK_ROWS if sketch else _rows_within(_QUICK_BYTES, row_bytes))
 
-    result = []
-    for x, parts in zip(batches, passes, strict=True):
-        values = torch.cat([values for values, _ in parts])
-        values = values.to(widened(values.dtype))
-        row_bytes = values[0].nbytes * sum(p.numel() for p in rest.values())
-        size = chunk_size or max(1, min(_CHUNK_ROWS, _CHUNK_BYTES // max(1, row_bytes)))
-        result.append(
-            Jacobian(
-                values,
-                [slice(start, start + size) for start in range(0, len(x), size)],
-                [Factors.cat([factors[layer] for _, factors in parts]) for layer in layers],
-                _FullRows(partial(full_rows, x), row_bytes) if rest else None,
-            )
+    values, quick = [], []
+    for net, x in zip(nets, batches, strict=True):
+        seen: dict[int, Tensor] = {}
+        compute = partial(_quick_forms, net, x, layers, len(x) if coupled else step, sketch, seen)
+        columns = _Columns(
+            compute, len(x), len(x) if coupled else size, 0 if sketch else row_bytes, _QUICK_BYTES
         )
+        for rows in columns.chunks:
+            found = columns[rows]
+            tried = {name: [] for name in tried if name in found}
+        values.append(torch.cat([seen[rows.start] for rows in columns.chunks]))
+        quick.append(columns)
+
+    factored = {p for name in tried for p in layers[name].parameters(recurse=False)}
+    rest = {name: p for name, p in net.trainable().items() if p not in factored}
+    owners = list(dict.fromkeys(map(_owner, rest)))
+    result = []
+    for net, x, outs, columns in zip(nets, batches, values, quick, strict=True):
+        outs = outs.to(widened(outs.dtype))
+        row_bytes = outs[0].nbytes * sum(p.numel() for p in rest.values())
+        size = chunk_size or _rows_within(_CHUNK_BYTES, row_bytes)
+        compute = partial(_slow_forms, net, x, rest, coupled)
+        slow = _Columns(compute, len(x), size, row_bytes, _KEPT_BYTES) if rest else None
+        result.append(Jacobian(outs, list(tried), owners, columns, slow, coupled))
     return result
+
+
+def _quick_forms(
+    net: Outputs,
+    x: Tensor,
+    layers: dict[str, nn.Module],
+    step: int,
+    sketch: int | None,
+    values: dict[int, Tensor],
+    rows: slice,
+) -> Forms:
+    """The forms of the layers that have them in each pass over a chunk. It notes the outputs."""
+    outputs, passes = zip(
+        *(factor_layers(net, p, layers, sketch) for p in x[rows].split(step)), strict=True
+    )
+    values[rows.start] = torch.cat(outputs)
+    names = [name for name in layers if all(name in forms for forms in passes)]
+    return {
+        n: [Form.cat(each) for each in zip(*(p.pop(n) for p in passes), strict=True)] for n in names
+    }
+
+
+def _slow_forms(
+    net: Outputs, x: Tensor, parameters: dict[str, nn.Parameter], coupled: bool, rows: slice
+) -> Forms:
+    found = (coupled_rows if coupled else independent_rows)(net, list(parameters), x, rows)
+    sizes, forms = [p.numel() for p in parameters.values()], defaultdict(list)
+    for name, part in zip(
+        parameters, found.view(len(found), -1, sum(sizes)).split(sizes, 2), strict=True
+    ):
+        forms[_owner(name)].append(Dense(part.flatten(1)))
+    return dict(forms)  # type: ignore[arg-type]
+
+
+def _owner(parameter: str) -> str:
+    """The layer's name within the network, from a parameter's name within `Outputs`."""
+    return parameter.removeprefix("net.").rpartition(".")[0]
+
+
+def _flat(forms: Forms, names: Sequence[str] | Forms) -> list[Form]:
+    return [form for name in names for form in forms[name]]
+
+
+def _rows_within(budget: int, row_bytes: int) -> int:
+    return max(1, min(_CHUNK_ROWS, budget // max(1, row_bytes)))

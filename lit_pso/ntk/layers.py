@@ -1,104 +1,100 @@
-"""The fast route: a linear layer's share of the kernel, from one forward and backward pass."""
+"""The quick routes' one forward and backward pass, and the checks that they are right."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from lit_pso.nets import BlockLinear
-from lit_pso.ntk.outputs import Outputs
+from lit_pso.core.seeding import generator
+from lit_pso.ntk.forms import Factors, Form
+from lit_pso.ntk.routes import Sketch, route_of
 
 __all__ = ["Factors", "factor_layers", "nearly_equal", "widened"]
 
-
-@dataclass(frozen=True)
-class Factors:
-    """A linear layer's Jacobian, kept as the two factors of each row.
-
-    Sample n's gradient by the weights of block b is the outer product of the block's input A and
-    the gradient D by its output, so the layer adds sum_b (A_b A_b') * (D_b D_b') to the kernel.
-    A bias is an input that is always 1, and further outputs are further columns of D.
-
-    Attributes:
-        inputs: A, with shape (blocks, N, in).
-        gradients: D, with shape (blocks, N, out).
-    """
-
-    inputs: Tensor
-    gradients: Tensor
-
-    @classmethod
-    def cat(cls, parts: Sequence["Factors"]) -> "Factors":
-        """Join the factors of several batches."""
-        return cls(
-            torch.cat([part.inputs for part in parts], dim=1),
-            torch.cat([part.gradients for part in parts], dim=1),
-        )
-
-    def __getitem__(self, rows: slice) -> "Factors":
-        return Factors(self.inputs[:, rows], self.gradients[:, rows])
-
-    def add_inner(self, other: "Factors", total: Tensor) -> None:
-        """Add J J_other' to total."""
-        # One block at a time stays in the cache.
-        factors = self.inputs, other.inputs.mT, self.gradients, other.gradients.mT
-        for a, a2, d, d2 in zip(*factors, strict=True):
-            total.addcmul_(a @ a2, d @ d2)
-
-    def pull(self, force: Tensor) -> Tensor:
-        """Return J' v, the step in the weights, for a force v with shape (N,)."""
-        return self.inputs.mT @ (force[:, None] * self.gradients)
-
-    def push(self, step: Tensor) -> Tensor:
-        """Return J u, the move of each output, for a step u in the weights."""
-        return (self.inputs @ step).mul_(self.gradients).sum((0, 2))
+Forms = dict[str, list[Form]]
+Function = Callable[[Tensor], Tensor]
 
 
-def factor_layers(net: Outputs, x: Tensor) -> tuple[Tensor, dict[nn.Module, Factors]]:
-    """Return the outputs, and the factors of the linear layers that have exact ones on this batch.
+def factor_layers(
+    net: Function, x: Tensor, layers: Mapping[str, nn.Module], sketch: int | None = None
+) -> tuple[Tensor, Forms]:
+    """Return the (N, C) outputs, and the forms of those layers that have exact ones on this batch.
 
     A layer qualifies if it ran once, nothing else used its parameters, and its row n affects
-    sample n alone. All three are observed, not assumed from the architecture.
+    sample n alone. All three are observed, but a sketch takes the last on trust from the trial.
     """
-    values, calls = _record(net, x)
+    values, calls = _record(net, x, layers)
     uses = _parameter_uses(values)
     traffic = {
-        layer: (a, z)
-        for layer, [(a, z), *repeats] in calls.items()
+        name: (a, edge)
+        for name, [(a, edge), *repeats] in calls.items()
         if not repeats
-        and z.requires_grad
-        and len(a) == len(x)
-        and a.numel() == len(x) * a.shape[-1]
-        and all(uses[p] == 1 for p in layer.parameters(recurse=False) if p.requires_grad)
+        and edge
+        and a.shape[:1] == (len(x),)
+        and all(uses[p] == 1 for p in layers[name].parameters(recurse=False) if p.requires_grad)
     }
-    if not traffic:
-        return values.detach(), {}
-
     # Powers of two scale a backward pass without rounding, so the test below can be strict.
-    generator = torch.Generator(x.device).manual_seed(0)
-    marks = 2.0 ** (torch.randperm(len(x), generator=generator, device=x.device) % 8)
-    marks = marks.to(values.dtype)
-    outputs = [z for _, z in traffic.values()]
-    found: dict[nn.Module, list[Tensor]] = {layer: [] for layer in traffic}
-    for column in values.unbind(1):
-        plain, marked = (
-            torch.autograd.grad(column, outputs, weights, retain_graph=True, allow_unused=True)
-            for weights in (torch.ones_like(marks), marks)
+    marks = 2.0 ** (torch.randperm(len(x), generator=generator("marks"), device="cpu") % 8)
+    marks, edges = marks.to(values), [edge for _, edge in traffic.values()]
+    found: dict[str, list[Tensor]] = {name: [] for name in traffic}
+    for column in values.unbind(1) if traffic else ():
+        plain, *marked = (
+            torch.autograd.grad(column, edges, weights, retain_graph=True, allow_unused=True)
+            for weights in [torch.ones_like(marks)] + [marks] * (sketch is None)
         )
-        for layer, d, d_marked in zip(traffic, plain, marked, strict=True):
-            if d is None:
+        for name, d, *again in zip(traffic, plain, *marked, strict=True):
+            if d is None or d.shape[:1] != (len(x),):
                 continue
-            d = d.reshape(len(x), -1)
-            if nearly_equal(d_marked.reshape(d.shape) / marks[:, None], d):
-                found[layer].append(d)
-    return values.detach(), {
-        layer: _factors(layer, traffic[layer][0].detach(), gradients)
-        for layer, gradients in found.items()
-        if len(gradients) == values.shape[1]
+            if all(nearly_equal(each / marks.view(-1, *[1] * (d.ndim - 1)), d) for each in again):
+                found[name].append(_widened(d))
+    values, forms = values.detach(), {}
+    for name in traffic:
+        if len(ds := found.pop(name)) == values.shape[1] and (route := route_of(layers[name])):
+            with torch.no_grad():
+                a = _widened(traffic[name][0])
+                forms[name] = route(layers[name], a, ds, Sketch(sketch, name) if sketch else None)
+    return values, {name: parts for name, parts in forms.items() if parts}
+
+
+def sound_layers(net: Function, x: Tensor, layers: Mapping[str, nn.Module]) -> Forms:
+    """Return the forms of the layers whose v' G v is |J' v|^2 from an ordinary backward pass.
+
+    That finds uses of a weight that no hook sees, as when `forward` itself calls autograd.
+    """
+
+    def one_output(rows: Tensor) -> Tensor:  # Of unequal weights: probabilities sum to a constant.
+        return net(rows).cumsum(1).mean(1, keepdim=True)
+
+    values, forms = factor_layers(one_output, x, layers)
+    if not forms:
+        return {}
+    force = torch.randn(len(x), generator=generator("force"), device="cpu").to(values)
+    own = {n: [p for p in layers[n].parameters(False) if p.requires_grad] for n in forms}
+    parameters = [p for each in own.values() for p in each]
+    steps = torch.autograd.grad(one_output(x)[:, 0], parameters, force, materialize_grads=True)
+    squares = iter(_widened(step.to_dense()).square().sum() for step in steps)
+    force, errors, sizes = _widened(force), {}, {}
+    for name, parts in forms.items():
+        gram = force.new_zeros(len(x), len(x))
+        for part in parts:
+            part.add_inner(part, gram)
+        terms = force[:, None] * mirrored(gram) * force
+        errors[name] = (terms.sum() - sum(next(squares) for _ in own[name])).abs()
+        sizes[name] = terms.abs().sum()
+    eps, whole = torch.finfo(values.dtype).eps, sum(sizes.values())
+    # NaN agrees with anything: a diverged network gains nothing from a slower route.
+    return {
+        n: f for n, f in forms.items() if not errors[n] > eps ** (2 / 3) * sizes[n] + eps * whole
     }
+
+
+def mirrored(upper: Tensor) -> Tensor:
+    """Return the symmetric matrix with this upper half."""
+    return upper.triu() + upper.triu(1).T
 
 
 def nearly_equal(a: Tensor, b: Tensor) -> bool:
@@ -114,26 +110,29 @@ def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _record(net: Outputs, x: Tensor) -> tuple[Tensor, dict[nn.Module, list[tuple[Tensor, Tensor]]]]:
-    """Run the network, and keep the input and output of each call to a linear layer."""
-    calls: dict[nn.Module, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(widened(tensor.dtype)) if tensor.is_floating_point() else tensor
+
+
+def _record(
+    net: Function, x: Tensor, layers: Mapping[str, nn.Module]
+) -> tuple[Tensor, dict[str, Any]]:
+    """Run the network, and keep each call's input and the place of its output in the graph."""
+    calls: dict[str, list[tuple[Tensor, GradientEdge | None]]] = defaultdict(list)
+    names = {layer: name for name, layer in layers.items()}
 
     def keep(layer: nn.Module, args: tuple, kwargs: dict, output: Tensor) -> Tensor:
         (a,) = (*args, *kwargs.values())
-        calls[layer].append((a, output))
-        return output.clone()  # The next operation may work in place.
+        if not isinstance(layer, nn.Conv2d | nn.BatchNorm2d):
+            output = output.clone()  # It may be a view, which work in place would cut out.
+        edge = get_gradient_edge(output) if output.requires_grad else None
+        calls[names[layer]].append((a.detach(), edge))
+        return output
 
     with ExitStack() as hooks:
-        for layer in filter(_is_linear, net.modules()):
+        for layer in names:
             hooks.enter_context(layer.register_forward_hook(keep, prepend=True, with_kwargs=True))
         return net(x), calls
-
-
-def _is_linear(layer: nn.Module) -> bool:
-    """Tell whether a module runs a known linear map of a trainable weight or bias, and no other."""
-    forward = getattr(layer.forward, "__func__", None)
-    own = {name for name, p in layer.named_parameters(recurse=False) if p.requires_grad}
-    return forward in (nn.Linear.forward, BlockLinear.forward) and set() < own <= {"weight", "bias"}
 
 
 def _parameter_uses(values: Tensor) -> Counter[Tensor]:
@@ -149,15 +148,3 @@ def _parameter_uses(values: Tensor) -> Counter[Tensor]:
                 seen.add(node)
                 pending.append(node)
     return uses
-
-
-def _factors(layer: nn.Module, inputs: Tensor, gradients: list[Tensor]) -> Factors:
-    """Split a layer's input, and its gradient for each of the network's outputs, into blocks."""
-    blocks = len(layer.weight) if isinstance(layer, BlockLinear) else 1
-    a, *ds = (t.reshape(len(t), blocks, -1).transpose(0, 1) for t in (inputs, *gradients))
-    read_by = {"weight": a, "bias": torch.ones_like(a[..., :1])}
-    columns = [
-        read_by[name] for name, p in layer.named_parameters(recurse=False) if p.requires_grad
-    ]
-    dtype = widened(a.dtype)
-    return Factors(torch.cat(columns, dim=2).to(dtype), torch.cat(ds, dim=2).to(dtype))

@@ -1,44 +1,54 @@
 """A network as a plain function of its inputs: chosen outputs, evaluated without side effects."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lit_pso.core.errors import UserError
+from lit_pso.core.precision import exact_products
+from lit_pso.ntk import points
 
 __all__ = ["Output", "Outputs", "undisturbed"]
 
-Output = int | Literal["trace"] | None
-"""Whose kernel: one output by its index, the sum over all of them, or None for the only one."""
+Output = int | Literal["trace", "mix"] | None
+"""Whose kernel: one output by its index; "trace", the sum over all; "mix", that of one fixed sum of
+them with random signs, whose mean is the trace; or None for the only one."""
+
+
+def prediction(returned: Any) -> Tensor:
+    """The tensor that a network returned, or the `logits` among what it did."""
+    values = returned.get("logits") if isinstance(returned, Mapping) else returned
+    if not isinstance(values := getattr(values, "logits", values), Tensor):
+        raise UserError(
+            f"The network returns a {type(returned).__name__}, but its kernel needs a tensor. "
+            "Wrap it in a module that returns the tensor to watch."
+        )
+    return values
 
 
 class Outputs(nn.Module):
-    """The chosen outputs of a network, with shape (N, C).
+    """The chosen outputs of a network, with shape (N, C). Given points, it takes their indices.
 
     Example:
         >>> Outputs(nn.Linear(2, 5), 3)(torch.zeros(4, 2)).shape
         torch.Size([4, 1])
     """
 
-    def __init__(self, net: nn.Module, output: Output) -> None:
+    def __init__(self, net: nn.Module, output: Output, at: points.Points = None) -> None:
         super().__init__()
-        if not (output is None or output == "trace" or isinstance(output, int)):
+        if not (output in (None, "trace", "mix") or isinstance(output, int)):
             raise UserError(f"output={output!r} is not valid. Pass an index or 'trace'.")
-        self.net = net
-        self.output = output
+        self.net, self.output, self.at = net, output, at
 
     def forward(self, x: Tensor) -> Tensor:
         # A copy escapes inference mode, and spares x from a network that works in place.
-        values = self.net(x.clone())
-        if not isinstance(values, Tensor):
-            raise UserError(
-                f"The network returns a {type(values).__name__}, but its kernel needs a tensor. "
-                "Wrap it in a module that returns the tensor to watch."
-            )
+        given = x.clone() if self.at is None else points.take(self.at, x)
+        values = prediction(points.call(self.net, given))
         if torch.atleast_1d(values).shape[0] != len(x) and len(x) > 1:
             raise UserError(
                 f"The network maps {len(x)} inputs to shape {tuple(values.shape)}, but its kernel "
@@ -54,6 +64,8 @@ class Outputs(nn.Module):
                 f"The network has {count} outputs. Pass output=0 to {count - 1} for the kernel of "
                 "one, or output='trace' for the sum over all."
             )
+        if self.output == "mix" and count > 1:
+            return values @ _signs(count).to(values)
         if not isinstance(self.output, int):
             return values
         if not -count <= self.output < count:
@@ -65,12 +77,17 @@ class Outputs(nn.Module):
         return {name: p for name, p in self.named_parameters() if p.requires_grad}
 
 
+def _signs(count: int) -> Tensor:
+    """Made by NumPy, since `vmap` refuses torch's random numbers."""
+    return torch.from_numpy(np.random.default_rng(0).choice([-1.0, 1.0], (count, 1)))
+
+
 @contextmanager
 def undisturbed(net: nn.Module, device: torch.device) -> Iterator[None]:
     """Run a network in eval mode with gradients on, then restore its modes and the random state.
 
     Dropout is off and batch norm uses its running statistics, so that the network is a fixed
-    function of one input. Autocast and compilation are off too.
+    function of one input. Autocast, TF32 and compilation are off too.
 
     Example:
         >>> net = nn.Dropout()
@@ -86,6 +103,7 @@ def undisturbed(net: nn.Module, device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(exact_products(convolutions=True))
         # Nothing is compiled unless the compiler, which takes a second to import, is loaded.
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -97,4 +115,33 @@ def undisturbed(net: nn.Module, device: torch.device) -> Iterator[None]:
             if module.training:
                 module.training = False
                 stack.callback(setattr, module, "training", True)
+        yield
+
+
+def batch_norms(net: nn.Module) -> list[Any]:
+    """The layers that normalise by the batch in training, and by running statistics here."""
+    return [m for m in net.modules() if m.training and getattr(m, "running_mean", None) is not None]
+
+
+@contextmanager
+def measured_statistics(net: nn.Module, x: points.Points) -> Iterator[None]:
+    """Lend batch norms that are training the points' own statistics, held fixed.
+
+    Their running ones lag behind the weights, and before the first step are not the data's at all.
+    """
+    with ExitStack() as stack:
+        if (norms := batch_norms(net)) and points.count(x) > 1:
+            with undisturbed(net, points.tensors(x)[0].device):
+                for norm in norms:
+                    for name, value in [
+                        *norm.named_buffers(recurse=False),
+                        ("momentum", norm.momentum),
+                    ]:
+                        stack.callback(setattr, norm, name, value)
+                        setattr(norm, name, 1.0 if name == "momentum" else value.clone())
+                    norm.training = True
+                with ExitStack() as frozen:  # Not no_grad: the network may call autograd.
+                    for parameter in (p for p in net.parameters() if p.requires_grad):
+                        frozen.callback(parameter.requires_grad_(False).requires_grad_)
+                    points.call(net, points.mapped(x, torch.clone))
         yield

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.func import functional_call, jacrev, vmap
 
 from lit_pso.core.errors import UserError
+from lit_pso.ntk import points
 from lit_pso.ntk.layers import nearly_equal, widened
 from lit_pso.ntk.outputs import Outputs
 
@@ -31,6 +32,12 @@ def independent_rows(net: Outputs, names: Sequence[str], x: Tensor, rows: slice)
         weights = {slot: chosen.get(name, fixed[name]) for slot, name in slots.items()}
         return functional_call(net, weights, (row[None],), tie_weights=False)[0]
 
+    def one_by_one() -> Tensor:
+        parameters = [trainable[name] for name in names]
+        return torch.stack([_gradients(net(row[None])[0], parameters) for row in x[rows]])
+
+    if any(tensor.requires_grad for tensor in points.tensors(net.at)):
+        return one_by_one()  # The network may call autograd, which `torch.func` does not follow.
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
@@ -39,8 +46,7 @@ def independent_rows(net: Outputs, names: Sequence[str], x: Tensor, rows: slice)
             )
     except RuntimeError:
         # vmap refuses control flow on values, recurrent layers and many custom operations.
-        parameters = [trainable[name] for name in names]
-        return torch.stack([_gradients(net(row[None])[0], parameters) for row in x[rows]])
+        return one_by_one()
     # Outputs outermost, as in _gradients: two chunks may have taken different paths.
     joined = torch.cat([block.reshape(*block.shape[:2], -1) for block in blocks.values()], dim=2)
     return joined.flatten(1).to(widened(joined.dtype))
@@ -55,8 +61,7 @@ def coupled_rows(net: Outputs, names: Sequence[str], x: Tensor, rows: slice) -> 
 
 def mixes_samples(net: Outputs, x: Tensor) -> bool:
     """Tell whether a sample's gradient depends on its batch, as it does with batch statistics."""
-    batch = x[:: max(1, len(x) // 8)]
-    middle = len(batch) // 2
+    batch, middle = x, len(x) // 2
     parameters = list(net.trainable().values())
     gradients = []
     for company in (batch, batch[middle].expand_as(batch)):

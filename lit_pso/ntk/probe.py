@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from lit_pso.ntk.points import Points
+
 __all__ = ["KernelProbe"]
 
 
@@ -12,20 +14,22 @@ __all__ = ["KernelProbe"]
 class KernelProbe:
     """A network, the points at which to watch its kernel, and what it is learning there.
 
-    A LightningModule with a method `kernel_probe(count) -> KernelProbe | None` needs no arguments
-    to `KernelAlignment`. The method gives about `count` points, the same ones at every call, or
+    A LightningModule with a method `kernel_probe(count) -> KernelProbe | None` tells
+    `KernelAlignment` what to watch. It gives about `count` points, the same ones at every call, or
     None while there is nothing to probe yet. It runs on rank zero alone, so it must not
     communicate, change the module or draw from the global random state.
 
     Attributes:
         net: The network f. Its parameters that require gradients define the kernel.
-        inputs: The N probe points, as `net` takes them.
+        inputs: The N probe points, as `net` takes them: a tensor, or a tuple or dict of them.
         target: The finite values that `net(inputs)` should reach, where they are known. For a
             network with several outputs, integers are class labels.
         force: Maps `net(inputs)` to the net force on each output: minus the loss's derivative, on
             any scale. By default it is the residual, `target - net(inputs)`.
         names: A label for each input column.
         to_units: Maps inputs to the user's units for the figures' axes, column by column.
+        has_residual: False where neither `force` nor that difference is the net force.
+        describe: Turns a point's token ids into its text, for the figures.
 
     Example:
         >>> import torch
@@ -35,8 +39,10 @@ class KernelProbe:
     """
 
     net: nn.Module
-    inputs: Tensor
+    inputs: Points
     target: Tensor | None = None
     force: Callable[[Tensor], Tensor] | None = None
     names: Sequence[str] | None = None
     to_units: Callable[[Tensor], Tensor] | None = None
+    has_residual: bool = True
+    describe: Callable[[Tensor], str] | None = None

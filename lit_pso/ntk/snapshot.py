@@ -1,6 +1,7 @@
 """Everything that is measured about the model kernel at one moment of training."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,15 +11,18 @@ from torch.nn.functional import one_hot
 
 from lit_pso.core.errors import UserError
 from lit_pso.core.spectral import Eigenpairs, nystrom, top_eigenpairs
+from lit_pso.ntk import points
 from lit_pso.ntk.jacobian import jacobians
 from lit_pso.ntk.measures import alignment, bandwidth, relative_energy
-from lit_pso.ntk.outputs import Output, Outputs
+from lit_pso.ntk.outputs import Output, Outputs, measured_statistics, prediction, undisturbed
 from lit_pso.ntk.probe import KernelProbe
 
 __all__ = ["Snapshot", "take_snapshot"]
 
 # Two eigenfunctions may trade places in the pictures if their eigenvalues are within this factor.
 _CLOSE = 1.25
+_WIDEST = 4096  # Wider outputs, such as a language model's, are followed through their mix.
+_NEIGHBOURS = 6
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,10 @@ class Snapshot:
         eigenfunctions: Their values at the M points, with shape (M, k).
         anchors: The A points x around which the kernel's shape is taken, in the grid's units.
         shapes: g(x, .) at the M points, with shape (M, A).
+        gram: The (N, N) matrix G.
+        layer_shares: Each layer's share of its trace.
+        slow_layers: The layers that took per-sample gradients.
+        neighbours: For each of four probes, its row and those of the highest correlation with it.
     """
 
     pairs: Eigenpairs
@@ -47,6 +55,10 @@ class Snapshot:
     eigenfunctions: Tensor
     anchors: Tensor
     shapes: Tensor
+    gram: Tensor
+    layer_shares: dict[str, float]
+    slow_layers: Sequence[str]
+    neighbours: Tensor
 
     def tensors(self) -> dict[str, Tensor]:
         """Return all of it under flat names."""
@@ -70,6 +82,8 @@ def take_snapshot(
     output: Output = "trace",
     anchors: Tensor | None = None,
     previous: Snapshot | None = None,
+    first: Snapshot | None = None,
+    sketch: int | None = None,
 ) -> Snapshot | None:
     """Measure a probe's kernel. Return None if it is not finite, as in a run that has diverged.
 
@@ -79,60 +93,93 @@ def take_snapshot(
         >>> snapshot.energies["target"].round(decimals=3)  # 1 is on top, and x comes second.
         tensor([0., 1.])
     """
-    x = probe.inputs
-    anchors = _spread(x) if anchors is None else anchors
-    grid = _grid(x)
-    batches = (x, anchors) if grid is None else (x, anchors, grid)
-    with jacobians(probe.net, *batches, output=output) as (at_x, at_anchors, *at_grid):
-        gram = at_x.gram()
+    x, main = probe.inputs, main_tensor(probe.inputs).detach()
+    typical, grid = _spread(main), _grid(main) if isinstance(x, Tensor) else None
+    drawn = [at for at in (anchors, grid) if at is not None]
+    drawn = [at.detach().requires_grad_(x.requires_grad) for at in drawn]
+    with (
+        measured_statistics(probe.net, x),
+        jacobians(probe.net, x, *drawn, output=output, sketch=sketch) as (at_x, *others),
+    ):
+        by_layer = at_x.gram_by_layer()
+        gram = torch.stack(list(by_layer.values())).sum(0)
         if not gram.isfinite().all():
             return None
         pairs, order = _follow(top_eigenpairs(gram, k), previous)
-        functions = _functions(probe, Outputs(probe.net, output), gram.dtype)
-        # The residual keeps its mean: that is a force like any other.
-        centred = {n: y if n == "residual" else y - y.mean(0) for n, y in functions.items()}
-        scalars = {
-            "bandwidth": bandwidth(gram, x),
-            "effective_rank": (gram.trace() / gram.norm()).square(),
-        }
-        if "target" in centred:
-            scalars["alignment"] = alignment(gram, centred["target"])
-        directions = pairs.vectors * pairs.resolved
-        to_units = probe.to_units or (lambda points: points)
-        return Snapshot(
-            pairs=pairs,
-            order=order,
-            functions=functions,
-            energies={name: relative_energy(directions, y) for name, y in centred.items()},
-            scalars=scalars,
-            grid=None if grid is None else to_units(grid),
-            eigenfunctions=nystrom(at_grid[0].gram(at_x) if at_grid else gram, pairs),
-            anchors=anchors if grid is None else to_units(anchors),
-            shapes=(at_grid[0] if at_grid else at_x).gram(at_anchors),
-        )
+        functions = _functions(probe, output, gram.dtype, not at_x.coupled)
+        cross = gram if grid is None else others[-1].gram(at_x)
+        shapes = cross[:, typical]
+        if anchors is not None:
+            shapes = (at_x if grid is None else others[-1]).gram(others[0])
+
+    # The residual keeps its mean: that is a force like any other.
+    centred = {n: y if n == "residual" else y - y.mean(0) for n, y in functions.items()}
+    scalars = {"effective_rank": (gram.trace() / gram.norm()).square()}
+    if isinstance(x, Tensor) or main.is_floating_point():
+        scalars["bandwidth"] = bandwidth(gram, main)
+    if "target" in centred:
+        scalars["alignment"] = alignment(gram, centred["target"])
+    start = first.gram if first and first.gram.shape == gram.shape else gram
+    scalars["distance"] = (gram / gram.norm() - start / start.norm()).square().sum() / 2
+    directions, anchors = (
+        pairs.vectors * pairs.resolved,
+        main[typical] if anchors is None else anchors,
+    )
+    to_units = probe.to_units or (lambda at: at)
+    correlations = (gram[typical] / gram.diagonal().sqrt()).nan_to_num()
+    correlations[torch.arange(len(typical), device=typical.device), typical] = math.inf
+    return Snapshot(
+        pairs=pairs,
+        order=order,
+        functions=functions,
+        energies={name: relative_energy(directions, y) for name, y in centred.items()},
+        scalars=scalars,
+        grid=None if grid is None else to_units(grid),
+        eigenfunctions=nystrom(cross, pairs),
+        anchors=anchors if grid is None else to_units(anchors),
+        shapes=shapes,
+        gram=gram,
+        layer_shares={name: float(part.trace() / gram.trace()) for name, part in by_layer.items()},
+        slow_layers=at_x.slow_layers,
+        neighbours=correlations.topk(min(_NEIGHBOURS, len(gram))).indices,
+    )
 
 
-@torch.no_grad()
-def _functions(probe: KernelProbe, net: Outputs, dtype: torch.dtype) -> dict[str, Tensor]:
+def main_tensor(x: points.Points) -> Tensor:
+    """The tensor that stands for the points in pictures: the first with a row for each."""
+    return next(tensor for tensor in points.tensors(x) if tensor.ndim)
+
+
+def _functions(
+    probe: KernelProbe, output: Output, dtype: torch.dtype, batch_free: bool
+) -> dict[str, Tensor]:
     """Return the output, target and residual on the probes, for the chosen outputs."""
-    raw = probe.net(probe.inputs.clone())
-    found = {"output": raw.reshape(len(probe.inputs), -1).to(dtype)}
-    output, target = found["output"], probe.target
+    device = main_tensor(probe.inputs).device
+    with undisturbed(probe.net, device):  # With gradients, in case the network calls autograd.
+        every = torch.arange(count := points.count(probe.inputs), device=device)
+        # Chunks bound the graph's memory, but would change a network that mixes its samples.
+        rows = every.split(32 if batch_free else count)
+        parts = (points.call(probe.net, points.take(probe.inputs, some)) for some in rows)
+        raw = torch.cat([torch.atleast_1d(prediction(part).detach()) for part in parts])
+    found = {"output": raw.reshape(count, -1).to(dtype)}
+    values, target, width = found["output"], probe.target, found["output"].shape[1]
     if target is not None:
-        count, width = output.shape
         labels = width > 1 and not target.is_floating_point() and target.numel() == count
         if labels and 0 <= target.min() <= target.max() < width:
-            target, output = one_hot(target.flatten().long(), width), output.softmax(1)
-        if target.numel() != output.numel():
+            target, values = one_hot(target.flatten().long(), width), values.softmax(1)
+        if target.numel() != values.numel():
             raise UserError(
                 f"The targets have shape {tuple(target.shape)}, but the network's output has "
                 f"{tuple(raw.shape)}. Pass targets of that shape, or labels from 0 to {width - 1}."
             )
-        found["target"] = target.reshape(output.shape).to(dtype)
-        found["residual"] = found["target"] - output
+        found["target"] = target.reshape(values.shape).to(dtype)
+        if probe.has_residual:
+            found["residual"] = found["target"] - values
     if probe.force is not None:
-        found["residual"] = probe.force(raw).reshape(output.shape).to(dtype)
-    return {name: net.select(values) for name, values in found.items()}
+        with torch.no_grad():
+            found["residual"] = probe.force(raw).reshape(values.shape).to(dtype)
+    chosen = Outputs(probe.net, "trace" if output == "mix" and width <= _WIDEST else output)
+    return {name: chosen.select(values) for name, values in found.items()}
 
 
 def _follow(pairs: Eigenpairs, previous: Snapshot | None) -> tuple[Eigenpairs, Tensor]:
@@ -152,11 +199,11 @@ def _follow(pairs: Eigenpairs, previous: Snapshot | None) -> tuple[Eigenpairs, T
 
 
 def _spread(x: Tensor) -> Tensor:
-    """Pick four typical probes that lie apart."""
+    """Pick the rows of four typical probes that lie apart."""
     rows = x.reshape(len(x), -1).float()
     quarters = rows.sum(1).argsort().tensor_split(min(4, len(x)))
     central = [q[(rows[q] - rows[q].mean(0)).norm(dim=1).argmin()] for q in quarters]
-    return x[torch.stack(central)]
+    return torch.stack(central)
 
 
 def _grid(x: Tensor) -> Tensor | None:
@@ -166,7 +213,7 @@ def _grid(x: Tensor) -> Tensor | None:
     columns = x.reshape(len(x), -1).sort(0).values
     trim = len(x) // 100  # A few outliers would leave little of the picture to the rest.
     low, high = columns[trim], columns[-1 - trim]
-    side = 200 if len(low) == 1 else min(max(32, 2 * math.isqrt(len(x))), 96)
+    side = 200 if len(low) == 1 else min(max(40, 2 * math.isqrt(len(x))), 96)
     ticks = low + (high - low) * torch.linspace(0, 1, side, dtype=x.dtype, device=x.device)[:, None]
     grid = torch.stack(torch.meshgrid(*ticks.T, indexing="xy"), dim=-1)
     return grid.reshape(-1, *x.shape[1:])

@@ -6,6 +6,7 @@ computing the kernel. So a family of functions shares one Axes, or does without.
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from matplotlib import colormaps
@@ -19,19 +20,27 @@ __all__ = [
     "curves_figure",
     "examples_figure",
     "maps_figure",
+    "neighbours_figure",
     "projection_figure",
+    "shares_figure",
     "spectrum_figure",
+    "texts_figure",
 ]
 
 _DPI = 100
-_COLUMNS = 4
+_COLUMNS, _LAYERS = 4, 16
 _TILE, _GAP, _LINE = 128, 6, 22  # In pixels.
 _PALETTE = colormaps["RdBu_r"]
 _ENERGY_COLOURS = {"target": "C0", "output": "C1", "residual": "C2"}
 
 
-def spectrum_figure(values: Tensor, energies: Mapping[str, Tensor], first: Tensor) -> Figure:
-    """Draw eigenvalues against those of the first snapshot, and relative energies in the top k."""
+def spectrum_figure(
+    values: Tensor, energies: Mapping[str, Tensor], first: Tensor, points: int | None = None
+) -> Figure:
+    """Draw eigenvalues against those of the first snapshot, and relative energies in the top k.
+
+    Given the number of points, a dashed line shows what a random function would score.
+    """
     figure = Figure(figsize=(5.4, 2.4), dpi=_DPI)
     panels = {
         "log10 of eigenvalue k": {"first": (first.log10(), "0.6"), "now": (values.log10(), "k")},
@@ -45,6 +54,11 @@ def spectrum_figure(values: Tensor, energies: Mapping[str, Tensor], first: Tenso
             figure.text(left + 0.12 * place, 0.83, name, color=colour)
         axes.set_xticks([1, len(values)])
         axes.locator_params("y", nbins=3)
+    if points:
+        axes.plot([1, len(values)], [1 / points, len(values) / points], "--", color="0.5")
+        axes.annotate(
+            "chance", (len(values), len(values) / points + 0.03), ha="right", color="0.5", size=8
+        )
     axes.set(ylim=(-0.03, 1.03), yticks=[0, 0.5, 1])
     return figure
 
@@ -81,6 +95,7 @@ def maps_figure(
     labels: Sequence[str],
     names: Sequence[str],
     marks: Tensor | None = None,
+    data: Tensor | None = None,
 ) -> Figure:
     """Tile functions of two variables as images, each on its own scale from blue to red.
 
@@ -90,14 +105,21 @@ def maps_figure(
         labels: A name for each function.
         names: The two variables' names.
         marks: A point to mark on each tile, with shape (K, 2).
+        data: The (N, 2) points near which the scale is set. Far from them the tiles fade to grey.
     """
     spans = [f"{n}, {a:.4g} to {b:.4g}" for n, a, b in zip(names, grid[0], grid[-1], strict=True)]
     figure, corners = _tiles(labels, "Across: {}. Up: {}.".format(*spans))
     side = math.isqrt(len(grid))
-    tiles = _scaled(values).T.reshape(1, -1, side, side)
-    tiles = interpolate(tiles, _TILE, mode="nearest-exact")[0]
+    near = torch.ones_like(grid[:, 0]) if data is None else _nearness(grid, data)
+    reach = values[near >= near.max() / 2].abs().float().quantile(0.98, dim=0)
+    layers = torch.cat([(values / reach).nan_to_num().clamp(-1, 1).T, near[None]]).float()
+    *tiles, near = interpolate(
+        layers.reshape(1, -1, side, side), _TILE, mode="bilinear", align_corners=True
+    )[0]
     for (left, bottom), tile in zip(corners.tolist(), tiles, strict=True):
-        figure.figimage(_PALETTE((tile.numpy() + 1) / 2, bytes=True), left, bottom, origin="lower")
+        colours = _PALETTE((tile.numpy() + 1) / 2)[..., :3]
+        faded = 0.8 + (0.15 + 0.85 * near[..., None].numpy()) * (colours - 0.8)
+        figure.figimage((255 * faded).astype("uint8"), left, bottom, origin="lower")
     if marks is not None:
         _mark(figure, corners, _in_box(marks, grid))
     return figure
@@ -140,8 +162,7 @@ def examples_figure(images: Tensor, values: Tensor, labels: Sequence[str]) -> Fi
     count = min(5, math.ceil(len(images) / 2))
     ranked = values.argsort(0).T
     chosen = images[torch.cat([ranked[:, :count], ranked[:, -count:]], dim=1)]
-    framed = pad(_in_box(chosen, chosen.flatten()), (1, 1, 1, 1), value=1.0)
-    sheet = framed.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1).expand(-1, -1, 3)
+    sheet = _sheet(chosen)
     height = 0.4 + 0.4 * len(labels)
     figure = Figure(figsize=(5.4, height), dpi=_DPI)
     axes = figure.add_axes((0.24, 0.3 / height, 0.74, 1 - 0.4 / height))
@@ -150,6 +171,73 @@ def examples_figure(images: Tensor, values: Tensor, labels: Sequence[str]) -> Fi
     axes.set_xticks([-count / 2, count / 2], ["lowest", "highest"])
     axes.set_yticks(range(len(labels)), labels, fontsize=9)
     return figure
+
+
+def neighbours_figure(images: Tensor) -> Figure:
+    """Show (rows, n, 1 or 3, height, width) images: in each row a probe, then those nearest to it."""
+    figure = Figure(figsize=(0.7 * images.shape[1], 0.3 + 0.7 * len(images)), dpi=_DPI)
+    axes = figure.add_axes((0, 0, 1, 0.7 * len(images) / figure.get_figheight()))
+    axes.imshow(_sheet(images).numpy(), extent=(0, images.shape[1], 0, len(images)), aspect="auto")
+    axes.axvline(1, color="C3")
+    axes.set_title("a probe, then the nearest under the kernel", fontsize=9, loc="left")
+    axes.set_axis_off()
+    return figure
+
+
+def texts_figure(groups: Mapping[str, Sequence[str]]) -> Figure:
+    """List texts under their headings, each cut to one line."""
+    lines = [line for name, texts in groups.items() for line in (name, *texts)]
+    figure, place = Figure(figsize=(7, 0.19 * len(lines) + 0.1), dpi=_DPI), 0
+    for name, texts in groups.items():
+        for index, text in enumerate([name, *texts]):
+            place += 1
+            line = " ".join(text.split()).encode("ascii", "replace").decode()[:100]
+            style: dict[str, Any] = {"weight": "normal" if index else "bold", "parse_math": False}
+            figure.text(
+                0.03 if index else 0.01, 1 - place / (len(lines) + 0.5), line, size=8, **style
+            )
+    return figure
+
+
+def shares_figure(shares: Mapping[str, float], first: Mapping[str, float]) -> Figure:
+    """Draw the largest of the layers' shares of the kernel's trace, with a tick for the first's."""
+    largest = sorted(shares, key=shares.__getitem__)[-_LAYERS:]
+    names = [name for name in shares if name in largest]
+    figure = Figure(figsize=(5.4, 0.2 * (len(names) + 2)), dpi=_DPI)
+    axes = figure.add_axes((0.55, 0, 0.43, len(names) / (len(names) + 2)), ylim=(len(names), -1))
+    axes.hlines(range(len(names)), 0, [shares[name] for name in names], linewidth=7)
+    axes.plot([first.get(name, 0) for name in names], range(len(names)), "k|")
+    for place, name in enumerate(names):
+        label = f"{name[-42:] or 'the network'}  {shares[name]:4.0%}"
+        axes.text(
+            0,
+            place,
+            label,
+            ha="right",
+            va="center",
+            size=8,
+            parse_math=False,
+            transform=axes.get_yaxis_transform(),
+        )
+    axes.set_axis_off()
+    figure.text(
+        0.02, 1 - 1.2 / (len(names) + 2), "share of the trace by layer, with a tick for the start"
+    )
+    return figure
+
+
+def _sheet(images: Tensor) -> Tensor:
+    """Lay (rows, columns, 1 or 3, height, width) images out as one, in colour."""
+    framed = pad(_in_box(images, images.flatten()), (1, 1, 1, 1), value=1.0)
+    return framed.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1).expand(-1, -1, 3)
+
+
+def _nearness(grid: Tensor, data: Tensor) -> Tensor:
+    """For each grid point, 1 within the usual gap between the data's points, and 0 far from them."""
+    grid, data = _in_box(grid, grid), _in_box(data, grid)
+    gaps = torch.cdist(data, data).sort(1).values[:, min(4, len(data) - 1)]
+    usual = gaps.quantile(0.8).clamp_min(0.04)
+    return (2 - torch.cdist(grid, data).amin(1) / usual).clamp(0, 1)
 
 
 def _tiles(labels: Sequence[str], caption: str) -> tuple[Figure, Tensor]:

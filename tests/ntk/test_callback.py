@@ -128,17 +128,25 @@ def test_saved_snapshots_hold_the_kernel_of_their_step(tmp_path):
 
 @no_figures
 @pytest.mark.parametrize(
-    ("norm", "points", "used"),
-    [(nn.Identity, None, 512), (nn.LayerNorm, None, 40), (nn.LayerNorm, 100, 100)],
+    ("seconds", "points", "chosen"),
+    [
+        (1e-5, None, "512 points, all outputs, exact"),
+        (5e-4, None, "512 points, a random mix of the outputs, exact"),
+        (5e-3, None, "162 points, a random mix of the outputs, sketched in 32"),
+        (1.0, None, "64 points, a random mix"),
+        (1.0, 100, "100 points, a random mix"),
+    ],
 )
-def test_by_default_it_takes_the_inputs_it_can_afford(norm, points, used, tmp_path, monkeypatch):
-    monkeypatch.setattr("lit_pso.ntk.jacobian._CHUNK_BYTES", 40 * 6 * 4)  # Six float32 a row.
+def test_it_takes_what_it_can_afford_and_says_so(
+    seconds, points, chosen, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr("lit_pso.callbacks.kernel_plan._pilot", lambda probe: (seconds, 3))
     x = torch.randn(600, 3)
-    callback = KernelAlignment(x, x[:, 0], points=points, save=tmp_path)
-    fit(Stranger(nn.Sequential(norm(3), mlp(3))), x, callback, steps=1)
+    fit(Stranger(mlp(3, 3)), x[:4], KernelAlignment(x, x, points=points, save=tmp_path), steps=1)
+    assert chosen in capsys.readouterr().out
     with np.load(tmp_path / "step_0000000.npz") as saved:
-        assert len(np.unique(saved["inputs"], axis=0)) == used
-        np.testing.assert_array_equal(saved["target"], saved["inputs"][:, :1])
+        assert len(np.unique(saved["inputs"], axis=0)) == int(chosen.split()[0])
+        np.testing.assert_array_equal(saved["target"], saved["inputs"])
 
 
 def test_a_modules_own_probe_is_watched_from_when_it_has_one(tmp_path):
@@ -181,7 +189,6 @@ def test_the_default_schedule_keeps_to_its_share_of_the_time(steps, step_cost):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({}, "Pass `inputs`"),
         ({"targets": [1.0]}, "only with `inputs`"),
         ({"inputs": [[1.0, 2.0]], "targets": [1.0, 2.0]}, "1 inputs but 2 targets"),
         ({"inputs": [[1.0, 2.0]], "targets": [[1.0, 2.0]]}, "targets have shape"),

@@ -74,10 +74,10 @@ def sorted_inside(m, x):
 NETS = {
     "dense": (lambda: DenseSurface(4, width=8), 4),
     "block-diagonal": (lambda: BlockDiagonalSurface(4, blocks=3, block_size=5), 5),
-    "convolutional": (conv, 1),
+    "convolutional": (conv, 3),
     "residual": (lambda: Wired(lambda m, x: x + m.b(x + m.a(x).relu())), 3),
-    "layer norm": (lambda: mlp(nn.LayerNorm(6)), 2),
-    "batch norm, dropout": (lambda: mlp(nn.BatchNorm1d(6), nn.Dropout()), 2),
+    "layer norm": (lambda: mlp(nn.LayerNorm(6)), 3),
+    "batch norm, dropout": (lambda: mlp(nn.BatchNorm1d(6), nn.Dropout()), 3),
     "weight norm": (lambda: mlp(parametrizations.weight_norm(nn.Linear(6, 6))), 3),
     "spectral norm": (lambda: mlp(parametrizations.spectral_norm(nn.Linear(6, 6))), 3),
     "called twice": (lambda: Wired(lambda m, x: m.a(m.b(m.a(x).tanh()))), 2),
@@ -87,13 +87,13 @@ NETS = {
     "result dropped": (lambda: Wired(lambda m, x: (m.a(x), x @ m.a.weight + m.a.bias)[1]), 1),
     "frozen layer": (lambda: frozen(mlp(), "0.weight", "0.bias"), 1),
     "frozen parts": (lambda: frozen(mlp(), "0.weight", "2.bias"), 2),
-    "frozen convolution": (lambda: frozen(conv(), "1.weight"), 1),
+    "frozen convolution": (lambda: frozen(conv(), "1.weight"), 3),
     "no bias": (lambda: mlp(nn.Linear(6, 6, bias=False)), 3),
     "in place": (lambda: nn.Sequential(nn.ELU(inplace=True), mlp(nn.ReLU(inplace=True))), 2),
     "own forward": (lambda: mlp(Doubled(6, 6)), 2),
     "own hook": (hooked, 2),
     "keyword call": (lambda: Wired(lambda m, x: m.a(input=x)), 2),
-    "tokens": (lambda: Wired(lambda m, x: m.a(torch.stack([x, x.sin()], 1)).sum(1)), 1),
+    "tokens": (lambda: Wired(lambda m, x: m.a(torch.stack([x, x.sin()], 1)).sum(1)), 2),
     "table of N rows": (lambda: Wired(lambda m, x: x * m.a(x.new_ones(N, 4)).sum(0)), 1),
     "rows reordered": (lambda: Wired(sorted_inside), 1),
     "checkpointed": (lambda: Wired(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False)), 3),
@@ -110,7 +110,25 @@ NETS = {
             lambda m, x: m.extra.block(torch.stack([x, x.sin()], 1)).mean(1),
             block=nn.TransformerEncoderLayer(4, 2, 8, batch_first=True),
         ),
-        1,
+        5,
+    ),
+    "odd convolutions": (
+        lambda: nn.Sequential(
+            nn.Linear(4, 60),
+            nn.Unflatten(1, (2, 5, 6)),
+            nn.Conv2d(2, 4, (2, 3), padding="same", dilation=(1, 2), padding_mode="circular"),
+            nn.GroupNorm(2, 4),
+            nn.Conv2d(4, 6, 3, (2, 1), 1, groups=2),
+            nn.Conv2d(
+                6, 24, 3, 2, padding="valid"
+            ),  # At two positions, so pairs of them are summed.
+            nn.Flatten(2),
+            nn.Conv1d(24, 2, 3, padding=3, padding_mode="replicate"),
+            nn.RMSNorm(6),
+            nn.Flatten(),
+            nn.Linear(12, 1),
+        ),
+        8,
     ),
 }
 
@@ -203,7 +221,7 @@ def test_half_precision_is_summed_in_float32():
 
 
 @pytest.mark.parametrize("matrix_free", [False, True])
-@pytest.mark.parametrize("name", ["dense", "block-diagonal", "convolutional"])
+@pytest.mark.parametrize("name", ["dense", "block-diagonal", "odd convolutions", "attention"])
 def test_eigenpairs_and_eigenfunctions_match_the_svd_of_the_jacobian(name, matrix_free):
     net, x, queries = NETS[name][0]().double(), points(60), points(7)
     left, singular, right = torch.linalg.svd(autograd_rows(net, x), full_matrices=False)
@@ -216,9 +234,9 @@ def test_eigenpairs_and_eigenfunctions_match_the_svd_of_the_jacobian(name, matri
 
 
 def test_gradients_too_large_to_keep_are_computed_again(monkeypatch):
-    net, x = conv().double(), points()
-    monkeypatch.setattr(jacobian, "_CHUNK_BYTES", 600)
-    monkeypatch.setattr(jacobian, "_KEPT_BYTES", 600)
+    net, x = tied().double(), points()
+    for budget in ("_CHUNK_BYTES", "_KEPT_BYTES", "_PASS_BYTES", "_QUICK_BYTES"):
+        monkeypatch.setattr(jacobian, budget, 300)
     rows = autograd_rows(net, x)
     assert_exact(ntk.gram(net, x), rows @ rows.T)
     values = ntk.eigenpairs(net, x, k=3, matrix_free=True).values

@@ -1,0 +1,1 @@
+"""Short programs in plain Lightning, each watched by `KernelAlignment()`."""

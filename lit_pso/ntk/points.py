@@ -1,0 +1,84 @@
+"""A batch of points: a tensor, or a tuple or dict of tensors that a network takes as arguments.
+
+The first tensor gives the number of points. One of another length, such as a causal mask, and
+anything that is no tensor, goes with every point as it is.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+
+Points = Any
+
+
+class Arguments(NamedTuple):
+    """Points as the very arguments of a call."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def mapped(x: Points, function: Callable[[Tensor], Any]) -> Points:
+    """The same structure, with a function applied to each tensor."""
+    return apply_to_collection(x, Tensor, function)
+
+
+def tensors(x: Points) -> list[Tensor]:
+    """The tensors in it, in order."""
+    found: list[Tensor] = []
+    mapped(x, found.append)
+    return found
+
+
+def count(x: Points) -> int:
+    """The number of points."""
+    return next((len(tensor) for tensor in tensors(x) if tensor.ndim), 0)
+
+
+def take(x: Points, rows: Tensor) -> Points:
+    """A copy of some points.
+
+    Example:
+        >>> take({"ids": torch.arange(3), "causal": True}, torch.tensor([2]))
+        {'ids': tensor([2]), 'causal': True}
+    """
+    size = count(x)
+    return mapped(x, lambda tensor: tensor[rows] if tensor.shape[:1] == (size,) else tensor)
+
+
+def detached(x: Points) -> Points:
+    """The points without their history. A network may still differentiate by those it could."""
+    return mapped(x, lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad))
+
+
+def call(net: nn.Module, x: Points) -> Any:
+    """Run a network, with a tuple or dict spread over its arguments if they take that."""
+    if isinstance(x, Tensor):
+        return net(x)
+    if isinstance(x, Arguments):
+        return net(*x.args, **x.kwargs)
+    args, kwargs = ((), x) if isinstance(x, Mapping) else (x, {})
+    try:
+        inspect.signature(net.forward).bind(*args, **kwargs)
+    except TypeError:
+        return net(x)
+    return net(*args, **kwargs)
+
+
+def joined(batches: Sequence[Points], pad: bool = False) -> Points:
+    """The points of batches with one structure. With `pad`, short rows are filled up with zeros."""
+    size, columns = count(batches[0]), iter(zip(*map(tensors, batches), strict=True))
+
+    def join(first: Tensor) -> Tensor:
+        parts = next(columns)
+        if first.shape[:1] != (size,):
+            return first
+        if pad and first.ndim > 1:
+            return nn.utils.rnn.pad_sequence([row for p in parts for row in p], batch_first=True)
+        return torch.cat(parts)
+
+    return mapped(batches[0], join)
