@@ -27,7 +27,8 @@ RECIPES = {
 }
 RECIPES |= {
     "unaugmented": f"{RECIPES['deep_kernel_gp']} --model.mirror false",
-    "untempered": f"{RECIPES['deep_conv_gp']} --model.pooled_kl 1",
+    "short": f"{RECIPES['deep_conv_gp']} --model.steps 375",
+    "short_untempered": f"{RECIPES['deep_conv_gp']} --model.steps 375 --model.pooled_kl 1",
     "conv_net": "--model benchmarks.conv_net.ConvNet --name conv_net --data datamodules.CIFAR10 "
     "--data.val_fraction 0.04",
 }
@@ -82,15 +83,30 @@ def sureness(checkpoint: Path) -> str:
     return ", ".join(parts)
 
 
+def fit_arguments(flags: str, root: Path | str) -> list[str]:
+    """The arguments of a fit."""
+    return ["fit", *flags.split(), "--data.root", DATA, "--trainer.default_root_dir", str(root)]
+
+
+def score(root: Path | str) -> str:
+    """The test metrics of the run in a folder."""
+    output = Path(root, "metrics.json")
+    main(["test", "--ckpt_path", str(_best(root)), "--output", str(output), "--trust", "true"])
+    return ", ".join(f"{k} {v:.4f}" for k, v in json.loads(output.read_text()).items())
+
+
 def run(name: str, root: Path) -> str:
     """Fit in a process of its own, for its time and its peak memory, and then test."""
-    places = "--data.root", DATA, "--trainer.default_root_dir", root
-    cost = python("train.py", "fit", *(RECIPES | ABLATION)[name].split(), *places)
-    (best,), output = root.glob("*/*/checkpoints/best.ckpt"), root / "metrics.json"
-    main(["test", "--ckpt_path", str(best), "--output", str(output), "--trust", "true"])
-    metrics = ", ".join(f"{k} {v:.4f}" for k, v in json.loads(output.read_text()).items())
-    result = f"{cost.seconds / 60:.1f} min ({cost.cpu_seconds / 60:.1f} of CPU), {cost.gigabytes:.1f} GB, {metrics}"
-    return f"{result}\n  {sureness(best)}" if name in ("deep_kernel_gp", "conv_net") else result
+    cost = python("train.py", *fit_arguments((RECIPES | ABLATION)[name], root))
+    time = f"{cost.seconds / 60:.1f} min ({cost.cpu_seconds / 60:.1f} of CPU)"
+    result = f"{time}, {cost.gigabytes:.1f} GB, {score(root)}"
+    return (
+        f"{result}\n  {sureness(_best(root))}" if name in ("deep_kernel_gp", "conv_net") else result
+    )
+
+
+def _best(root: Path | str) -> Path:
+    return next(Path(root).glob("*/*/checkpoints/best.ckpt"))
 
 
 if __name__ == "__main__":

@@ -21,8 +21,8 @@ from lit_pso.data import InMemoryDataModule, TensorData, TwoTensors
 from lit_pso.io.images import Pictures
 from lit_pso.training import make_trainer, quiet_lightning
 
-_LONG = {"steps": 10_000, "epochs": 10_000}
-_GP = {"steps": 10_000, "hyper_steps": 2}
+_LONG: dict[str, Any] = {"steps": 10_000, "epochs": 10_000}
+_GP: dict[str, Any] = {"steps": 10_000, "hyper_steps": 2}
 _NETWORK = partial(pso.Autoregressive, steps=2)
 
 

@@ -45,7 +45,7 @@ class KernelAlignment(Callback):
 
     Args:
         inputs: The points at which to watch the module's `forward`: a tensor, or a tuple or dict of
-            them. A module that has a `kernel_probe` method (see `lit_pso.ntk.KernelProbe`) has its own.
+            them. A module with a `kernel_probe` method (see `lit_pso.ntk.KernelProbe`) has its own.
         targets: What the network should give at `inputs`: values, or integer class labels.
         every_n_steps: Optimiser steps between snapshots. By default the gaps grow, and keep the
             snapshots' cost to a few percent of the run.
@@ -244,7 +244,7 @@ class KernelAlignment(Callback):
         ]
         if slow:
             lines.append(
-                f"{len(slow)} layers, such as {slow[0]!r}, have no quick route that passes its check."
+                f"{len(slow)} layers, such as {slow[0]!r}, take slow per-sample gradients."
             )
         if self._automatic and "residual" not in snapshot.functions:
             lines.append(

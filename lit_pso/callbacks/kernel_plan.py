@@ -34,7 +34,8 @@ class Plan(NamedTuple):
     def __str__(self) -> str:
         outputs = {"trace": "all outputs", "mix": "a random mix of the outputs"}
         route = f"sketched in {self.sketch} directions" if self.sketch else "exact"
-        return f"{self.points} points, {outputs.get(str(self.output), f'output {self.output}')}, {route}"
+        output = outputs.get(str(self.output), f"output {self.output}")
+        return f"{self.points} points, {output}, {route}"
 
 
 def plan(
@@ -57,8 +58,9 @@ def plan(
     """
     seconds, outputs = _pilot(probe)
     budget = max(_LEAST_SECONDS, _SHARE * _run_seconds(trainer, seconds * batch_rows))
-    count, single = points.count(probe.inputs), "mix" if outputs > 1 else "trace"
-    first, last = ("trace", single) if output is None else (output, output)
+    count = points.count(probe.inputs)
+    first: Output = "trace" if output is None else output
+    last: Output = "mix" if output is None and outputs > 1 else first
     rough = _SKETCH if sketch is None else sketch or None
     plans = [
         Plan(count, first, sketch or None),
@@ -79,7 +81,8 @@ def plan(
 def _pilot(probe: KernelProbe) -> tuple[float, int]:
     """The seconds of one point's forward and backward pass, and the number of outputs."""
     net, device = Outputs(probe.net, "trace", probe.inputs), points.tensors(probe.inputs)[0].device
-    rows, times = torch.arange(min(_PILOT_ROWS, points.count(probe.inputs)), device=device), []
+    rows = torch.arange(min(_PILOT_ROWS, points.count(probe.inputs)), device=device)
+    times: list[float] = []
     with undisturbed(probe.net, device):
         while len(times) < 2 or (len(times) < 5 and sum(times) < 0.05):
             start, values = time.perf_counter(), net(rows)

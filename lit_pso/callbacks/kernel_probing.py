@@ -86,7 +86,7 @@ class BatchProbes:
 
 
 def force(seen: Observed, call: Call) -> Tensor | None:
-    """Minus the loss's gradient by a call's output, for each point. None if that is not all of it."""
+    """Minus the loss's gradient by a call's output, or None if that is not the whole force."""
     output = prediction(call.returned)
     if seen.loss is None or seen.differentiates or not output.requires_grad:
         return None
@@ -96,7 +96,7 @@ def force(seen: Observed, call: Call) -> Tensor | None:
 
 def own_force(module: LightningModule, like: Any, probe: KernelProbe, path: str) -> Tensor | None:
     """The force of a module's own loss on given points, if its batches are pairs like them."""
-    pair = [probe.inputs, probe.target]
+    pair: list[Any] = [probe.inputs, probe.target]
     if not isinstance(like, Sequence) or not all(isinstance(t, Tensor) for t in (*like, *pair)):
         return None
     if [t.shape[1:].numel() for t in like] != [t.shape[1:].numel() for t in pair]:

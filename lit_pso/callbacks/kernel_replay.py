@@ -1,4 +1,4 @@
-"""Running a user's `training_step` again on a stand-in, to see its network, its loss and its terms."""
+"""Running a user's `training_step` again on a stand-in, to see its network and its loss."""
 
 import copy
 import inspect

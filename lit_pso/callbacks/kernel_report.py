@@ -26,7 +26,7 @@ def log_snapshot(
 ) -> None:
     """Send the numbers to every logger, and the figures to those that take them."""
     values = snapshot.pairs.values
-    scalars = {
+    scalars: dict[str, Any] = {
         **snapshot.scalars,
         **{f"energy_{name}": energy[-1] for name, energy in snapshot.energies.items()},
         "energy_chance": len(values) / len(snapshot.gram),

@@ -141,7 +141,7 @@ class DeepConvGP(ImageGP):
             )
             for points, channels, pool in self._pooled
         ]
-        self.stack = conv.LayerStack(shape, pooled) if pooled else None
+        self.stack: Any = conv.LayerStack(shape, pooled) if pooled else None
         shape = self.stack.output_shape if self.stack else shape
         self.hidden: Any = nn.ModuleList()
         for plain in self._plain[:-1]:

@@ -132,7 +132,7 @@ def jacobians(
     require_positive(chunk_size=chunk_size, sketch=sketch)
     if not all(map(points.count, batches)):
         raise UserError(
-            "The kernel needs points. Pass a tensor with one or more rows, or a tuple or dict of them."
+            "The kernel needs points. Pass a tensor with one or more rows, or several of them."
         )
     with undisturbed(net, device := points.tensors(batches[0])[0].device):
         nets = [Outputs(net, output, points.detached(x)) for x in batches]

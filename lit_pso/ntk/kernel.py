@@ -233,5 +233,5 @@ def _warn_of_unset_statistics(net: nn.Module) -> None:
     ):
         log.warning(
             "Warning: the network's batch norms have seen no data, so this kernel is not the one "
-            "that it trains with. Call torch.optim.swa_utils.update_bn first, or eval() to accept it."
+            "that it trains with. Call swa_utils.update_bn first, or eval() to accept it."
         )

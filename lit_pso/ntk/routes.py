@@ -1,6 +1,6 @@
 """For each known kind of layer, its columns of the Jacobian from its input and output gradients.
 
-A route is given the layer, its input, and its output's gradient for each of the network's C outputs.
+A route is given the layer, its input, and its output's gradient for each of the C outputs.
 A sketch projects A and D on a few random directions each, which keeps the kernel's mean.
 """
 
@@ -35,7 +35,7 @@ Route = Callable[[Any, Tensor, list[Tensor], Sketch | None], list[Form]]
 
 
 def route_of(layer: nn.Module) -> Route | None:
-    """The route of a layer that runs a known function of a trainable weight or bias, and no other."""
+    """The route of a layer that runs a known function of a trainable weight or bias alone."""
     if set() < _trained(layer) <= {"weight", "bias"} and not getattr(layer, "max_norm", None):
         return _ROUTES.get(getattr(layer.forward, "__func__", None))
     return None

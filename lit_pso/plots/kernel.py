@@ -174,7 +174,7 @@ def examples_figure(images: Tensor, values: Tensor, labels: Sequence[str]) -> Fi
 
 
 def neighbours_figure(images: Tensor) -> Figure:
-    """Show (rows, n, 1 or 3, height, width) images: in each row a probe, then those nearest to it."""
+    """Show (rows, n, 1 or 3, height, width) images: in each row a probe, then its nearest."""
     figure = Figure(figsize=(0.7 * images.shape[1], 0.3 + 0.7 * len(images)), dpi=_DPI)
     axes = figure.add_axes((0, 0, 1, 0.7 * len(images) / figure.get_figheight()))
     axes.imshow(_sheet(images).numpy(), extent=(0, images.shape[1], 0, len(images)), aspect="auto")
@@ -233,7 +233,7 @@ def _sheet(images: Tensor) -> Tensor:
 
 
 def _nearness(grid: Tensor, data: Tensor) -> Tensor:
-    """For each grid point, 1 within the usual gap between the data's points, and 0 far from them."""
+    """For each grid point, 1 within the data's usual gap of a point, and 0 far from all."""
     grid, data = _in_box(grid, grid), _in_box(data, grid)
     gaps = torch.cdist(data, data).sort(1).values[:, min(4, len(data) - 1)]
     usual = gaps.quantile(0.8).clamp_min(0.04)
