@@ -10,7 +10,6 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from lit_pso import UserError
 from lit_pso.core import private
-from lit_pso.pso.zuko_import import zuko
 from tests.families.loaders import stock_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not have many workers")
@@ -90,8 +89,15 @@ def test_a_compiled_modules_weights_get_their_plain_names():
     assert list(map(private.uncompiled, compiled.state_dict())) == list(layer.state_dict())
 
 
-def test_only_zukos_distributions_go_unchecked():
-    zuko.distributions.DiagNormal(torch.zeros(1), torch.ones(1)).log_prob(torch.zeros(1))
+def test_only_one_modules_distributions_go_unchecked(monkeypatch):
+    class Own(torch.distributions.Normal):
+        pass
+
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    monkeypatch.setitem(globals(), "Own", Own)
+    with private.argument_checks_off_only_in(__name__):
+        torch.distributions.Distribution.set_default_validate_args(False)
+    Own(0.0, -1.0)
     with pytest.raises(ValueError, match="scale"):
         torch.distributions.Normal(0.0, -1.0)
 

@@ -121,11 +121,7 @@ class KernelAlignment(Callback):
         with self._stopping_on_surprises():
             self._example = batch
             if self._automatic and not self._schedule.steps:
-                if self._batches is None:
-                    self._batches = BatchProbes(pl_module, self.net)
-                    self._start_step = trainer.global_step
-                if self._batches.add(batch, self.points or _PROBE_POINTS):
-                    self._watch_the_start(trainer)
+                self._collect(trainer, pl_module, batch)
             else:
                 self._watch(trainer, pl_module, trainer.global_step)
 
@@ -152,6 +148,24 @@ class KernelAlignment(Callback):
                 f"the `net` to watch, or pass `inputs`. {type(error).__name__}: {error}",
                 stacklevel=1,
             )
+
+    def _collect(self, trainer: Trainer, module: LightningModule, batch: Any) -> None:
+        """Keep a batch, and once there are enough, probe the weights from before the first."""
+        if self._batches is None:
+            self._batches, self._start_step = BatchProbes(module, self.net), trainer.global_step
+        self._batches.add(batch)
+        if self._plan is None:
+            first, wanted = (
+                self._batches.probe(self._batches.start, 16),
+                self.points or _PROBE_POINTS,
+            )
+            self._plan = self._make_plan(trainer, first, wanted, self._batches.rows)
+        if self._batches.holds(self._plan.points):
+            self._watch_the_start(trainer)
+
+    def _make_plan(self, trainer: Trainer, probe: KernelProbe, most: int, batch_rows: int) -> Plan:
+        wanted = Plan(most, self.output, self.sketch)
+        return plan(trainer, probe, wanted, batch_rows, keep_points=self.points is not None)
 
     def _watch_the_start(self, trainer: Trainer) -> None:
         assert self._batches
@@ -207,23 +221,11 @@ class KernelAlignment(Callback):
         if own:
             output = "trace" if self.output is None else self.output
             return _placed(own, module), Plan(points.count(own.inputs), output, self.sketch or None)
-        if self._batches:
-            wanted = self._plan.points if self._plan else self.points or _PROBE_POINTS
-            probe, rows = (
-                self._batches.probe(module, wanted),
-                self._batches.rows // len(self._batches.batches),
-            )
-        else:
-            path = _network_path(module, self.net)
-            probe = _placed(
-                KernelProbe(module.get_submodule(path), self.inputs, self.targets), module
-            )
-            rows = points.count(self._example) or 1
-        fixed = self.points is not None
-        self._plan = self._plan or plan(trainer, probe, rows, fixed, self.output, self.sketch)
-        if self._batches:
-            fits = points.count(probe.inputs) == self._plan.points
-            return probe if fits else self._batches.probe(module, self._plan.points), self._plan
+        if self._batches and self._plan:
+            return self._batches.probe(module, self._plan.points), self._plan
+        path, rows = _network_path(module, self.net), points.count(self._example) or 1
+        probe = _placed(KernelProbe(module.get_submodule(path), self.inputs, self.targets), module)
+        self._plan = self._plan or self._make_plan(trainer, probe, points.count(probe.inputs), rows)
         kept = even_steps(points.count(probe.inputs), self._plan.points, module.device)
         probe = replace(
             probe, inputs=points.take(probe.inputs, kept), target=points.take(probe.target, kept)
@@ -233,6 +235,7 @@ class KernelAlignment(Callback):
 
     def _announce(self, settings: Plan, snapshot: Snapshot) -> None:
         k, slow = len(snapshot.pairs.values), snapshot.slow_layers
+        settings = settings._replace(points=len(snapshot.gram))
         when = (
             f"every {self.every_n_steps} steps"
             if self.every_n_steps
@@ -243,9 +246,7 @@ class KernelAlignment(Callback):
             f"By chance alone, the top {k} hold {k / settings.points:.2f} of a function's energy.",
         ]
         if slow:
-            lines.append(
-                f"{len(slow)} layers, such as {slow[0]!r}, take slow per-sample gradients."
-            )
+            lines.append(f"Layers without a quick route: {len(slow)}, such as {slow[0]!r}.")
         if self._automatic and "residual" not in snapshot.functions:
             lines.append(
                 "The loss is no function of the network's outputs alone, so no residual is logged."

@@ -16,7 +16,7 @@ _SHARE = 0.025  # Of the run, for each of the first snapshot and the last.
 _LEAST_SECONDS, _UNKNOWN_SECONDS = 2.0, 300.0
 _PILOT_ROWS, _FEWEST_POINTS, _SKETCH = 16, 64, 32
 # What a point costs, in forward and backward passes of its own.
-_EXACT, _SKETCHED, _ONCE = 4.0, 1.5, 0.7
+_EXACT, _SKETCHED, _ONCE = 4.0, 2.0, 1.0
 
 
 class Plan(NamedTuple):
@@ -39,26 +39,19 @@ class Plan(NamedTuple):
 
 
 def plan(
-    trainer: Trainer,
-    probe: KernelProbe,
-    batch_rows: int,
-    fixed: bool,
-    output: Output,
-    sketch: int | None,
+    trainer: Trainer, probe: KernelProbe, wanted: Plan, batch_rows: int, keep_points: bool
 ) -> Plan:
     """The best snapshot within the budget: first fewer outputs, then a sketch, then fewer points.
 
     Args:
         trainer: Tells how long the run will be.
-        probe: All the points that there are.
+        probe: Some points to time.
+        wanted: The most points, and the user's choices. None leaves one open; sketch 0 is exact.
         batch_rows: The points in a training step.
-        fixed: Whether the user chose the number of points.
-        output: The user's choice, if any.
-        sketch: The user's choice, if any. 0 is exact.
+        keep_points: Whether the user chose their number.
     """
-    seconds, outputs = _pilot(probe)
+    (seconds, outputs), (count, output, sketch, _) = _pilot(probe), wanted
     budget = max(_LEAST_SECONDS, _SHARE * _run_seconds(trainer, seconds * batch_rows))
-    count = points.count(probe.inputs)
     first: Output = "trace" if output is None else output
     last: Output = "mix" if output is None and outputs > 1 else first
     rough = _SKETCH if sketch is None else sketch or None
@@ -67,7 +60,7 @@ def plan(
         Plan(count, last, sketch or None),
         Plan(count, last, rough),
     ]
-    while not fixed and plans[-1].points > _FEWEST_POINTS:
+    while not keep_points and plans[-1].points > _FEWEST_POINTS:
         plans.append(Plan(max(_FEWEST_POINTS, plans[-1].points * 3 // 4), last, rough))
 
     def cost(plan: Plan) -> float:

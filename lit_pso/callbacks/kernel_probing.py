@@ -30,17 +30,22 @@ class BatchProbes:
         self.batches: list[Any] = []
         self.rows = self._offered = 0
         self._layout: Any = None
+        self._has_terms = False
 
-    def add(self, batch: Any, wanted: int) -> bool:
-        """Keep a batch if its points are like the others'. Tell whether there are enough."""
+    def add(self, batch: Any) -> None:
+        """Keep a batch if its points are like the others'."""
         batch = points.detached(points.mapped(batch, torch.clone))
         self._offered += 1
-        calls = self._calls(observe(self.start, batch, len(self.batches), self.path), batch)
+        seen = observe(self.start, batch, len(self.batches), self.path)
+        calls, self._has_terms = self._calls(seen, batch), len(seen.reductions) > 1
         self._layout = self._layout or _layout(calls[0])
         if rows := sum(points.count(c.arguments) for c in calls if _layout(c) == self._layout):
             self.batches.append(batch)
             self.rows += rows
-        return self.rows >= wanted or self._offered >= _MOST_BATCHES
+
+    def holds(self, count: int) -> bool:
+        """Whether it has so many points, or has waited long enough for them."""
+        return self.rows >= count or self._offered >= _MOST_BATCHES
 
     def probe(self, twin: LightningModule, count: int) -> KernelProbe:
         """The probe of so many points at most, with a stand-in's weights."""
@@ -72,7 +77,7 @@ class BatchProbes:
 
     def terms(self, twin: LightningModule) -> dict[str, Tensor]:
         """What each term of the loss penalises, on the first batch."""
-        return observe(twin, self.batches[0], 0, self.path).terms()
+        return observe(twin, self.batches[0], 0, self.path).terms() if self._has_terms else {}
 
     @staticmethod
     def _calls(seen: Observed, batch: Any) -> list[Call]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from gpytorch import kernels
 from gpytorch.constraints import GreaterThan, Interval, Positive
 from gpytorch.kernels import ConstantKernel, Kernel, RQKernel, ScaleKernel
 from linear_operator import to_dense
@@ -17,6 +18,8 @@ from lit_pso.gp.distance import with_smooth_distances
 __all__ = ["ProductKernel", "SumKernel", "initialize_kernel", "scaled_kernel"]
 
 _SMALLEST = 1e-6  # The floor under every positive hyperparameter.
+# Their parts see their own inputs. Another kernel may hand its parts anything.
+_PLAIN_WRAPPERS = ScaleKernel, kernels.AdditiveKernel, kernels.ProductKernel, nn.ModuleList
 
 
 def scaled_kernel(features: int, base: Callable[..., Kernel] = RQKernel) -> ScaleKernel:
@@ -40,6 +43,7 @@ def scaled_kernel(features: int, base: Callable[..., Kernel] = RQKernel) -> Scal
         torch.Size([1, 3])
     """
     kernel = ScaleKernel(_for_inputs(base, features))
+    _require_width(kernel.base_kernel, features)
     for part in kernel.modules():
         for name, raw in part.named_parameters(recurse=False):
             constraint: Any = getattr(part, f"{name}_constraint", None)
@@ -53,7 +57,7 @@ def scaled_kernel(features: int, base: Callable[..., Kernel] = RQKernel) -> Scal
 def _for_inputs(base: Callable[..., Kernel], features: int) -> Kernel:
     """Make a kernel with a lengthscale for each input that it uses, or with one for all."""
     if isinstance(base, Kernel):
-        return _checked(base, features)
+        return base
     kind, given = getattr(base, "func", base), dict(getattr(base, "keywords", {}))
     used = given.get("active_dims") or range(features)
     if max(used) >= features:
@@ -65,12 +69,14 @@ def _for_inputs(base: Callable[..., Kernel], features: int) -> Kernel:
     return kind(**given)
 
 
-def _checked(kernel: Kernel, features: int) -> Kernel:
-    try:
-        to_dense(kernel(next(kernel.parameters(), torch.ones(())).new_ones(1, features)))
-    except (RuntimeError, IndexError) as error:
-        raise UserError(f"The kernel does not take {features} inputs: {error}") from error
-    return kernel
+def _require_width(part: nn.Module, features: int) -> None:
+    """Refuse a kernel, or a part of one, with lengthscales for another number of inputs."""
+    if (chosen := getattr(part, "active_dims", None)) is not None:
+        features = len(chosen)
+    if getattr(part, "has_lengthscale", False) and part.ard_num_dims not in (None, 1, features):
+        raise UserError(f"The kernel does not take {features} inputs, but {part.ard_num_dims}.")
+    for inner in part.children() if type(part) in _PLAIN_WRAPPERS else ():
+        _require_width(inner, features)
 
 
 class _Combination(Kernel):

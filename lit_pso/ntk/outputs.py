@@ -109,7 +109,8 @@ def undisturbed(net: nn.Module, device: torch.device) -> Iterator[None]:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         # cuDNN cannot differentiate a recurrent layer in eval mode.
         if device.type == "cuda" and any(isinstance(m, nn.RNNBase) for m in net.modules()):
-            stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
         # Not eval() and train(): some modules override them to merge or rewrite their weights.
         for module in net.modules():
             if module.training:

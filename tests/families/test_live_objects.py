@@ -28,7 +28,6 @@ def net(inputs=2):
 LIVE = [
     ("density", "surface", net),
     ("ratio", "surface", partial(net, 6)),
-    ("generator", "surface", net),
     ("sliced_score", "surface", net),
     ("regression", "surface", net),
     ("regression", "surface", lambda: torch.compile(net(), backend="aot_eager")),

@@ -132,7 +132,7 @@ def test_saved_snapshots_hold_the_kernel_of_their_step(tmp_path):
     [
         (1e-5, None, "512 points, all outputs, exact"),
         (5e-4, None, "512 points, a random mix of the outputs, exact"),
-        (5e-3, None, "162 points, a random mix of the outputs, sketched in 32"),
+        (5e-3, None, "121 points, a random mix of the outputs, sketched in 32"),
         (1.0, None, "64 points, a random mix"),
         (1.0, 100, "100 points, a random mix"),
     ],
