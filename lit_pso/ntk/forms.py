@@ -40,6 +40,12 @@ class Form(ABC):
         """The memory that it takes."""
         return sum(value.nbytes for value in vars(self).values() if isinstance(value, Tensor))
 
+    @property
+    def shapes(self) -> tuple[torch.Size, ...]:
+        """Those of a point's tensors, which must agree for forms to be joined."""
+        tensors = (value for value in vars(self).values() if isinstance(value, Tensor))
+        return tuple(tensor.select(self._row_axis, 0).shape for tensor in tensors)
+
     @classmethod
     def cat(cls, parts: Sequence[Self]) -> Self:
         """Join the forms of several batches."""

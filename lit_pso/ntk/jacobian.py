@@ -162,7 +162,7 @@ def _build(
     step = chunk_size or _rows_within(_PASS_BYTES, row_bytes)
     size = chunk_size or (_CHUNK_ROWS if sketch else _rows_within(_QUICK_BYTES, row_bytes))
 
-    values, quick = [], []
+    values, quick, kinds = [], [], defaultdict(set)
     for net, x in zip(nets, batches, strict=True):
         seen: dict[int, Tensor] = {}
         compute = partial(_quick_forms, net, x, layers, len(x) if coupled else step, sketch, seen)
@@ -170,12 +170,14 @@ def _build(
             compute, len(x), len(x) if coupled else size, 0 if sketch else row_bytes, _QUICK_BYTES
         )
         for rows in columns.chunks:
-            found = columns[rows]
-            tried = {name: [] for name in tried if name in found}
+            for name, forms in (dict.fromkeys(layers, ()) | columns[rows]).items():
+                kinds[name].add(tuple(map(type, forms)))
         values.append(torch.cat([seen[rows.start] for rows in columns.chunks]))
         quick.append(columns)
 
-    factored = {p for name in tried for p in layers[name].parameters(recurse=False)}
+    # Sequences of another length may have taken another form, which would not pair up.
+    suited = [name for name, each in kinds.items() if len(each) == 1 and () not in each]
+    factored = {p for name in suited for p in layers[name].parameters(recurse=False)}
     rest = {name: p for name, p in net.trainable().items() if p not in factored}
     owners = list(dict.fromkeys(map(_owner, rest)))
     result = []
@@ -185,7 +187,7 @@ def _build(
         size = chunk_size or _rows_within(_CHUNK_BYTES, row_bytes)
         compute = partial(_slow_forms, net, x, rest, coupled)
         slow = _Columns(compute, len(x), size, row_bytes, _KEPT_BYTES) if rest else None
-        result.append(Jacobian(outs, list(tried), owners, columns, slow, coupled))
+        result.append(Jacobian(outs, suited, owners, columns, slow, coupled))
     return result
 
 
@@ -203,7 +205,8 @@ def _quick_forms(
         *(factor_layers(net, p, layers, sketch) for p in x[rows].split(step)), strict=True
     )
     values[rows.start] = torch.cat(outputs)
-    names = [name for name in layers if all(name in forms for forms in passes)]
+    shapes = {n: {tuple(form.shapes for form in p.get(n, [])) for p in passes} for n in layers}
+    names = [name for name, each in shapes.items() if len(each) == 1 and name in passes[0]]
     return {
         n: [Form.cat(each) for each in zip(*(p.pop(n) for p in passes), strict=True)] for n in names
     }

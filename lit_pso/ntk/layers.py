@@ -93,8 +93,12 @@ def sound_layers(net: Function, x: Tensor, layers: Mapping[str, nn.Module]) -> F
 
 
 def mirrored(upper: Tensor) -> Tensor:
-    """Return the symmetric matrix with this upper half."""
-    return upper.triu() + upper.triu(1).T
+    """Return a matrix, with its upper half copied onto its lower in strips that fit the cache."""
+    for start in range(0, len(upper), 128):
+        own, later = slice(start, start + 128), slice(start + 128, None)
+        upper[own, own] = upper[own, own].triu() + upper[own, own].triu(1).T
+        upper[later, own] = upper[own, later].T
+    return upper
 
 
 def nearly_equal(a: Tensor, b: Tensor) -> bool:

@@ -160,7 +160,10 @@ def _functions(
         # Chunks bound the graph's memory, but would change a network that mixes its samples.
         rows = every.split(32 if batch_free else count)
         parts = (points.call(probe.net, points.take(probe.inputs, some)) for some in rows)
-        raw = torch.cat([torch.atleast_1d(prediction(part).detach()) for part in parts])
+        each = [prediction(part).detach() for part in parts]
+    raw = torch.cat([part.flatten() for part in each]).reshape(
+        count, *each[0].shape[1:] if count > 1 else (-1,)
+    )
     found = {"output": raw.reshape(count, -1).to(dtype)}
     values, target, width = found["output"], probe.target, found["output"].shape[1]
     if target is not None:

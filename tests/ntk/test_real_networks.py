@@ -45,6 +45,14 @@ def test_every_form_of_the_kernel_equals_per_sample_autograd(case):
     assert_close(values, torch.linalg.svdvals(rows[:, 0])[:2] ** 2)
 
 
+@pytest.mark.parametrize("length", [1, 2, 9])
+def test_two_batches_may_have_sequences_of_other_lengths(length):
+    net, x, other = Transformer().double().eval(), text(N), text(N, 9)
+    other = {name: rows[:, :length] for name, rows in other.items()}
+    left, right = (torch.cat(list(per_sample(net, each).values()), 2)[:, 0] for each in (x, other))
+    assert_close(ntk.gram(net, x, other, output=0), left @ right.T, atol=1e-9, rtol=0)
+
+
 def test_a_resnet_is_quick_throughout_and_a_pinn_falls_back():
     with jacobians(ResNet(), torch.randn(N, 3, 4, 4), output=0) as (found,):
         assert not found.slow_layers
