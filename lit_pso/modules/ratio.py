@@ -74,8 +74,9 @@ class Ratio(LogRatioModule):
         super().initialise(train)
 
     def sides(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        if not may_wait():  # A training batch has as many of each, the numerator's first.
-            return batch.x[: len(batch) // 2], batch.x[len(batch) // 2 :]
+        if not may_wait():  # A training batch has as many of each.
+            down, up = batch.x[torch.as_tensor(batch.y).argsort(stable=True)].chunk(2)
+            return up, down
         return batch.x[batch.y == 1], batch.x[batch.y == 0]
 
     def weights(self, x: Tensor | ArrayLike) -> Tensor:
