@@ -12,7 +12,7 @@ demo: install
 	@echo "Open the dashboard: $(BIN)/tensorboard --logdir runs --samples_per_plugin images=100"
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 # On a machine with GPUs: the tests that a device can fail, then a table even if one has.
 gpu: install

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -28,6 +29,12 @@ def pytest_configure(config):
         raise pytest.UsageError("--accelerator cuda: torch sees no GPU.")
     if sys.platform == "linux":
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector off the million objects that the imports have made."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")

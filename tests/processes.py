@@ -1,5 +1,6 @@
 """Processes for tests of ranks and signals. They fork from one that has done the slow imports."""
 
+import gc
 import multiprocessing
 import os
 import re
@@ -73,6 +74,7 @@ def wait_until(condition):
 
 
 def _run(log, env, function, args):
+    gc.freeze()
     os.environ.update(env)
     torch.set_num_threads(1)
     with Path(log).open("w") as file:
