@@ -41,7 +41,7 @@ class Model(LightningModule):
         self.blocks = nn.Sequential(*map(Block, widths, widths[1:]))
 
     def forward(self, images: Tensor) -> Tensor:
-        x = (images / 64 - 2).contiguous(memory_format=torch.channels_last)
+        x = (images / 64 - 2).movedim(1, 3).contiguous().movedim(3, 1)  # Channels last is faster.
         return self.head(self.blocks(self.stem(x).relu()).mean((2, 3)))
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
