@@ -76,7 +76,7 @@ class PollingTimer(Timer):
     def state_key(self) -> str:
         return "Timer"
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
         if _polling(pl_module):
             super().on_train_batch_end(trainer)
 

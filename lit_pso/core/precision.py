@@ -34,7 +34,7 @@ def full_precision(function: Callable[_P, _T]) -> Callable[_P, _T]:
 def exact_products(convolutions: bool = False) -> Iterator[None]:
     """Keep TF32 and bfloat16 out of float32 products, and on request out of cuDNN's."""
     backends = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
-    backends += [torch.backends.cudnn.conv] if convolutions and torch.cuda.is_available() else []
+    backends += [torch.backends.cudnn.conv] if convolutions and torch.cuda.is_available() else []  # type: ignore[attr-defined]
     rounding = {b: b.fp32_precision for b in backends if b.fp32_precision in ("tf32", "bf16")}
     for backend in rounding:
         backend.fp32_precision = "ieee"

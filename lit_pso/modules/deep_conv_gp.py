@@ -145,8 +145,8 @@ class DeepConvGP(ImageGP):
         shape = self.stack.output_shape if self.stack else shape
         self.hidden: Any = nn.ModuleList()
         for plain in self._plain[:-1]:
-            self.hidden.append(self._hidden_layer(shape, plain))
-            shape = self.hidden[-1].output_shape
+            self.hidden.append(layer := self._hidden_layer(shape, plain))
+            shape = layer.output_shape
         self.likelihood = self.class_likelihood(self._make_likelihood)
         self.gp = self._last_layer(shape, self._plain[-1])
 

@@ -49,8 +49,8 @@ class LayerStack(nn.Module):
         self.layers: Any = nn.ModuleList()
         self.output_shape: Sequence[int] = channels, *self.sides
         for make in layers:
-            self.layers.append(make(self.output_shape))
-            self.output_shape = self.layers[-1].output_shape
+            self.layers.append(layer := make(self.output_shape))
+            self.output_shape = layer.output_shape
 
     def forward(self, images: Tensor, noise: torch.Generator | None = None) -> Tensor:
         """With a CPU generator, all images get the same draws in the layers that sample."""
