@@ -7,6 +7,7 @@ begin after the time limit are left out. A cell that fails shows its error, and 
 """
 
 import argparse
+import logging
 import platform
 import re
 import time
@@ -125,4 +126,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    logging.getLogger("lit_pso").setLevel(logging.ERROR)
     main()

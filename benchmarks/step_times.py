@@ -4,7 +4,6 @@ Run as a script, under torchrun, it prints that of the deep kernel GP on several
 """
 
 import contextlib
-import logging
 import sys
 import time
 from collections.abc import Callable
@@ -104,7 +103,6 @@ def _data(rows: str, batch: int) -> InMemoryDataModule:
 def step_seconds(name: str, accelerator: str, compiled: bool, steps: int, batch: int) -> float:
     """The mean time of a step in the Trainer, on so many images or four times as many rows."""
     family = FAMILIES[name]
-    logging.getLogger("lit_pso").setLevel(logging.ERROR)
     torch.manual_seed(0)
     watch = Stopwatch(family.phase, steps)
     with quiet_lightning(), contextlib.suppress(_TimedError):

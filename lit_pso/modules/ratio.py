@@ -74,8 +74,9 @@ class Ratio(LogRatioModule):
         super().initialise(train)
 
     def sides(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        assert batch.y is not None
         if not may_wait():  # A training batch has as many of each.
-            down, up = batch.x[torch.as_tensor(batch.y).argsort(stable=True)].chunk(2)
+            down, up = batch.x[batch.y.argsort(stable=True)].chunk(2)
             return up, down
         return batch.x[batch.y == 1], batch.x[batch.y == 0]
 
