@@ -110,6 +110,7 @@ def step_seconds(name: str, accelerator: str, compiled: bool, steps: int, batch:
             accelerator=accelerator, callbacks=[watch], enable_progress_bar=False
         )
         trainer.fit(family.model(compile=compiled), _data(family.rows, batch))
+        raise RuntimeError("The fit was stopped before its steps had been timed.")
     return watch.seconds / steps
 
 
