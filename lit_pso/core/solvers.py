@@ -46,6 +46,12 @@ def centred_moments(moments: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return mass, mean, moments[..., :-1, :-1] - mass * mean.mT * mean
 
 
+def solve_factored(factor: Tensor, right: Tensor) -> Tensor:
+    """Return (L L')^-1 B for a lower triangular L, without the checks of `cholesky_solve`."""
+    half = torch.linalg.solve_triangular(factor, right, upper=False)
+    return torch.linalg.solve_triangular(factor.mT, half, upper=True)
+
+
 def conjugate_gradients(
     operator: Callable[[Tensor], Tensor],
     residual: Tensor,

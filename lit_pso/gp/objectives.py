@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from lit_pso.core.precision import full_precision
+from lit_pso.core.solvers import solve_factored
 from lit_pso.gp.closed_form import centred, residual_penalty
-from lit_pso.gp.linalg import add_diagonal, cholesky, log_determinant, solve_lower
+from lit_pso.gp.linalg import add_diagonal, cholesky, log_determinant
 
 __all__ = ["exact_evidence", "gaussian_elbo"]
 
@@ -108,7 +109,7 @@ class _GaussianLogDensity(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, covariance: Tensor, errors: Tensor) -> Tensor:
         factor = cholesky(covariance)
-        weights = _solve(factor, errors)
+        weights = solve_factored(factor, errors)
         ctx.save_for_backward(factor, weights)
         volume = errors.shape[-1] * log_determinant(factor).sum()
         return -((errors * weights).sum() + volume + errors.numel() * math.log(2 * math.pi)) / 2
@@ -117,15 +118,13 @@ class _GaussianLogDensity(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         factor, weights = ctx.saved_tensors
-        eye = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
-        # A GPU waits for the checks in `cholesky_inverse`.
-        inverse = torch.cholesky_inverse(factor) if factor.is_cpu else _solve(factor, eye)
+        if factor.is_cpu:
+            inverse = torch.cholesky_inverse(factor)
+        else:  # A GPU waits for the checks in `cholesky_inverse`.
+            eye = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
+            inverse = solve_factored(factor, eye)
         twice = inverse.baddbmm(weights, weights.mT, beta=-weights.shape[-1])
         return twice.mul_(gradient / 2), -gradient * weights
-
-
-def _solve(factor: Tensor, right: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(factor.mT, solve_lower(factor, right), upper=True)
 
 
 def _column(noise: Tensor | float, like: Tensor) -> Tensor:

@@ -8,11 +8,8 @@ _DISAGREEING = 0.05
 
 def has_replicates(x: Tensor, y: Tensor) -> bool:
     """Whether equal inputs often have different targets, so that equal rows are so by chance."""
-    counts = (
-        torch.column_stack([x, y.to(x)])
-        .unique(dim=0)[:, : x.shape[1]]
-        .unique(dim=0, return_counts=True)[1]
-    )
+    different = torch.column_stack([x, y.to(x)]).unique(dim=0)
+    counts = different[:, : x.shape[1]].unique(dim=0, return_counts=True)[1]
     return bool((counts > 1).double().mean() >= _DISAGREEING)
 
 

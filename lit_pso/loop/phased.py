@@ -250,7 +250,7 @@ class PhasedModule(BaseModule):
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
         # Here a gradient scaler has already unscaled the gradients.
-        if self._steps:
+        if self._steps and (self._steps.phase.guarded or self._steps.phase.max_grad_norm):
             self._steps.check_gradients(self._optimizer.parameters())
 
     def optimizer_step(self, *args: Any) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lit_pso.core.errors import UserError, require_positive
+from lit_pso.core.solvers import solve_factored
 from lit_pso.core.spectral import Eigenpairs, nystrom_weights, top_eigenpairs
 from lit_pso.core.waits import may_wait
 from lit_pso.score.estimator import ScoreEstimator
@@ -143,9 +144,7 @@ def _truncated_inverse(matrix: Tensor, setting: Tensor) -> Tensor:
     values = reduced.diagonal(dim1=-2, dim2=-1)[..., None]
     kept = _kept(values, setting) & (values > _SQUARED_FLOOR * values[..., :1, :])
     reduced = reduced.where(kept & kept.mT, torch.diag_embed(torch.ones_like(values[..., 0])))
-    root = torch.linalg.cholesky_ex(reduced).L
-    half = torch.linalg.solve_triangular(root, basis.mT * kept, upper=False)
-    return torch.linalg.solve_triangular(root.mT, half, upper=True).mT
+    return solve_factored(torch.linalg.cholesky_ex(reduced).L, basis.mT * kept).mT
 
 
 def _kept(values: Tensor, setting: Tensor) -> Tensor:
