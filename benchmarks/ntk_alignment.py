@@ -14,14 +14,14 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from benchmarks.ntk_alignment_report import BANDS, TOP, Run, report
+from benchmarks.ntk_alignment_report import BANDS, PIXELS, TOP, Run, report
 from datamodules.image import ImageFunction
 from lit_pso import ntk
 from lit_pso.io.files import replacing
 from lit_pso.nets import DenseSurface
 from lit_pso.pso import LDE, force_loss
 
-PIXELS, WIDTH, STEPS, BATCH = 2000, 64, 10_000, 256
+WIDTH, STEPS, BATCH = 64, 10_000, 256
 MEASURED = (0, 10, 30, 100, 300, 1000, 2000, 3000, 5000, 7000, 9000, STEPS)
 
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
-TOP = 20
+TOP, PIXELS = 20, 2000
 BANDS = (5, 20, 100)
 BAND_NAMES = [f"{a + 1} to {b}" for a, b in itertools.pairwise((0, *BANDS))] + ["the rest"]
 
@@ -44,12 +44,14 @@ def report(results: dict[Run, Series], folder: Path) -> None:
         Image.open(path).convert("RGB").quantize(256).save(path, optimize=True)
 
 
+def spread(values: Tensor, digits: int = 2) -> str:
+    """A mean and a standard deviation."""
+    return f"{values.mean():.{digits}f} ± {values.std():.{digits}f}"
+
+
 def print_tables(groups: Groups) -> None:
     """Print means and standard deviations over the seeds, as Markdown."""
-
-    def spread(values: Tensor, digits: int = 2) -> str:
-        return f"{values.mean():.{digits}f} ± {values.std():.{digits}f}"
-
+    print(f"By chance the top {TOP} of {PIXELS} hold {TOP / PIXELS:.3f}.")
     print("| Training | Depth | Energy, start | Highest | End | Alignment, start | End | Error |")
     for setting, depths in groups.items():
         for depth, series in depths.items():
@@ -72,6 +74,7 @@ def energy_figure(groups: Groups) -> Figure:
     for axes, depths in zip(panels, groups.values(), strict=True):
         for depth, series in depths.items():
             _band(axes, series["step"][0], series["energy"], f"depth {depth}")
+        axes.axhline(TOP / PIXELS, color="0.5", linestyle=":", label="chance")
     panels[0].legend(frameon=False)
     return figure
 
