@@ -30,7 +30,7 @@ from benchmarks.messy_tables import MESSES, NOISE, Mess
 from lit_pso import UserError
 from lit_pso.cli.arguments import early_arguments
 from lit_pso.core import spec
-from lit_pso.data.encoding import decode
+from lit_pso.data.coding import decode
 from lit_pso.training import make_trainer, quiet_lightning
 
 _FRESH, _USUAL_ROWS = 4000, 1000

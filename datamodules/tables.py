@@ -1,5 +1,6 @@
 """Datamodules for a user's own table."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,16 @@ from datamodules.table_files import TableFiles
 from lit_pso.core.errors import UserError
 from lit_pso.core.seeding import generator
 from lit_pso.data import Batch, Column, Schema
+from lit_pso.data.coding import coded
 from lit_pso.data.columns import choose_inputs, find_column
 from lit_pso.data.datamodule import Split
 from lit_pso.data.dequantising import dequantise, with_resolutions
-from lit_pso.data.encoding import encode_like, holds_text
+from lit_pso.data.describing import categories_of
+from lit_pso.data.encoding import cells_like, holds_text
 from lit_pso.data.inspection import name_row_counters, rows_to_learn_from
+from lit_pso.data.kinds import log_kinds, with_kinds
 from lit_pso.data.splitting import record_keys, row_hashes, split_rows, without
+from lit_pso.data.weighting import normalised
 from lit_pso.io.tables.reading import Sheet, read_sheet
 
 MIN_ROWS = 10
@@ -27,9 +32,10 @@ class _Table(TableFiles):
         path: A CSV, TSV or space-separated file (also gzipped), or Parquet, xlsx, npy or npz.
         val_path: A file of validation rows, in place of a share of `path`.
         test_path: A file of test rows, in place of a share of `path`.
+        weight: The column of row weights. A file of held-out rows need not have it.
     """
 
-    frozen = TableFiles.frozen | {"target", "given", "dequantise"}
+    frozen = TableFiles.frozen | {"target", "given", "dequantise", "weight"}
 
     def __init__(
         self,
@@ -37,6 +43,7 @@ class _Table(TableFiles):
         *,
         val_path: Path | None = None,
         test_path: Path | None = None,
+        weight: int | str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -49,63 +56,81 @@ class _Table(TableFiles):
             if file is not None
         }
         self.fractions = 0 if val_path else self.fractions[0], 0 if test_path else self.fractions[1]
-        self._shares: dict[str, Batch] = {}
+        self.weight = weight
+        self._shares: dict[str, Batch] = {}  # As cells, so that they outlast a change of coding.
+        self._reading: object = None
 
     def _target_columns(self, sheet: Sheet) -> dict[int, Column]:
         return {}
 
     def _describe(self, sheet: Sheet) -> Schema:
         targets = self._target_columns(sheet)
-        positions = choose_inputs(sheet, self.columns, self.exclude, list(targets))
+        positions = choose_inputs(
+            sheet, self.columns, self.exclude, [*targets, *self._weights(sheet)]
+        )
         inputs = [self._input_column((sheet, position)) for position in positions]
         return Schema(inputs, list(targets.values()), sheet.names)
 
+    def _weights(self, sheet: Sheet) -> list[int]:
+        return [] if self.weight is None else [find_column(sheet, self.weight, "--data.weight")]
+
     def make_schema(self) -> Schema:
         sheet = read_sheet(self.path, self._format)
-        schema = self._describe(sheet)
-        self._shares = self._divide(sheet, schema)
-        name_row_counters(self._shares["train"].x, schema, str(self.path))
+        cells = self._cells(sheet, schema := self._describe(sheet))
+        log_kinds(schema := with_kinds(schema, cells.x))
+        self._divide(cells, schema)
+        name_row_counters(coded(self._shares["train"], schema).x, schema, str(self.path))
         return schema
-
-    def forget_splits(self) -> None:
-        super().forget_splits()
-        self._shares = {}
 
     def make_split(self, name: Split) -> Batch:
         schema = self.schema
         if file := self._own_files.get(name):
-            rows = encode_like(read_sheet(file, self._format), schema, self._drop)
-            usable = rows_to_learn_from(rows, schema, str(file), self.wild)
+            rows = cells_like(read_sheet(file, self._format), schema, self.missing, self.weight)
+            usable = rows_to_learn_from(_features(rows, schema), schema, str(file), self.wild)
             rows = rows if name == "test" else rows[usable]
         else:
-            self._shares = self._shares or self._divide(read_sheet(self.path, self._format), schema)
+            if self._reading != schema.reading:
+                self._divide(self._cells(read_sheet(self.path, self._format), schema), schema)
             rows = self._shares[name]
-        if not len(rows):
+        if not len(rows := normalised(rows)):
             raise UserError(
                 f"There are no {name} rows in {file or self.path}. Give more different rows, or "
                 f"fit with a larger --data.{name}_fraction, or pass --data.{name}_path."
             )
-        return rows
+        return coded(rows, schema)
 
-    def _divide(self, sheet: Sheet, schema: Schema) -> dict[str, Batch]:
-        rows = encode_like(sheet, schema, self._drop)
-        if len(rows) < MIN_ROWS:
+    def _cells(self, sheet: Sheet, schema: Schema) -> Batch:
+        cells = cells_like(sheet, schema, self.missing, self.weight)
+        if len(cells) < MIN_ROWS:
             raise UserError(
-                f"{self.path} has too few rows: {len(rows)} usable, and a fit needs {MIN_ROWS}."
+                f"{self.path} has too few rows: {len(cells)} usable, and a fit needs {MIN_ROWS}."
             )
-        hashes = row_hashes(rows)
+        for column, empty in zip(schema.inputs, cells.x.isnan().all(0), strict=True):
+            if empty:
+                raise UserError(
+                    f"{self.path}: column {column.name!r} is empty. {self._exclusion(column.name)}"
+                )
+        return cells
+
+    def _divide(self, cells: Batch, schema: Schema) -> None:
+        hashes = row_hashes(rows := _features(cells, schema))
         self.require_same_rows(hashes)
         keys = hashes if schema.legacy_split else record_keys(rows, hashes)
         usable = rows_to_learn_from(rows, schema, str(self.path), self.wild)
         shares = without(split_rows(keys, *self.fractions, self.seed), usable)
-        return {name: rows[indices] for name, indices in shares.items()}
+        self._shares = {name: cells[indices] for name, indices in shares.items()}
+        self._reading = schema.reading
+
+
+def _features(cells: Batch, schema: Schema) -> Batch:
+    return coded(cells, dataclasses.replace(schema, coding="features"))
 
 
 class Table(_Table):
-    """A table of numbers whose distribution is to be learnt, perhaps given some of its columns.
+    """A table whose distribution is to be learnt, perhaps given some of its columns.
 
     Args:
-        given: The columns that are conditions. They may hold text, and come first in `x`.
+        given: The columns that are conditions. They come first in `x`.
         dequantise: Add noise to rounded, constant and collinear columns, whose density would be
             infinite. Held-out rows get theirs once; training rows get it afresh in each batch.
     """
@@ -120,24 +145,25 @@ class Table(_Table):
     ) -> None:
         super().__init__(path, **kwargs)
         self.given, self.dequantise = given or [], dequantise
+        self._noiseless: dict[Split, Batch] = {}
 
     def make_schema(self) -> Schema:
         schema = super().make_schema()
         train = self._shares["train"].x
-        if len(train) < 2 * schema.features:
+        if len(train) < 2 * (width := len(schema.modelled) + schema.conditions.features):
             raise UserError(
                 f"{self.path} has too few rows: {len(train)} to train on, and a density in "
-                f"{schema.features} columns needs {2 * schema.features}. Give more, or choose "
+                f"{width} columns needs {2 * width}. Give more, or choose "
                 "fewer columns with --data.columns."
             )
         return with_resolutions(schema, train) if self.dequantise else schema
 
     def make_split(self, name: Split) -> Batch:
-        noise = generator(self.seed, "dequantise", name)
-        return dequantise(super().make_split(name), self.schema, noise)
+        rows = self._noiseless[name] = super().make_split(name)
+        return dequantise(rows, self.schema, generator(self.seed, "dequantise", name))
 
     def training_batch(self, rows: torch.Tensor, noise: torch.Generator) -> Batch:
-        return dequantise(self.resident(self._shares["train"])[rows], self.schema, noise)
+        return dequantise(self.resident(self._noiseless["train"])[rows], self.schema, noise)
 
     def _describe(self, sheet: Sheet) -> Schema:
         given = list(dict.fromkeys(find_column(sheet, n, "--data.given") for n in self.given))
@@ -148,10 +174,7 @@ class Table(_Table):
                         f"Column {sheet.names[position]!r} cannot be both {role} and given. Take "
                         f"it out of --data.{flag} or out of --data.given."
                     )
-        modelled = choose_inputs(sheet, self.columns, self.exclude, given)
-        for position in modelled:
-            if self._is_category(sheet, position):
-                raise _text_error(sheet, position, self._exclusion(sheet.names[position]))
+        modelled = choose_inputs(sheet, self.columns, self.exclude, given + self._weights(sheet))
         inputs = [self._input_column((sheet, position)) for position in given + modelled]
         return Schema(inputs, file_columns=sheet.names, given=len(given))
 
@@ -201,7 +224,7 @@ class ClassificationTable(_Table):
         if others:
             raise UserError("Classification predicts one column. Name it with --data.target.")
         name = sheet.names[position]
-        classes = self._categories(sheet, position, "Check --data.target, or use regression.")
+        classes = categories_of(sheet, position, "Check --data.target, or use regression.")
         if len(classes) < 2:
             raise UserError(f"{sheet.source}: the target {name!r} needs two classes or more.")
         return {position: Column(name, classes)}

@@ -1,16 +1,20 @@
 """Datamodules for a user's own two samples."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from datamodules.table_files import TableFiles
 from lit_pso.core.errors import UserError, require_positive
-from lit_pso.data import Column, Schema, TwoSamples
-from lit_pso.data.columns import choose_inputs, has_column, locate
+from lit_pso.data import Batch, Column, Schema, TwoSamples
+from lit_pso.data.coding import coded
+from lit_pso.data.columns import choose_inputs, find_column, has_column, locate
 from lit_pso.data.datamodule import Split
-from lit_pso.data.encoding import encode_like
+from lit_pso.data.encoding import cells_like
+from lit_pso.data.kinds import log_kinds, with_kinds
 from lit_pso.io.images import read_images
 from lit_pso.io.tables.reading import Sheet, read_sheet
 
@@ -22,7 +26,7 @@ def _both(data: TwoSamples, numerator: Path | None, denominator: Path | None) ->
 
 
 class TwoTables(TwoSamples, TableFiles):
-    """Two tables with the same columns. Text columns are one-hot encoded.
+    """Two tables with the same columns.
 
     Args:
         numerator: The up samples. For covariate shift, rows like those to be predicted.
@@ -31,7 +35,11 @@ class TwoTables(TwoSamples, TableFiles):
         denominator_val_path: The denominator's.
         numerator_test_path: The numerator's test rows, in place of a share of its file.
         denominator_test_path: The denominator's.
+        numerator_weight: The column of the numerator's row weights.
+        denominator_weight: The denominator's.
     """
+
+    frozen = TableFiles.frozen | {"numerator_weight", "denominator_weight"}
 
     def __init__(
         self,
@@ -42,6 +50,8 @@ class TwoTables(TwoSamples, TableFiles):
         denominator_val_path: Path | None = None,
         numerator_test_path: Path | None = None,
         denominator_test_path: Path | None = None,
+        numerator_weight: int | str | None = None,
+        denominator_weight: int | str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -57,11 +67,15 @@ class TwoTables(TwoSamples, TableFiles):
             0 if numerator_val_path and denominator_val_path else self.fractions[0],
             0 if numerator_test_path and denominator_test_path else self.fractions[1],
         )
-        self._sheets: list[Sheet] = []
+        self._weight_columns = {"numerator": numerator_weight, "denominator": denominator_weight}
+        self._cells: list[Batch] = []
         self._numbers: list[Tensor | None] = [None, None]
 
     def make_schema(self) -> Schema:
-        up, down = self._sheets = [read_sheet(path, self._format) for path in self.paths]
+        up, down = sheets = [read_sheet(path, self._format) for path in self.paths]
+        for sheet, (side, name) in zip(sheets, self._weight_columns.items(), strict=True):
+            if name is not None:
+                find_column(sheet, name, f"--data.{side}_weight")
         used = [self._used(up, down), self._used(down, up)]
         if up.has_header and down.has_header:
             self._require_names(up, used[0], down)
@@ -74,28 +88,38 @@ class TwoTables(TwoSamples, TableFiles):
         named = Schema([Column(up.names[i]) for i in used[0]], file_columns=up.names)
         places = zip(used[0], locate(down, named, named.inputs), strict=True)
         inputs = [self._input_column((up, i), (down, j)) for i, j in places]
-        return Schema(inputs, file_columns=up.names)
+        self._cells = self._both_cells(sheets, schema := Schema(inputs, file_columns=up.names))
+        log_kinds(schema := with_kinds(schema, torch.cat([rows.x for rows in self._cells])))
+        return schema
 
     def read(self) -> tuple[Tensor, Tensor]:
-        schema = self.schema
-        sheets, self._sheets = self._sheets or [read_sheet(p, self._format) for p in self.paths], []
-        up, down = (encode_like(sheet, schema, self._drop) for sheet in sheets)
-        self._numbers = [up.row, down.row]
+        schema, sheets = self.schema, (read_sheet(path, self._format) for path in self.paths)
+        cells, self._cells = self._cells or self._both_cells(sheets, schema), []
+        up, down = (coded(rows, schema) for rows in cells)
+        self._numbers, self.sample_weights = [up.row, down.row], [up.weight, down.weight]
         return up.x, down.x
+
+    def forget_splits(self) -> None:
+        super().forget_splits()
+        self._cells = []
 
     def origin(self, side: int) -> tuple[str, Tensor | None]:
         return str(self.paths[side]), self._numbers[side]
 
-    def read_held_out(self, name: Split, side: str) -> Tensor | None:
+    def read_held_out(self, name: Split, side: str) -> Batch | None:
         if (path := self._own_files.get(f"{side}_{name}_path")) is None:
             return None
-        return encode_like(read_sheet(path, self._format), self.schema, self._drop).x
+        sheet, weight = read_sheet(path, self._format), self._weight_columns[side]
+        return coded(cells_like(sheet, self.schema, self.missing, weight), self.schema)
+
+    def _both_cells(self, sheets: Iterable[Sheet], schema: Schema) -> list[Batch]:
+        sides = zip(sheets, self._weight_columns.values(), strict=True)
+        return [cells_like(sheet, schema, self.missing, weight) for sheet, weight in sides]
 
     def _used(self, sheet: Sheet, other: Sheet) -> list[int]:
         """A column that is left out, such as a label, need be in only one of the files."""
-        here = [
-            name for name in self.exclude if has_column(sheet, name) or not has_column(other, name)
-        ]
+        unused = [*self.exclude, *(n for n in self._weight_columns.values() if n is not None)]
+        here = [name for name in unused if has_column(sheet, name) or not has_column(other, name)]
         return choose_inputs(sheet, self.columns, here, [])
 
     def _require_names(self, sheet: Sheet, used: list[int], other: Sheet) -> None:

@@ -14,8 +14,8 @@ from lit_pso.cli.command import Command
 from lit_pso.cli.output import checked_output, report_written, say_metrics
 from lit_pso.core.errors import UserError, require_positive
 from lit_pso.data import Schema
+from lit_pso.data.coding import decode
 from lit_pso.data.datamodule import read_usual_input
-from lit_pso.data.encoding import decode
 from lit_pso.data.sampling import InputChunk
 from lit_pso.io.files import replacing
 from lit_pso.io.tables.writing import table_writer, writer_for

@@ -13,10 +13,11 @@ class Batch:
     """Some rows of a data set, in its own units. A whole split is one `Batch` too.
 
     Attributes:
-        x: The (N, ...) inputs or samples. Tables give float64, with text columns one-hot encoded.
+        x: The (N, ...) inputs or samples. Tables give float64, in their schema's coding.
         y: The (N, targets) numbers or (N,) class indices to predict.
         truth: The (N,) values of the function being learnt, where they are known.
         row: For prediction, the (N,) positions of the rows in the input.
+        weight: The (N,) weights of the rows, where they differ. In a split they average one.
 
     Example:
         >>> len(Batch(torch.zeros(5, 2))[:3])
@@ -27,6 +28,7 @@ class Batch:
     y: Tensor | None = None
     truth: Tensor | None = None
     row: Tensor | None = None
+    weight: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.x)

@@ -1,5 +1,6 @@
 """The base of datamodules whose splits fit in memory."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,7 @@ from lit_pso.data.sampling import (
     training_rows,
 )
 from lit_pso.data.schema import Schema
+from lit_pso.data.weighting import by_weight, resampled
 from lit_pso.io.tables.reading import Format
 
 Split = Literal["train", "val", "test"]
@@ -34,7 +36,7 @@ def read_usual_input(path: Path, schema: Schema, keep: list[str | int]) -> Itera
     """Images or a table to predict for, where no settings say how to read it."""
     if schema.image_shape:
         return iter([read_image_input(path, schema.image_shape, keep)])
-    return read_input(path, Format(), schema, keep, drop=False)
+    return read_input(path, Format(), schema, keep, "error")
 
 
 class InMemoryDataModule(Recorded, LightningDataModule, ABC):
@@ -44,6 +46,10 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
         batch_size: Training rows in a batch on each device.
         eval_batch_size: Rows in a batch on each device outside training.
         seed: Fixes the split, and any noise added to it.
+
+    Attributes:
+        gives_weights: Whether `split` gives weighted rows as they are, or resamples them by their
+            weights. The model sets it. Random training batches are always drawn by weight.
     """
 
     # Arguments that flags cannot change once there is a checkpoint.
@@ -57,6 +63,9 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
         self._adopted = False
         self._fingerprint: int | None = None
         self._splits: dict[Split, Batch] = {}
+        self._resampled: dict[Split, Batch] = {}
+        self._totals: torch.Tensor | None = None
+        self.gives_weights = False
         self._resident: dict[int, tuple[Batch, Batch]] = {}
 
     def __str__(self) -> str:
@@ -74,7 +83,7 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
 
     def training_batch(self, rows: torch.Tensor, noise: torch.Generator) -> Batch:
         """The given training rows. A subclass may add fresh noise to them."""
-        return self.resident(self.split("train"))[rows]
+        return self.resident(self._made("train"))[rows]
 
     def read_input(self, path: Path, keep: list[str | int]) -> Iterator[InputChunk]:
         """A file to predict for, piece by piece, with the `keep` columns to copy through."""
@@ -129,7 +138,7 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
 
     def forget_splits(self) -> None:
         """Drop whatever was made under an earlier schema."""
-        self._splits = {}
+        self._splits, self._resampled, self._totals = {}, {}, None
 
     @property
     def legacy_split(self) -> bool:
@@ -138,9 +147,19 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
 
     def split(self, name: Split) -> Batch:
         """All rows of a split, on the CPU, the same on every device."""
-        if name not in self._splits:
-            self._splits[name] = self.make_split(name)
-        return self._splits[name]
+        if (rows := self._made(name)).weight is None or self.gives_weights:
+            return rows
+        if name not in self._resampled:
+            self._resampled[name] = resampled(rows)
+        return self._resampled[name]
+
+    def by_weight(self, rows: torch.Tensor, noise: torch.Generator | None) -> torch.Tensor:
+        """Turn evenly drawn training rows into ones drawn by weight; without noise, as `split`."""
+        if (weight := self._made("train").weight) is None:
+            return rows
+        self._totals = weight.cumsum(0) if self._totals is None else self._totals
+        offset = torch.rand(rows.shape, generator=noise, device="cpu") if noise else 0.5
+        return by_weight(self._totals, rows.double() + offset)
 
     def resident(self, rows: Batch) -> Batch:
         """Rows that a run takes many batches from: a lasting copy on its device, if they fit."""
@@ -169,7 +188,12 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
         each = (training_rows(plan, rows, size, shard, ranks * len(shards)) for shard in shards)
         for step, *chosen in zip(plan.steps, *each, strict=True):
             for shard, indices in zip(shards, chosen, strict=True):
-                yield self.training_batch(indices, generator(plan.stream, "noise", step, shard))
+                noise = generator(plan.stream, "noise", step, shard)
+                if plan.ordered and self.gives_weights:
+                    yield self.training_batch(indices, noise)
+                else:
+                    drawn = self.by_weight(indices, None if plan.ordered else noise)
+                    yield dataclasses.replace(self.training_batch(drawn, noise), weight=None)
 
     def train_dataloader(self) -> Epochs:
         return Epochs(self._epoch)
@@ -181,6 +205,11 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
         return EvaluationBatches(self.split("test"), self.eval_batch_size)
 
     predict_dataloader = test_dataloader
+
+    def _made(self, name: Split) -> Batch:
+        if name not in self._splits:
+            self._splits[name] = self.make_split(name)
+        return self._splits[name]
 
     def _epoch(self) -> Iterator[Batch]:
         """One shuffled pass, for a module that is not fitted in phases."""

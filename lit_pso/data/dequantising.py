@@ -1,6 +1,7 @@
 """Noise for columns whose values would make a density infinite."""
 
 import dataclasses
+import itertools
 import logging
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from lit_pso.core.wild import wild_cells
 from lit_pso.data.batch import Batch
+from lit_pso.data.coding import to_features
 from lit_pso.data.scaling import Standardiser, linear_residuals, typical_rows
 from lit_pso.data.schema import Schema
 from lit_pso.data.squeezing import Squeeze
@@ -20,12 +22,12 @@ _FIT_ROWS = 200_000
 log = logging.getLogger(__name__)
 
 
-def resolutions(x: Tensor) -> list[tuple[float, str]]:
-    """For each column of (N, d) rows, the width of noise that it needs and why; (0, "") if none.
+def resolutions(x: Tensor) -> list[float]:
+    """For each column of (N, d) rows, the width of noise that it needs; 0 if none.
 
     Example:
         >>> resolutions(torch.tensor([[0.0], [0.5], [1.0], [0.5]]).repeat(5, 1))
-        [(0.5, 'rounded')]
+        [0.5]
     """
     x = x[:: len(x) // _FIT_ROWS + 1].double()
     found = [_resolution(*pair) for pair in zip(x.T, wild_cells(x).T, strict=True)]
@@ -34,28 +36,43 @@ def resolutions(x: Tensor) -> list[tuple[float, str]]:
     scaling = Standardiser(x.shape[1])
     scaling.fit(x)
     residuals = linear_residuals(scaling(x)).diagonal().reciprocal()
-    for index, (width, _) in enumerate(found):
+    for index, width in enumerate(found):
         floor = _FLOOR * float(scaling.std[index])
         if residuals[index] < _NEGLIGIBLE and width < floor and x[:, index].std() > 0:
-            found[index] = floor, "a linear function of the columns before it"
+            found[index] = floor
     return found
 
 
-def with_resolutions(schema: Schema, train: Tensor) -> Schema:
-    """The schema with the noise that its modelled columns need, which is also logged."""
-    found = resolutions(train)[schema.conditions.features :]
-    modelled = list(zip(schema.inputs[schema.given :], found, strict=True))
-    if notes := [f"{c.name!r} by {width:.3g} ({why})" for c, (width, why) in modelled if width]:
+def with_resolutions(schema: Schema, cells: Tensor) -> Schema:
+    """The schema with the noise that its modelled columns need, given the training cells."""
+    found = resolutions(to_features(cells[:: len(cells) // _FIT_ROWS + 1], schema.inputs))
+    widths = (len(column.feature_names) for column in schema.inputs)
+    inputs = [
+        column
+        if index < schema.given or column.categories
+        else dataclasses.replace(column, resolution=found[start])
+        for index, (column, start) in enumerate(
+            zip(schema.inputs, itertools.accumulate(widths, initial=0), strict=False)
+        )
+    ]
+    return dataclasses.replace(schema, inputs=inputs)
+
+
+def log_noise(schema: Schema) -> None:
+    """Say which columns get noise."""
+    notes = [f"{c.name!r} by {c.resolution:.3g}" for c in schema.inputs if c.resolution]
+    if notes and schema.coding != "cells":
         more = f" and {len(notes) - 20} more" if notes[20:] else ""
-        log.info(f"Adding uniform noise to keep the density finite: {', '.join(notes[:20])}{more}.")
-    noisy = [dataclasses.replace(column, resolution=width) for column, (width, _) in modelled]
-    return dataclasses.replace(schema, inputs=[*schema.conditions.inputs, *noisy])
+        log.info(
+            "Adding uniform noise to columns that are rounded, tied or a linear function of "
+            f"others, to keep the density finite: {', '.join(notes[:20])}{more}."
+        )
 
 
 def dequantise(rows: Batch, schema: Schema, generator: torch.Generator) -> Batch:
     """Spread each value uniformly over the cell of its column's resolution, centred on it."""
-    widths = [column.resolution for column in schema.inputs for _ in column.categories or [""]]
-    if not any(widths):
+    widths = [column.resolution for column in schema.inputs for _ in schema.names_of(column)]
+    if schema.coding == "cells" or not any(widths):
         return rows
     x = rows.x
     noise = torch.rand(x.shape, generator=generator, dtype=x.dtype, device=generator.device)
@@ -63,16 +80,16 @@ def dequantise(rows: Batch, schema: Schema, generator: torch.Generator) -> Batch
     return dataclasses.replace(rows, x=x + noise.to(x.device, non_blocking=x.is_cuda))
 
 
-def _resolution(column: Tensor, wild: Tensor) -> tuple[float, str]:
+def _resolution(column: Tensor, wild: Tensor) -> float:
     values, counts = column.unique(return_counts=True)
     if len(values) == 1:
-        return _NEGLIGIBLE * (abs(float(values)) or 1.0), "constant"
+        return _NEGLIGIBLE * (abs(float(values)) or 1.0)
     distance = ((tame := column[~wild]) - tame.median()).abs()
     spread = float(torch.minimum(distance.mean(), 3 * distance[distance > 0].median()))
     step = _rounding_step(tame)
     if step < _FLOOR * spread and counts.max() >= max(5, 0.02 * len(column)):
-        return _FLOOR * spread, f"often exactly {values[counts.argmax()]:g}"
-    return (step, "rounded") if step > _NEGLIGIBLE * spread else (0.0, "")
+        return _FLOOR * spread
+    return step if step > _NEGLIGIBLE * spread else 0.0
 
 
 def _rounding_step(column: Tensor) -> float:

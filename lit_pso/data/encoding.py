@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -13,13 +14,18 @@ import torch
 
 from lit_pso.core.errors import UserError
 from lit_pso.data.batch import Batch
-from lit_pso.data.columns import find_column, locate, with_own_header
+from lit_pso.data.coding import coded
+from lit_pso.data.columns import find_column, has_column, locate, with_own_header
+from lit_pso.data.inspection import checked_weights, require_bounds
 from lit_pso.data.sampling import InputChunk
 from lit_pso.data.schema import Column, Schema
 from lit_pso.io.images import read_images
+from lit_pso.io.tables.dates import to_days
 from lit_pso.io.tables.labels import category_indices
 from lit_pso.io.tables.layout import MISSING, NUMBER, is_number
-from lit_pso.io.tables.reading import Format, Sheet, read_pieces
+from lit_pso.io.tables.reading import TEXT, Format, Sheet, read_pieces
+
+Missing = Literal["error", "drop", "keep"]
 
 _LARGEST = 1e100  # Past this, a variance would overflow.
 # Grouped digits, percentages and prices are numbers too, to be refused rather than one-hot encoded.
@@ -49,24 +55,28 @@ def holds_text(sheet: Sheet, position: int) -> bool:
     return sum(bool(is_number(c) or _DRESSED.fullmatch(c)) for c in sample) < len(sample) / 2
 
 
-def encode_like(sheet: Sheet, schema: Schema, drop: bool) -> Batch:
-    """A sheet's usable rows, as the schema's inputs and targets. `row` has their numbers."""
+def cells_like(sheet: Sheet, schema: Schema, missing: Missing, weight: str | int | None) -> Batch:
+    """A sheet's usable rows, as cells of the schema's columns. `row` has their numbers."""
     sheet, columns = with_own_header(sheet, schema), [*schema.inputs, *schema.targets]
     placed = list(zip(locate(sheet, schema, columns), columns, strict=True))
-    count, faults = len(schema.inputs), _Faults()
-    rows = _encode(sheet, placed[:count], placed[count:], faults, sheet.cells.index.to_numpy())
-    faults.report(drop)
+    count, faults, numbers = len(schema.inputs), _Faults(missing), sheet.cells.index
+    rows = _encode(sheet, placed[:count], placed[count:], faults, numbers.to_numpy())
+    faults.report()
+    require_bounds(rows, schema, sheet.source)
+    if weight is not None and has_column(sheet, weight) and rows.row is not None:
+        position = find_column(sheet, weight, "--data.weight")
+        values = values_of(sheet, position, Column(""))[numbers.get_indexer(rows.row.numpy())]
+        where = f"{sheet.source}, column {sheet.names[position]!r}"
+        rows.weight = checked_weights(torch.from_numpy(values), where, rows.row)
     return rows
 
 
-def decode(x: torch.Tensor, schema: Schema) -> pd.DataFrame:
-    """Rows of `x` as a table, with text in place of one-hot columns."""
-    places = x.cpu().split([len(column.categories or [0]) for column in schema.inputs], dim=1)
-    cells = [
-        np.array(column.categories)[part.argmax(1).numpy()] if column.categories else part[:, 0]
-        for column, part in zip(schema.inputs, places, strict=True)
-    ]
-    return pd.DataFrame(dict(zip((column.name for column in schema.inputs), cells, strict=True)))
+def values_of(sheet: Sheet, position: int, column: Column) -> np.ndarray:
+    """A column as numbers, days or category indices, with NaN where a cell is none of those."""
+    cells = cells_of(sheet, position)
+    if column.categories:
+        return category_indices(cells, column.categories)
+    return to_days(cells, column.date_format) if column.date_format else _numbers(cells, sheet)
 
 
 def read_image_input(path: Path, shape: Sequence[int], keep: Sequence[str | int]) -> InputChunk:
@@ -79,17 +89,17 @@ def read_image_input(path: Path, shape: Sequence[int], keep: Sequence[str | int]
 
 
 def read_input(
-    path: Path, form: Format, schema: Schema, keep: Sequence[str | int], drop: bool
+    path: Path, form: Format, schema: Schema, keep: Sequence[str | int], missing: Missing
 ) -> Iterator[InputChunk]:
     """A file to predict for, piece by piece, with its `keep` columns.
 
     A row of empty cells keeps its place. At the file's end it is padding, unless rows are dropped.
     """
-    sheets, faults = read_pieces(path, form), _Faults()
+    sheets, faults = read_pieces(path, form), _Faults(missing)
     top = with_own_header(next(sheets), schema)
     kept = list(dict.fromkeys(find_column(top, name, "--keep") for name in keep))
     placed = list(zip(locate(top, schema, schema.inputs), schema.inputs, strict=True))
-    waiting, empties = list[int](), 0
+    waiting, empties, drop = list[int](), 0, missing == "drop"
     for sheet in itertools.chain([top], sheets):
         filled, waiting = sheet.cells.index, [*waiting, *sheet.empty]
         end = math.inf if drop and path.suffix != ".xlsx" else max(filled[-1:], default=0)
@@ -98,8 +108,8 @@ def read_input(
         rows = _encode(sheet, placed, [], faults, numbers.get_indexer(filled))
         if len(numbers) and (drop or not faults.unusable):  # Or else only count the faults.
             copied = sheet.cells[kept].set_axis([top.names[i] for i in kept], axis=1)
-            yield InputChunk(rows, copied.reindex(numbers).reset_index(drop=True))
-    faults.report(drop)
+            yield InputChunk(coded(rows, schema), copied.reindex(numbers).reset_index(drop=True))
+    faults.report()
     if empties:
         log.warning(f"{path}: {empties:,} rows have only empty cells, and so has their output.")
 
@@ -107,8 +117,10 @@ def read_input(
 class _Faults:
     """Counts a file's unusable rows, and keeps the first one's problem."""
 
-    def __init__(self) -> None:
-        self.rows = self.unusable = self._in_column = self._place = 0
+    def __init__(self, missing: Missing) -> None:
+        self.missing = missing
+        self.rows = self.unusable = self.targetless = self._in_column = self._place = 0
+        self.strangers: set[str] = set()
         self._problem = ""
 
     def add(self, sheet: Sheet, used: Sequence[tuple[int, Column]], bad: np.ndarray) -> None:
@@ -120,17 +132,27 @@ class _Faults:
         self.unusable += bad.any(1).sum()
         self._in_column += bad[:, self._place].sum()
 
-    def report(self, drop: bool) -> None:
-        """Refuse the file if it has any, or with `drop`, say how many."""
+    def report(self) -> None:
+        """Refuse the file if it has any, unless they are to be dropped. Say what was let pass."""
         problem, count = self._problem, f"{self.unusable:,} of {self.rows:,} rows"
         if self._in_column == self.rows > 9:
             raise UserError(f"{problem}, and no row of that column is usable. Mend or exclude it.")
-        if self.unusable and not drop:
+        if self.unusable and self.missing != "drop":
+            gap = re.search(r": the (cell is empty|value is missing)", problem)
+            other = ", or --data.missing keep to use them" if gap and self.missing != "keep" else ""
             raise UserError(
-                f"{problem}. Mend it, or pass --data.missing drop to leave out such rows ({count})."
+                f"{problem}. Mend it, or pass --data.missing drop to leave out such rows ({count})"
+                f"{other}."
             )
         if self.unusable:
             log.info(f"Leaving out {count}. The first: {problem}.")
+        if self.targetless:
+            log.info(f"Leaving out {self.targetless:,} rows that have no target.")
+        if self.strangers:
+            log.warning(
+                f"Warning: labels that the fit never saw count as empty cells: "
+                f"{', '.join(sorted(self.strangers)[:6])}."
+            )
 
 
 def _encode(
@@ -140,26 +162,26 @@ def _encode(
     faults: _Faults,
     row: np.ndarray,
 ) -> Batch:
-    """Encode the columns at the given positions, in the rows that are usable."""
+    """The cells of the columns at the given positions, in the rows that are usable."""
     used = [*inputs, *targets]
-    values = [
-        category_indices(cells_of(sheet, position), column.categories)
-        if column.categories
-        else _numbers(cells_of(sheet, position), sheet)
-        for position, column in used
-    ]
-    bad = np.stack([~(np.abs(column) < _LARGEST) for column in values], 1)
+    values = np.stack([values_of(sheet, *place) for place in used], 1)
+    bad = ~(np.abs(values) < _LARGEST)
+    usable = ~bad[:, len(inputs) :].any(1)
+    for index in np.flatnonzero(bad.any(0)) if faults.missing == "keep" else ():
+        position, column = used[index]
+        cells = cells_of(sheet, position).astype(TEXT).fillna("")
+        gaps = cells.str.lower().isin(MISSING).to_numpy(bool)
+        if index < len(inputs) and column.categories:
+            strangers = cells[bad[:, index] & ~gaps].unique()[:6]
+            faults.strangers |= {f"{label!r} in {column.name!r}" for label in strangers}
+            gaps = bad[:, index]
+        bad[:, index] &= ~gaps
     faults.add(sheet, used, bad)
-    usable = ~bad.any(1)
-    kept = [torch.from_numpy(column[usable]) for column in values]
-    x = [
-        torch.eye(len(column.categories), dtype=t.dtype)[t.long()] if column.categories else t
-        for t, (_, column) in zip(kept, inputs, strict=False)
-    ]
-    y = None
-    if targets:
-        y = kept[-1].long() if targets[0][1].categories else torch.stack(kept[len(inputs) :], 1)
-    return Batch(torch.column_stack(x), y, row=torch.from_numpy(row[usable]))
+    faults.targetless += (~usable & ~bad.any(1)).sum()
+    usable &= ~bad.any(1)
+    x, y = torch.from_numpy(values[usable]).tensor_split([len(inputs)], 1)
+    y = y[:, 0].long() if targets and targets[0][1].categories else y.contiguous()
+    return Batch(x.contiguous(), y if targets else None, row=torch.from_numpy(row[usable]))
 
 
 def _numbers(cells: pd.Series, sheet: Sheet) -> np.ndarray:
@@ -178,6 +200,8 @@ def _problem(sheet: Sheet, row: int, position: int, column: Column) -> str:
         cause = "the cell is empty"
     elif left == "" or pd.isna(left) or (cell.lower() in MISSING and not column.categories):
         cause = f"the value is missing ({shown})"
+    elif column.date_format:
+        cause = f"{shown} is not a date like the others, which are written {column.date_format}"
     elif column.categories:
         cause = f"{shown} is not one of the values in the training file"
     elif re.fullmatch(rf"[+-]?inf(inity)?|{NUMBER.format(f'[{decimal}]')}", cell.lower()):

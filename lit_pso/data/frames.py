@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,12 @@ from torch import Tensor
 
 from lit_pso.core.errors import UserError
 from lit_pso.core.tensors import as_tensor
+from lit_pso.data.coding import to_features
 from lit_pso.data.columns import find_column, has_column
+from lit_pso.data.describing import Declared
+from lit_pso.data.encoding import values_of
 from lit_pso.data.schema import Column, Schema
-from lit_pso.io.tables.labels import category_indices
-from lit_pso.io.tables.reading import Format, frame_sheet
+from lit_pso.io.tables.reading import Format, Sheet, frame_sheet
 
 log = logging.getLogger(__name__)
 
@@ -27,42 +30,73 @@ def column_names(values: Any) -> list[str] | None:
     return names if named and len(set(names)) == len(names) else None
 
 
-def by_name(values: Tensor | ArrayLike, columns: list[Column]) -> Tensor:
-    """The columns of a dataframe, or of one of its rows, in order and one-hot encoded.
+def frame_cells(values: Tensor | ArrayLike, stem: str) -> tuple[Tensor, list[Column]]:
+    """A caller's rows as (N, columns) cells, and their columns. Unnamed ones are numbered."""
+    if isinstance(values, pd.DataFrame | pd.Series) and not _all_numbers(pd.DataFrame(values)):
+        sheet = frame_sheet("The dataframe", pd.DataFrame(values), Format())
+        columns = [Declared().column([(sheet, i)], "Leave it out.") for i in sheet.cells]
+        return _cells(sheet, list(sheet.cells), columns), columns
+    if isinstance(values, pd.DataFrame | pd.Series):
+        values, names = values.astype(float), column_names(values)
+    else:
+        names = column_names(values)
+    cells = as_tensor(values).detach().to("cpu", torch.float64, copy=True)
+    cells = cells.reshape(len(cells), -1)
+    return cells, list(map(Column, names or [f"{stem}{i}" for i in range(cells.shape[1])]))
+
+
+def by_name(values: Tensor | ArrayLike, schema: Schema) -> Tensor:
+    """The columns of a dataframe, or of one of its rows, in the schema's order and coding.
 
     What has no names, or none of these, goes by position.
     """
     if isinstance(values, pd.Series) and column_names(row := values.to_frame().T):
-        return by_name(row.infer_objects(), columns)[0]
+        return by_name(row.infer_objects(), schema)[0]
     if isinstance(values, pd.Series) or not column_names(values):
         return as_tensor(values)
     frame: Any = values if isinstance(values, pd.DataFrame) else pd.DataFrame(values)
-    sheet = frame_sheet("The dataframe", frame[:0], Format())
-    if list(frame.columns) == Schema(columns).feature_names:
+    sheet, columns = frame_sheet("The dataframe", frame[:0], Format()), schema.inputs
+    plain = not any(c.categories or c.date_format or c.gaps for c in columns)
+    names = [name for column in columns for name in column.feature_names]
+    if list(frame.columns) == names and (plain or len(names) > len(columns)):
         return as_tensor(frame)
     present = [has_column(sheet, column.name) for column in columns]
     unnamed = all(re.fullmatch(r"(x|given)?\d+", column.name) for column in columns)
     if not (present and all(present)) and unnamed:
         return as_tensor(frame)
     if not any(present) or _encoded(frame, columns):
-        names = ", ".join(column.name for column in columns[:20])
-        log.warning(f"Warning: the dataframe lacks some of {names}, so it goes by position.")
+        listed = ", ".join(column.name for column in columns[:20])
+        log.warning(f"Warning: the dataframe lacks some of {listed}, so it goes by position.")
         return as_tensor(frame)
-    found = [frame.iloc[:, find_column(sheet, column.name, "the model")] for column in columns]
-    return torch.column_stack([_encode(*pair) for pair in zip(found, columns, strict=True)])
+    frame = frame.iloc[:, [find_column(sheet, column.name, "the model") for column in columns]]
+    if plain and not frame.isna().any(axis=None):
+        return as_tensor(frame)
+    cells = _cells(frame_sheet(sheet.source, frame, Format()), range(len(columns)), columns)
+    if schema.coding != "features":
+        return cells
+    # A gap of a kind that the fit never saw is not guessed at.
+    unseen = (cells.isnan() & ~torch.tensor([column.gaps for column in columns])).any(1, True)
+    return to_features(cells, columns).masked_fill(unseen, torch.nan)
+
+
+def _all_numbers(frame: pd.DataFrame) -> bool:
+    return all(dtype.kind in "biuf" for dtype in frame.infer_objects().dtypes)
 
 
 def _encoded(frame: pd.DataFrame, columns: list[Column]) -> bool:
     """Whether the caller has one-hot encoded the categories, under names of their own."""
-    width = sum(len(column.categories or [0]) for column in columns)
+    width = sum(len(column.feature_names) for column in columns)
     return frame.shape[1] == width and any(c.categories and c.name not in frame for c in columns)
 
 
-def _encode(cells: pd.Series, column: Column) -> Tensor:
-    if not column.categories:
-        return as_tensor(cells)
-    indices = category_indices(cells, column.categories)
-    if np.isnan(indices).any():
-        unknown = cells.iloc[np.isnan(indices).argmax()]
-        raise UserError(f"Column {column.name!r}: {unknown!r} is not one of the training values.")
-    return torch.eye(len(column.categories), dtype=torch.float64)[indices.astype(int)]
+def _cells(sheet: Sheet, positions: Sequence[int], columns: list[Column]) -> Tensor:
+    found = []
+    for position, column in zip(positions, columns, strict=True):
+        cells = sheet.cells[position]
+        if not column.categories and cells.dtype.kind != "f":
+            sheet.cells[position] = cells = cells.replace({"True": "1", "False": "0"})
+        found.append(values := values_of(sheet, position, column))
+        if (bad := np.isnan(values) & cells.notna() & (cells.astype(str) != "")).any():
+            what = "one of the training values" if column.categories else "a number or a date"
+            raise UserError(f"Column {column.name!r}: {cells[bad].iloc[0]!r} is not {what}.")
+    return torch.from_numpy(np.stack(found, 1))

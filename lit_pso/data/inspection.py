@@ -1,4 +1,4 @@
-"""What a user should know of a table before a fit: wild cells, and a column that counts rows."""
+"""Looking a table over before a fit: wild cells, row counters, bounds and weights."""
 
 import logging
 from typing import Literal
@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from lit_pso.core.errors import UserError
 from lit_pso.core.wild import wild_cells
 from lit_pso.data.batch import Batch
 from lit_pso.data.schema import Schema
@@ -27,13 +28,14 @@ def rows_to_learn_from(rows: Batch, schema: Schema, source: str, wild: Wild) -> 
     usable = torch.ones(len(rows), dtype=torch.bool, device=rows.x.device)
     if rows.x.ndim != 2 or schema.legacy_split or wild == "keep":
         return usable
-    cells, names = rows.x, schema.feature_names
+    cells, names = rows.x, _feature_names(schema)
+    inputs = len(names)
     if rows.y is not None and rows.y.is_floating_point():
         cells, names = torch.cat([cells, rows.y], 1), names + [c.name for c in schema.targets]
     mask, notes, codes = wild_cells(cells), [], list[str]()
     for index in mask.any(0).nonzero().flatten().tolist():
         where = mask[:, index].nonzero().flatten()
-        if index >= schema.features or len(where) <= max(10, _RARE * len(rows)):
+        if index >= inputs or len(where) <= max(10, _RARE * len(rows)):
             usable[where] = False
         values, first = cells[where, index], int(where[0])
         number = first if rows.row is None else int(rows.row[first])
@@ -66,12 +68,41 @@ def name_row_counters(x: Tensor, schema: Schema, source: str) -> None:
     """Warn of an input that only numbers the rows. Alone, it is the time axis of a series."""
     if x.ndim != 2 or len(x) < 20 or len(schema.inputs) < 2:
         return
+    dates = [column.name for column in schema.inputs if column.date_format]
     for index in (x[:1000] == x[:1000].round()).all(0).nonzero().flatten().tolist():
         steps = x[:, index].sort().values.diff()
-        if steps.min() >= 1 and steps.median() == 1:
-            name = schema.feature_names[index]
+        name = _feature_names(schema)[index]
+        if steps.min() >= 1 and steps.median() == 1 and name not in dates:
             log.warning(
                 f"Warning: column {name!r} of {source} only counts the rows. If they are sorted, a "
                 "model learns their order from it, scores well on held-out rows, and fails on new "
                 f"ones. Unless it is the time, leave it out, as with --data.exclude '[{name}]'."
             )
+
+
+def require_bounds(cells: Batch, schema: Schema, source: str) -> None:
+    """Refuse a cell outside the bounds that were declared for its column."""
+    for column, values in zip(schema.inputs, cells.x.T, strict=True):
+        for sign, bound in zip((1, -1), column.bounds or [], strict=False):
+            if bound is not None and (beyond := sign * (values - bound) < 0).any():
+                first = int(beyond.int().argmax())
+                number = first if cells.row is None else int(cells.row[first])
+                raise UserError(
+                    f"{source}, row {number}, column "
+                    f"{column.name!r}: {values[first]:g} is outside its bounds, {column.bounds}."
+                )
+
+
+def checked_weights(weights: Tensor, where: str, numbers: Tensor | None = None) -> Tensor:
+    """Row weights in float64, once they are known to be numbers of 0 or more."""
+    if (bad := ~(weights.isfinite() & (weights >= 0))).any():
+        first = int(bad.int().argmax())
+        number = first if numbers is None else int(numbers[first])
+        raise UserError(f"{where}, row {number}: a weight must be a number of 0 or more.")
+    if not weights.any():
+        raise UserError(f"{where}: all the weights are zero.")
+    return weights.double()
+
+
+def _feature_names(schema: Schema) -> list[str]:
+    return [name for column in schema.inputs for name in column.feature_names]

@@ -1,8 +1,10 @@
 """Datamodules over tensors or arrays that are already in memory."""
 
+import dataclasses
 import functools
-from typing import Any
+from typing import Any, Literal
 
+import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
@@ -11,17 +13,28 @@ from lit_pso.core.errors import UserError
 from lit_pso.core.seeding import generator
 from lit_pso.core.tensors import as_tensor
 from lit_pso.data.batch import Batch
+from lit_pso.data.coding import coded, to_cells, to_features
 from lit_pso.data.datamodule import InMemoryDataModule, Split
 from lit_pso.data.dequantising import dequantise, with_resolutions
-from lit_pso.data.frames import by_name, column_names
-from lit_pso.data.inspection import Wild, name_row_counters, rows_to_learn_from
+from lit_pso.data.describing import Bounds, with_bounds
+from lit_pso.data.frames import by_name, column_names, frame_cells
+from lit_pso.data.inspection import (
+    Wild,
+    checked_weights,
+    name_row_counters,
+    require_bounds,
+    rows_to_learn_from,
+)
+from lit_pso.data.kinds import with_kinds
 from lit_pso.data.schema import Column, Schema
 from lit_pso.data.splitting import record_keys, row_hashes, split_rows, without
 from lit_pso.data.two_samples import TwoSamples
+from lit_pso.data.weighting import normalised
+from lit_pso.io.tables.labels import category_indices
 
 
 class TensorData(InMemoryDataModule):
-    """Rows in memory, split like a table. Dataframes give `x` and `given` their names.
+    """Rows in memory, split like a table. A dataframe may hold text and dates.
 
     Args:
         x: The (N, d) inputs or samples.
@@ -31,6 +44,9 @@ class TensorData(InMemoryDataModule):
         given: The (N, c) conditions, for a conditional density or a mutual information.
         dequantise: Add noise to rounded, constant and collinear columns, as a density needs.
         wild: Whether training and validation drop or keep rows with a rare wild cell.
+        missing: Whether NaN in `x` or `given` is an error, or an empty cell.
+        weight: The (N,) weights of the rows.
+        bounds: For some columns, by name, the [low, high] that no value may pass.
 
     Example:
         >>> len(TensorData(torch.randn(100, 3)).split("val"))
@@ -46,18 +62,20 @@ class TensorData(InMemoryDataModule):
         given: Tensor | ArrayLike | None = None,
         dequantise: bool = False,
         wild: Wild = "drop",
+        missing: Literal["error", "keep"] = "error",
+        weight: Tensor | ArrayLike | None = None,
+        bounds: Bounds | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.fractions, self.dequantise, self.wild = (val_fraction, test_fraction), dequantise, wild
-        self._own = Batch(_matrix(_finite("x", x)))
-        inputs, conditions, targets = _columns(x, "x", self._own.x), [], []
+        cells, inputs = frame_cells(x, "x")
+        self._own, conditions, targets = Batch(_finite("x", cells, missing)), list[Column](), []
         if given is not None:
-            known = _matrix(self._beside_x("given", given))
-            conditions, self._own.x = (
-                _columns(given, "given", known),
-                torch.cat([known, self._own.x], 1),
-            )
+            known, conditions = frame_cells(given, "given")
+            self._own.x = torch.cat([self._beside_x("given", known, missing), self._own.x], 1)
+        if weight is not None:
+            self._own.weight = _weights("weight", weight, len(cells))
         if y is not None and (values := self._beside_x("y", y)).is_floating_point():
             self._own.y = _matrix(values)
             targets = [Column(f"y{i}") for i in range(self._own.y.shape[1])]
@@ -65,8 +83,12 @@ class TensorData(InMemoryDataModule):
             self._own.y = values.long().squeeze(-1) if values.ndim == 2 else values.long()
             targets = [Column("y", [str(i) for i in range(int(values.max()) + 1)])]
         if {c.name for c in conditions} & {c.name for c in inputs}:
-            conditions = [Column(f"given{i}") for i in range(len(conditions))]
-        self._described = Schema(conditions + inputs, targets, given=len(conditions))
+            conditions = [
+                dataclasses.replace(c, name=f"given{i}") for i, c in enumerate(conditions)
+            ]
+        columns = with_bounds(conditions + inputs, bounds or {})
+        self._described = with_kinds(Schema(columns, targets, given=len(conditions)), self._own.x)
+        require_bounds(self._own, self._described, "The data")
 
     def spec(self) -> None:
         """Checkpoints do not hold the rows."""
@@ -77,10 +99,9 @@ class TensorData(InMemoryDataModule):
         return with_resolutions(self._described, self._own.x[self._shares["train"]])
 
     def make_split(self, name: Split) -> Batch:
-        if not len(self._shares[name]):
+        if not len(rows := normalised(self._rows[self._shares[name]])):
             raise UserError(f"There are no {name} rows. Give more rows, or a larger fraction.")
-        noise = generator(self.seed, "dequantise", name)
-        return dequantise(self._rows[self._shares[name]], self.schema, noise)
+        return dequantise(rows, self.schema, generator(self.seed, "dequantise", name))
 
     def training_batch(self, rows: Tensor, noise: torch.Generator) -> Batch:
         if not self.dequantise:
@@ -90,28 +111,33 @@ class TensorData(InMemoryDataModule):
 
     def forget_splits(self) -> None:
         super().forget_splits()
-        for name in ("_rows", "_shares"):
-            vars(self).pop(name, None)
+        vars(self).pop("_rows", None)
 
     @functools.cached_property
     def _rows(self) -> Batch:
-        """The rows, with their columns in the order that a fitted model knows them in."""
-        wanted = (self._schema or self._described).inputs
-        return Batch(_reordered(self._own.x, self._described.inputs, wanted), self._own.y)
+        """The rows, as the model knows their columns."""
+        cells = _as_known(self._own.x, self._described.inputs, self.schema.inputs)
+        fits = cells.shape[1] == len(self.schema.inputs)
+        return coded(dataclasses.replace(self._own, x=cells), self.schema) if fits else self._own
+
+    @property
+    def _shares(self) -> dict[str, Tensor]:
+        return self._legacy_shares if self.legacy_split else self._fair_shares
 
     @functools.cached_property
-    def _shares(self) -> dict[str, Tensor]:
-        keys = row_hashes(self._own)
-        if self.legacy_split:
-            return split_rows(keys, *self.fractions, self.seed)
-        shares = split_rows(record_keys(self._own, keys), *self.fractions, self.seed)
-        name_row_counters(self._own.x, self._described, "the data")
-        return without(
-            shares, rows_to_learn_from(self._own, self._described, "the data", self.wild)
-        )
+    def _legacy_shares(self) -> dict[str, Tensor]:
+        return split_rows(row_hashes(self._own), *self.fractions, self.seed)
 
-    def _beside_x(self, name: str, values: Tensor | ArrayLike) -> Tensor:
-        tensor = _finite(name, values)
+    @functools.cached_property
+    def _fair_shares(self) -> dict[str, Tensor]:
+        rows = coded(self._own, self._described)
+        shares = split_rows(record_keys(rows, row_hashes(rows)), *self.fractions, self.seed)
+        name_row_counters(rows.x, self._described, "the data")
+        usable = rows_to_learn_from(rows, self._described, "the data", self.wild)
+        return without(shares, usable if rows.weight is None else usable & (rows.weight > 0))
+
+    def _beside_x(self, name: str, values: Tensor | ArrayLike, missing: str = "error") -> Tensor:
+        tensor = _finite(name, values, missing)
         if len(tensor) != len(self._own):
             raise UserError(f"x has {len(self._own)} rows, but {name} has {len(tensor)}.")
         return tensor
@@ -126,6 +152,8 @@ class TwoTensors(TwoSamples):
         val_fraction: The share of each kept for validation.
         test_fraction: The share of each kept for testing.
         wild: Whether training and validation drop or keep rows with a rare wild cell.
+        numerator_weight: The (N,) weights of the numerator's rows.
+        denominator_weight: The denominator's.
 
     Example:
         >>> TwoTensors(torch.randn(100, 3), torch.randn(50, 3)).split("val").y.bincount()
@@ -139,25 +167,36 @@ class TwoTensors(TwoSamples):
         val_fraction: float = 0.1,
         test_fraction: float = 0.1,
         wild: Wild = "drop",
+        numerator_weight: Tensor | ArrayLike | None = None,
+        denominator_weight: Tensor | ArrayLike | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.fractions, self.wild = (val_fraction, test_fraction), wild
         self._columns = [Column(name) for name in column_names(numerator) or []]
         if len(self._columns) == len(column_names(denominator) or []) > 1:
-            denominator = by_name(denominator, self._columns)
+            denominator = by_name(denominator, Schema(self._columns))
         sides = _finite("numerator", numerator), _finite("denominator", denominator)
         up, down = (side if side.ndim == 4 else _matrix(side) for side in sides)
         if up.shape[1:] != down.shape[1:]:
             shapes = f"{tuple(up.shape)} and {tuple(down.shape)}"
             raise UserError(f"The numerator's and the denominator's columns differ: {shapes}.")
         self._sides = up, down
+        self.sample_weights = [
+            None if weight is None else _weights(f"{name}_weight", weight, len(rows))
+            for name, weight, rows in (
+                ("numerator", numerator_weight, up),
+                ("denominator", denominator_weight, down),
+            )
+        ]
 
     def spec(self) -> None:
         """Checkpoints do not hold the rows."""
 
     def read(self) -> tuple[Tensor, Tensor]:
-        up, down = (_reordered(x, self._columns, self.schema.inputs) for x in self._sides)
+        up, down = (_as_known(x, self._columns, self.schema.inputs) for x in self._sides)
+        if up.ndim == 2 and up.shape[1] == len(columns := self.schema.inputs):
+            return to_features(up, columns), to_features(down, columns)
         return up, down
 
     def make_schema(self) -> Schema:
@@ -167,23 +206,35 @@ class TwoTensors(TwoSamples):
         return Schema(self._columns) if self._columns else Schema.numbered(*shape)
 
 
-def _columns(values: Tensor | ArrayLike, stem: str, matrix: Tensor) -> list[Column]:
-    names = column_names(values) or [f"{stem}{i}" for i in range(matrix.shape[1])]
-    return list(map(Column, names))
-
-
-def _reordered(x: Tensor, own: list[Column], wanted: list[Column]) -> Tensor:
+def _as_known(x: Tensor, own: list[Column], wanted: list[Column]) -> Tensor:
+    """Cells in the order of a fitted model's columns, and with its indices for their labels."""
     names, order = [c.name for c in own], [c.name for c in wanted]
-    moved = names != order and sorted(names) == sorted(order)
-    return x[:, [names.index(name) for name in order]] if moved else x
+    if x.ndim != 2 or own is wanted:
+        return x
+    if len(wanted) < x.shape[1] == len(Schema(wanted).feature_names):  # The caller's own one-hot.
+        return to_cells(x, wanted)
+    if sorted(names) != sorted(order):
+        return x
+    x = x[:, places := [names.index(name) for name in order]]
+    for cells, place, column in zip(x.T, places, wanted, strict=True):
+        if column.categories and (labels := own[place].categories):
+            indices = torch.tensor(category_indices(pd.Series(labels), column.categories))
+            cells.copy_(indices[cells.nan_to_num().long()] + 0 * cells)
+    return x
 
 
 def _matrix(values: Tensor) -> Tensor:
     return values.double().reshape(len(values), -1)
 
 
-def _finite(name: str, values: Tensor | ArrayLike) -> Tensor:
+def _finite(name: str, values: Tensor | ArrayLike, missing: str = "error") -> Tensor:
     tensor = as_tensor(values).detach().to("cpu", copy=True)
-    if not (finite := tensor.isfinite()).all():
-        raise UserError(f"{name} has NaN or infinity at index {(~finite).nonzero()[0].tolist()}.")
+    if (bad := tensor.isinf() if missing == "keep" else ~tensor.isfinite()).any():
+        raise UserError(f"{name} has NaN or infinity at index {bad.nonzero()[0].tolist()}.")
     return tensor
+
+
+def _weights(name: str, values: Tensor | ArrayLike, rows: int) -> Tensor:
+    if (weights := as_tensor(values).detach().cpu()).shape != (rows,):
+        raise UserError(f"{name} has shape {tuple(weights.shape)}, and there are {rows} rows.")
+    return checked_weights(weights, name)

@@ -2,6 +2,7 @@
 
 import functools
 from abc import abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from lit_pso.data.batch import Batch
 from lit_pso.data.datamodule import InMemoryDataModule, Split
 from lit_pso.data.inspection import Wild, name_row_counters, rows_to_learn_from
 from lit_pso.data.splitting import record_keys, row_hashes, split_together, without
+from lit_pso.data.weighting import normalised
 
 _SIDES = "numerator", "denominator"
 _MIN_ROWS = 10
@@ -26,16 +28,19 @@ class TwoSamples(InMemoryDataModule):
     Attributes:
         fractions: The shares of the rows kept for validation and for testing.
         wild: Whether training and validation drop or keep rows with a rare wild cell.
+        sample_weights: The weights of each sample's rows, if it has any, once it is read. In a
+            split each sample's average one.
     """
 
     fractions: tuple[float, float] = 0.1, 0.1
     wild: Wild = "drop"
+    sample_weights: Sequence[Tensor | None] = None, None
 
     @abstractmethod
     def read(self) -> tuple[Tensor, Tensor]:
         """The numerator's and the denominator's rows, to be split."""
 
-    def read_held_out(self, name: Split, side: str) -> Tensor | None:
+    def read_held_out(self, name: Split, side: str) -> Tensor | Batch | None:
         """The numerator's or the denominator's rows of a split, if it has data of its own."""
         return None
 
@@ -50,9 +55,15 @@ class TwoSamples(InMemoryDataModule):
 
     @property
     def usable_samples(self) -> tuple[Tensor, Tensor]:
-        """`samples`, less the rows that are left out for a wild cell."""
+        """`samples`, less the rows that are left out for a wild cell or a weight of zero."""
         up, down = (x if m.all() else x[m] for x, m in zip(self.samples, self._usable, strict=True))
         return up, down
+
+    @property
+    def usable_weights(self) -> list[Tensor | None]:
+        """The weights of `usable_samples`."""
+        masks = self._usable
+        return [w if w is None else w[m] for w, m in zip(self.sample_weights, masks, strict=True)]
 
     def origin(self, side: int) -> tuple[str, Tensor | None]:
         """What to call a sample in a message, and its rows' numbers if it is a file."""
@@ -65,17 +76,27 @@ class TwoSamples(InMemoryDataModule):
 
     def make_split(self, name: Split) -> Batch:
         up, down = (self._side(name, index) for index in range(2))
-        return Batch(torch.cat([up, down]), (torch.arange(len(up) + len(down)) < len(up)).long())
+        rows = Batch(
+            torch.cat([up.x, down.x]), (torch.arange(len(up) + len(down)) < len(up)).long()
+        )
+        if up.weight is not None or down.weight is not None:
+            each = [
+                torch.ones(len(s)).double() if s.weight is None else s.weight for s in (up, down)
+            ]
+            rows.weight = torch.cat(each)
+        return rows
 
     def training_batch(self, rows: Tensor, noise: torch.Generator) -> Batch:
         ups, downs = (len(shares["train"]) for shares in self._shares)
         ranges = (0, ups), (ups, ups + downs)
         drawn = [torch.randint(*r, rows.shape, generator=noise, device="cpu") for r in ranges]
-        return super().training_batch(torch.cat(drawn), noise)
+        return super().training_batch(self.by_weight(torch.cat(drawn), noise), noise)
 
-    def _side(self, name: Split, index: int) -> Tensor:
-        rows = self.read_held_out(name, _SIDES[index])
-        rows = self.samples[index][self._shares[index][name]] if rows is None else rows
+    def _side(self, name: Split, index: int) -> Batch:
+        if (own := self.read_held_out(name, _SIDES[index])) is None:
+            own = Batch(self.samples[index], weight=self.sample_weights[index])
+            own = own[self._shares[index][name]]
+        rows = normalised(own if isinstance(own, Batch) else Batch(own))
         if not len(rows):
             raise UserError(
                 f"The {_SIDES[index]} has no {name} rows. Give more different rows, or fit with a "
@@ -89,7 +110,9 @@ class TwoSamples(InMemoryDataModule):
         for side, x in enumerate(self.samples):
             source, numbers = self.origin(side)
             name_row_counters(x, self.schema, source)
-            masks.append(rows_to_learn_from(Batch(x, row=numbers), self.schema, source, self.wild))
+            mask = rows_to_learn_from(Batch(x, row=numbers), self.schema, source, self.wild)
+            weight = self.sample_weights[side]
+            masks.append(mask if weight is None else mask & (weight > 0))
         return masks
 
     @functools.cached_property

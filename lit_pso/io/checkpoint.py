@@ -23,6 +23,9 @@ from lit_pso.io.files import opened
 KEY = "lit_pso"
 FORMAT = 2
 
+# Arguments that came after a class's first checkpoints, each with the value that it stood at then.
+_EARLIER: dict[str, dict[str, Any]] = {}
+
 # What a checkpoint may build without the user's word: a module's classes that have this base.
 _TRUSTED = {
     "torch.nn": "Module",
@@ -73,6 +76,9 @@ def read(path: str | Path | IO[bytes], weights_only: bool = True) -> dict[str, A
             f"{path} has checkpoint format {version}, and this release reads up to {FORMAT}. "
             "Upgrade lit_pso."
         )
+    model = checkpoint[KEY]["model"]
+    if earlier := _EARLIER.get(model.get("class_path")):
+        model["init_args"] = earlier | model["init_args"]
     return checkpoint
 
 

@@ -23,9 +23,12 @@ from lit_pso.core.private import cli_arguments, uncompiled
 from lit_pso.core.seeding import seeded
 from lit_pso.core.spec import Recorded, describe, import_path, live_arguments
 from lit_pso.data import Batch, InMemoryDataModule, Schema
+from lit_pso.data.coding import to_cells, to_features
 from lit_pso.data.collating import Keys, as_batch
+from lit_pso.data.dequantising import log_noise
 from lit_pso.data.frames import by_name
 from lit_pso.data.loaders import LoaderData
+from lit_pso.data.schema import Coding
 from lit_pso.io import checkpoint as checkpoints
 from lit_pso.loop.sources import adopt_loaders
 
@@ -47,6 +50,8 @@ class BaseModule(Recorded, LightningModule, ABC):
     needs_full_precision: ClassVar[bool] = False
     # The parts of a batch from a user's loader: see `lit_pso.data.collating.Keys`.
     batch_keys: ClassVar[Keys] = "x", "y"
+    # Whether splits and ordered batches come with their row weights, rather than resampled by them.
+    takes_weights: ClassVar[bool] = False
 
     schema: Schema
 
@@ -65,6 +70,10 @@ class BaseModule(Recorded, LightningModule, ABC):
     @abstractmethod
     def build(self, schema: Schema) -> None:
         """Make the layers. It must not need the data, since loading a checkpoint calls it too."""
+
+    def coding(self, schema: Schema) -> Coding:
+        """How a fresh fit wants these columns in `x`: see `Schema.coding`."""
+        return "features"
 
     def initialise(self, train: Batch) -> None:
         """Fill in what depends on the data, such as scaling. Quick, and only on a fresh fit."""
@@ -111,10 +120,17 @@ class BaseModule(Recorded, LightningModule, ABC):
         return "schema" in vars(self)
 
     def require_spread(self, x: Tensor, skip: int = 0) -> None:
-        """Refuse a constant among the modelled columns, which come after the first `skip`."""
-        for name, constant in list(
-            zip(self.schema.feature_names, x.amax(0) == x.amin(0), strict=True)
-        )[skip:]:
+        """Refuse modelled columns, those after the first `skip`, that have no smooth density."""
+        for column in self.schema.modelled:
+            if column.categories or column.gaps:
+                held = "text" if column.categories else "empty cells"
+                raise UserError(
+                    f"Column {column.name!r} holds {held}, "
+                    f"where a {type(self).__name__} model needs numbers. Leave it out with "
+                    f"--data.exclude '[{column.name}]'."
+                )
+        names = self.schema.feature_names[skip:]
+        for name, constant in zip(names, (x.amax(0) == x.amin(0))[skip:], strict=True):
             if constant:
                 raise UserError(f"Column {name!r} is constant, so it has no density. Leave it out.")
 
@@ -123,11 +139,8 @@ class BaseModule(Recorded, LightningModule, ABC):
 
         A dataframe's columns are matched by their names.
         """
-        if not isinstance(x, Tensor):
-            wanted = set(names)
-            x = by_name(
-                x, [c for c in self.schema.inputs if Schema([c]).feature_names[0] in wanted]
-            )
+        if not isinstance(x, Tensor) or x.shape[-1:] != (len(names),):
+            x = self._recoded(x, set(names))
         if x.shape[-1:] != (len(names),):
             columns = ", ".join(names)
             raise UserError(f"Expected rows with the columns {columns}, not {tuple(x.shape)}.")
@@ -142,6 +155,8 @@ class BaseModule(Recorded, LightningModule, ABC):
         if stage != "fit" and not self.is_built and not self.trainer.ckpt_path:
             raise UserError(f"This {type(self).__name__} has no layers yet. Fit it, or load one.")
         self._loader_data = adopt_loaders(self.trainer, stage, self.batch_keys)
+        if self._data:
+            self._data.gives_weights = self.takes_weights
         if stage == "fit" and not self.goes_on():
             self.start_afresh()
         elif self.is_built and self._data:
@@ -157,7 +172,10 @@ class BaseModule(Recorded, LightningModule, ABC):
     def start_afresh(self) -> None:
         """Make new layers for the data of the current run."""
         again = self.is_built
-        self._build(self.data.own_schema() if again else self.data.schema)
+        schema = self.data.own_schema() if again else self.data.schema
+        self.data.schema = schema = dataclasses.replace(schema, coding=self.coding(schema))
+        self._build(schema)
+        log_noise(schema)
         if again:
             self.data_spec = None
             self.cpu().to(torch.float64 if self.dtype == torch.float64 else "cpu")
@@ -264,6 +282,18 @@ class BaseModule(Recorded, LightningModule, ABC):
         # No usable rows, or fewer than devices. Not every layer takes an empty batch.
         columns = self.predict(batch.x.new_zeros(1, *batch.x.shape[1:]))
         return {name: column[:0] for name, column in columns.items()}
+
+    def _recoded(self, x: Tensor | ArrayLike, names: set[str]) -> Tensor:
+        """A dataframe by its names, and an array from the other coding if its width says so."""
+        schema = self.schema
+        own = Schema([c for c in schema.inputs if schema.names_of(c)[0] in names])
+        x = by_name(x, dataclasses.replace(own, coding=schema.coding))
+        if x.shape[-1:] == (len(names),) or not x.is_floating_point():
+            return x
+        if x.shape[-1:] == (own.features,):
+            return to_cells(x, own.inputs)
+        plain = x.shape[-1:] == (len(own.inputs),) and not any(c.categories for c in own.inputs)
+        return to_features(x, own.inputs) if plain else x
 
     def _compute(self, function: Callable[..., _T], *args: Any) -> _T:
         """Call a function in the precision that the model can stand."""

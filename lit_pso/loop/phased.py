@@ -164,8 +164,11 @@ class PhasedModule(BaseModule):
         """An unfinished fit goes on, given its own rows. Any other starts afresh."""
         if not self.is_built or self.progress.finished:
             return False
-        known = self.progress.checksum
-        return known is None or (self.data.schema == self.schema and self._checksum() == known)
+        if (known := self.progress.checksum) is None:
+            return True
+        if same_columns := self.data.schema.reading == self.schema.reading:
+            self.data.schema = self.schema
+        return same_columns and self._checksum() == known
 
     def start_afresh(self) -> None:
         check_unspent(self.trainer)

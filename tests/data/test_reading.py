@@ -121,9 +121,8 @@ def with_cell(cell):
         (CSV.replace("b c", "a"), "2 columns named 'a'"),
         (CSV.replace("b c", "é").encode("cp1252"), "--data.encoding"),
         (CSV.encode("utf-16"), "--data.encoding"),
-        (FRAME.assign(e="x").to_csv(index=False), r"'e' holds text.*--data.exclude '\[e\]'"),
     ],
-    ids=range(20),
+    ids=range(19),
 )
 def test_a_bad_or_ambiguous_file_is_refused_with_its_cause(tmp_path, text, message):
     with pytest.raises(UserError, match=message):

@@ -59,15 +59,8 @@ def test_each_cause_of_an_infinite_density_gets_noise():
     rounded = c.round(decimals=1)
     rounded[:20] = c[:20]
     columns = [a, b, a - 2 * b, rounded, torch.full_like(a, 5), (a > 0).double(), d.relu()]
-    widths, reasons = zip(*resolutions(torch.stack(columns, 1)), strict=True)
+    widths = resolutions(torch.stack(columns, 1))
     assert widths == pytest.approx([0, 0, 0.022, 0.1, 0.005, 1, 0.004], rel=0.15)
-    assert [why.partition(" ")[0] for why in reasons[2:]] == [
-        "a",
-        "rounded",
-        "constant",
-        "rounded",
-        "often",
-    ]
 
 
 def test_training_rows_get_fresh_noise_within_their_cell(tmp_path):

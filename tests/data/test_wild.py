@@ -88,7 +88,7 @@ def test_an_input_of_ten_decades_is_spread_evenly():
 def test_wild_cells_decide_neither_the_rounding_step_nor_the_noise():
     x = torch.randn(2000, 2).double()
     x[:, 1], x[:300] = x[:, 1].round(decimals=1), -9999
-    assert [width for width, _ in resolutions(x)] == pytest.approx([0.008, 0.1], rel=0.1)
+    assert resolutions(x) == pytest.approx([0.008, 0.1], rel=0.1)
 
 
 @pytest.fixture

@@ -107,7 +107,7 @@ def test_tensor_data_takes_nullable_columns_and_follows_a_fitted_models_order():
     turned.schema = data.schema
     assert_close(turned.split("train").x.mean(0), torch.tensor(rows.mean().to_numpy(float)))
     assert str(turned) == "TensorData(200 train rows)"
-    with pytest.raises(UserError, match="Expected numbers, not <NA>"):
+    with pytest.raises(UserError, match="x has NaN"):
         TensorData(rows.mask(rows == 2))
 
 
