@@ -136,9 +136,10 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("runs/ntk_alignment"))
     parser.add_argument("--figures", type=Path, help="where to draw; by default, the folder")
     arguments = parser.parse_args()
+    torch.set_flush_denormal(True)  # Deep networks' gradients would slow a CPU down.
     results = {}
     for run in itertools.starmap(
-        Run, itertools.product(LOSSES, ("GD", "Adam"), (2, 4, 6), range(3))
+        Run, itertools.product(LOSSES, ("GD", "Adam"), (2, 4, 6), range(2))
     ):
         path = arguments.folder / "{} {} depth {} seed {}.pt".format(*run).replace(" ", "_")
         if not path.exists():
