@@ -91,19 +91,29 @@ class LabelledImages(InMemoryDataModule):
 
 
 class Images(LabelledImages):
-    """Your own images, all of one size.
+    """Your own images. Those in a folder may be of any sizes.
 
     Args:
         path: An npz file with images `X` and labels `y`, or a folder with a folder for each class.
         test_path: The same for the test images, in place of a share of `path`.
+        side: Resize a folder's images to this square. By default, only if they differ or are large.
     """
 
+    frozen = LabelledImages.frozen | {"side"}
+
     def __init__(
-        self, path: Path | None = None, *, test_path: Path | None = None, **kwargs: Any
+        self,
+        path: Path | None = None,
+        *,
+        test_path: Path | None = None,
+        side: int | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         if path is None:
             raise UserError("Name the images with --data.path, an npz file or a folder.")
+        require_positive(side=side)
+        self.side = side
         self.path, self.test_path = self.locate("path", path), None
         if test_path is not None:
             self.test_path = self.locate("test_path", test_path)
@@ -115,9 +125,8 @@ class Images(LabelledImages):
     def read_test(self) -> Pictures | None:
         return self._labelled(self.test_path, self.schema.image_shape) if self.test_path else None
 
-    @staticmethod
-    def _labelled(path: Path, shape: list[int]) -> Pictures:
-        pictures = read_images(path, shape)
+    def _labelled(self, path: Path, shape: list[int]) -> Pictures:
+        pictures = read_images(path, shape, self.side)
         if odd := next((name for name in pictures.files or () if name.count("/") != 1), None):
             raise UserError(
                 f"{path / odd} is not directly inside a class's folder. Lay the images out as "

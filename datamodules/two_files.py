@@ -132,7 +132,7 @@ class TwoTables(TwoSamples, TableFiles):
 
 
 class TwoImageSets(TwoSamples):
-    """Two sets of images, all of one size.
+    """Two sets of images. Those in folders are resized to one size.
 
     Args:
         numerator: The up samples: a folder of images, or an npz file with images `X`.

@@ -25,6 +25,10 @@ def _nothing() -> None:
     return None
 
 
+def _always() -> bool:
+    return True
+
+
 def _unchanged(batch: Any, index: int) -> Any:
     return batch
 
@@ -62,6 +66,7 @@ class Phase:
         prepare: Turns the batch and the index into what a gradient step is given. Where `step` is
             compiled this is not, so it holds whatever work differs from step to step.
         guarded: Skip a step whose gradient is not finite, and factorise with more jitter after it.
+        wanted: Asked when the phase before it ends. If false, this one is passed over.
     """
 
     name: str
@@ -84,6 +89,7 @@ class Phase:
     gather: Callable[[], object] = _nothing
     prepare: Callable[[Any, int], Any] = _unchanged
     guarded: bool = False
+    wanted: Callable[[], bool] = _always
 
     @property
     def descends(self) -> bool:

@@ -54,7 +54,9 @@ def _typed(column: Column, cells: np.ndarray) -> Column:
     distance = np.abs(cells - fill)
     spread = min(distance.mean(), 3 * np.median(distance[distance > 0])) if values[1:].size else 0
     few = len(values) <= min(_FEW_VALUES, len(cells) / _LEAST_COUNT)
-    spiky = np.full(len(values), True) if few else _spikes(values, counts, step, spread)
+    spiky = np.full(len(values), True) if few else _spikes(values, counts, step)
+    large = counts[spiky].max(initial=0) >= (0.02 if step < 0.01 * spread else 0.05) * len(cells)
+    spiky &= large or counts[spiky].sum() >= 0.15 * len(cells)
     whole = step >= 1 and not column.date_format
     spiky |= whole & (counts >= max(_LEAST_COUNT, 0.1 * len(cells)))
     kind: Kind = "count" if whole else "rounded" if step > 1e-3 * spread else "continuous"
@@ -64,7 +66,7 @@ def _typed(column: Column, cells: np.ndarray) -> Column:
         step=step,
         spikes=values[spiky][np.argsort(-counts[spiky], kind="stable")][:_MOST_SPIKES].tolist(),
         limits=_limits(column, np.sort(cells), spread),
-        coarse=bool(values[1:].size and (spiky.any() or (whole and step > spread / 4))),
+        coarse=bool(values[1:].size and (few or large or (whole and step > spread / 4))),
         fill=fill,
     )
 
@@ -82,14 +84,12 @@ def _grid(values: np.ndarray, counts: np.ndarray, steps: list[float]) -> float:
     return 0.0
 
 
-def _spikes(values: np.ndarray, counts: np.ndarray, step: float, spread: float) -> np.ndarray:
-    """The mask of values far commoner than their neighbours on the grid, if they hold much."""
+def _spikes(values: np.ndarray, counts: np.ndarray, step: float) -> np.ndarray:
+    """The mask of the values that are far commoner than their neighbours on the grid."""
     below = np.concatenate([[0], counts.cumsum()])
     first, last = (np.searchsorted(values, values + side * 2.5 * step) for side in (-1, 1))
     around = (below[last] - below[first] - counts).clip(0) / 4
-    shares = np.where(counts >= _LEAST_COUNT * (around + 1), counts / counts.sum(), 0)
-    large = shares.max() >= (0.02 if step < 0.01 * spread else 0.05) or shares.sum() >= 0.15
-    return np.asarray((shares > 0) & large)
+    return np.asarray(counts >= _LEAST_COUNT * (around + 1))
 
 
 def _limits(column: Column, ranked: np.ndarray, spread: float) -> list[float | None]:

@@ -1,5 +1,7 @@
 """Maps from a file's units to numbers near one, kept in float64 whatever the model's precision."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -60,10 +62,11 @@ class InputScaling(Standardiser):
         self.squeeze = Squeeze()
         register_optional(self, "bends")
 
-    def fit(self, x: Tensor) -> None:
-        """Choose the map for (N, features) rows."""
+    def fit(self, x: Tensor, least_gain: float = _LOPSIDED, spare: Sequence[int] = ()) -> None:
+        """Choose the map for (N, features) rows. Columns to `spare` are never bent."""
         self.squeeze.fit(x)
-        bends = lopsided(self.squeeze(x))
+        bends = lopsided(self.squeeze(x), least_gain)
+        bends[:, list(spare)] = 0
         self.bends = (bends if bends.any() else bends.new_empty(0)).to(self.bends)
         super().fit(self._tamed(x))
 
@@ -205,13 +208,13 @@ class PixelScaling(nn.Module):
         return (z + 2) / 4
 
 
-def lopsided(x: Tensor) -> Tensor:
+def lopsided(x: Tensor, least_gain: float = _LOPSIDED) -> Tensor:
     """The (2, d) centres and widths of an asinh for the columns that span decades; 0 for others."""
     bends = x.new_zeros(2, x.shape[1], dtype=torch.float64)
     for index, column in enumerate(x.T):
         values = column.double().unique()  # A common value is no sign of it.
         values = values[even_steps(len(values), _FIT_ROWS // 5, values.device)]
-        if len(values) > 3 and (best := _best_warp(values[None], crowd=2))[0] > _LOPSIDED:
+        if len(values) > 3 and (best := _best_warp(values[None], crowd=2))[0] > least_gain:
             bends[:, index] = torch.stack(best[1:])
     return bends
 

@@ -31,4 +31,5 @@ def resampled(rows: Batch) -> Batch:
     if rows.weight is None:
         return rows
     places = torch.arange(len(rows), dtype=torch.float64, device=rows.weight.device) + 0.5
+    places = places * rows.weight.mean()
     return dataclasses.replace(rows, weight=None)[by_weight(rows.weight.cumsum(0), places)]

@@ -1,5 +1,8 @@
 """One-parameter corrections to a model's confidence, fitted on held-out rows."""
 
+from collections.abc import Callable
+
+import torch
 from torch import Tensor
 
 __all__ = ["temperature", "variance_scale"]
@@ -24,6 +27,13 @@ def variance_scale(errors: Tensor, variances: Tensor) -> Tensor:
         tensor(3.9700)
     """
     return ((errors.square() / variances).sum(0) + _PRIOR_ROWS) / (len(errors) + _PRIOR_ROWS)
+
+
+def likeliest_scale(log_probs: Callable[[float], Tensor]) -> Tensor:
+    """Return the same factor for any law, given the rows' log-likelihoods under a factor."""
+    logs = torch.linspace(-2.5, 2.5, 51, dtype=torch.float64, device="cpu")
+    fits = torch.stack([log_probs(float(log.exp())).sum() for log in logs]).cpu()
+    return logs[(fits - _PRIOR_ROWS / 4 * logs.square()).argmax()].exp()
 
 
 def temperature(log_probs: Tensor, labels: Tensor) -> Tensor:

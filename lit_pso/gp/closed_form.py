@@ -40,10 +40,12 @@ class Statistics(NamedTuple):
         return cls(correlation.new_zeros(q.num_inducing_points, q.num_inducing_points), correlation)
 
     @full_precision
-    def add(self, projection: Projection, y: Tensor) -> None:
-        """Add N rows, in place. The targets y have shape (N,) or (N, C)."""
-        features = torch.cat(projection.features)
-        self.correlation.add_(centred(y, projection.prior_mean).to(features) @ features.T)
+    def add(self, projection: Projection, y: Tensor, weight: Tensor | None = None) -> None:
+        """Add N rows, in place. y is (N,) or (N, C), and a row's noise variance is s2 / weight."""
+        features, errors = torch.cat(projection.features), centred(y, projection.prior_mean)
+        if weight is not None:
+            features, errors = features * weight.sqrt().to(features), errors * weight.sqrt()
+        self.correlation.add_(errors.to(features) @ features.T)
         for start in range(0, len(features), _STRIP):
             stop = start + _STRIP
             self.gram[start:stop, :stop].add_(features[start:stop] @ features[:stop].T)

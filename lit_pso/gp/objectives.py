@@ -128,5 +128,6 @@ class _GaussianLogDensity(torch.autograd.Function):
 
 
 def _column(noise: Tensor | float, like: Tensor) -> Tensor:
-    """Return the noise variances with shape (1, 1) or (C, 1)."""
-    return torch.as_tensor(noise, dtype=like.dtype, device=like.device).reshape(-1, 1)
+    """Return the noise variances with shape (1, 1) or (C, 1), or as they are if (C, N)."""
+    noise = torch.as_tensor(noise, dtype=like.dtype, device=like.device)
+    return noise if noise.ndim == 2 else noise.reshape(-1, 1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
@@ -110,42 +110,50 @@ class SolveVariationalStrategy(_VariationalStrategy):
         divergence = self.q.kl_divergence()
         return divergence.sum(-1) if self.multitask else divergence
 
-    def inducing_covariance(self, points: Tensor, others: Tensor) -> Tensor:
+    def inducing_covariance(self, points: Tensor, others: Tensor, **kwargs: Any) -> Tensor:
         """Return Kzo, the prior covariance of two sets of inducing values."""
-        return self.cross_covariance(points, others)
+        return self.cross_covariance(points, others, **kwargs)
 
-    def cross_covariance(self, points: Tensor, x: Tensor) -> Tensor:
+    def cross_covariance(self, points: Tensor, x: Tensor, **kwargs: Any) -> Tensor:
         """Return Kzx, the prior covariance of inducing values and function values."""
         x, points = self._expand_inputs(x, points)
-        joint = self.model.forward(torch.cat([points, x], dim=-2)).lazy_covariance_matrix
+        joint = self.model.forward(torch.cat([points, x], dim=-2), **kwargs).lazy_covariance_matrix
         return joint[..., : points.shape[-2], points.shape[-2] :].to_dense()
 
     @full_precision
-    def project(self, x: Tensor) -> Projection:
+    def project(self, x: Tensor, **kwargs: Any) -> Projection:
         """Split the prior at the inputs x, with shape (..., N, D), between the blocks."""
-        prior = self.model.forward(x)
-        crosses = [self.cross_covariance(points, x) for points in self.point_blocks]
-        features = _substitute(self._factors(), crosses)
+        prior = self.model.forward(x, **kwargs)
+        crosses = [self.cross_covariance(points, x, **kwargs) for points in self.point_blocks]
+        features = _substitute(self._factors(kwargs), crosses)
         residual = prior.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1)
         residual = residual - sum(part.square().sum(-2) for part in features)
         return Projection(prior.mean, tuple(features), residual.clamp(min=0))
 
     @full_precision
-    def __call__(self, x: Tensor, prior: bool = False, diag: bool = True) -> MultivariateNormal:
-        """Return q(f) at x. In training mode only its marginals, unless `diag` is false."""
-        function = self.model.forward(x) if prior else self._posterior(x, self.training and diag)
+    def __call__(
+        self, x: Tensor, prior: bool = False, diag: bool = True, **kwargs: Any
+    ) -> MultivariateNormal:
+        """Return q(f) at x. In training mode only its marginals, unless `diag` is false.
+
+        Other keywords go to the model's `forward`, as with GPyTorch's strategies.
+        """
+        if prior:
+            function = self.model.forward(x, **kwargs)
+        else:
+            function = self._posterior(x, self.training and diag, **kwargs)
         if self.multitask:
             shape = torch.broadcast_shapes(function.batch_shape, self.q.batch_shape)
             return MultitaskMultivariateNormal.from_batch_mvn(function.expand(shape))
         return function
 
-    def _posterior(self, x: Tensor, marginals_only: bool) -> MultivariateNormal:
-        projection = self.project(x)
+    def _posterior(self, x: Tensor, marginals_only: bool, **kwargs: Any) -> MultivariateNormal:
+        projection = self.project(x, **kwargs)
         mean = self.q.function_mean(projection)
         if marginals_only:
             variance = self.q.function_variance(projection) + self.jitter_val
             return MultivariateNormal(mean, DiagLinearOperator(variance.expand_as(mean)))
-        terms = [self.model.forward(x).lazy_covariance_matrix.add_jitter(self.jitter_val)]
+        terms = [self.model.forward(x, **kwargs).lazy_covariance_matrix.add_jitter(self.jitter_val)]
         for block, features in zip(self.q.blocks, projection.features, strict=True):
             root = block.function_root(features)
             terms.append(MatmulLinearOperator(root.mT, root))
@@ -153,7 +161,7 @@ class SolveVariationalStrategy(_VariationalStrategy):
         covariance = SumLinearOperator(*terms).expand(*mean.shape, mean.shape[-1])
         return MultivariateNormal(mean, covariance)
 
-    def _factors(self) -> list[_Factor]:
+    def _factors(self, kwargs: dict[str, Any]) -> list[_Factor]:
         """Return the factorisation, reusing the last one if no gradient has to flow through it.
 
         It is kept beside a copy of the values that it came from. So, unlike GPyTorch's cache, it
@@ -163,8 +171,8 @@ class SolveVariationalStrategy(_VariationalStrategy):
         tensors = chain(self.model.named_parameters(), self.model.named_buffers())
         sources = {name: value for name, value in tensors if value not in variational}
         moving = torch.is_grad_enabled() and any(value.requires_grad for value in sources.values())
-        if moving or not may_wait():
-            return self._factorise(sources)
+        if moving or kwargs or not may_wait():
+            return self._factorise(sources, **kwargs)
         values = list(sources.values())
         if not (self._kept and _same(self._kept[0], values) and self._kept[1] == self.jitter_val):
             self._kept = None  # Free the old factors before making new ones.
@@ -173,7 +181,7 @@ class SolveVariationalStrategy(_VariationalStrategy):
                 self._kept = copies, self.jitter_val, self._factorise(sources)
         return self._kept[2]
 
-    def _factorise(self, sources: dict[str, Tensor]) -> list[_Factor]:
+    def _factorise(self, sources: dict[str, Tensor], /, **kwargs: Any) -> list[_Factor]:
         """Factorise block by block. The kernel too runs in float64, so Kzz is never rounded."""
         dtype, jitter = self.inducing_points.dtype, self.jitter_val
 
@@ -181,9 +189,11 @@ class SolveVariationalStrategy(_VariationalStrategy):
             factors: list[_Factor] = []
             blocks = self.point_blocks
             for index, points in enumerate(blocks):
-                crosses = [self.inducing_covariance(before, points) for before in blocks[:index]]
+                crosses = [
+                    self.inducing_covariance(before, points, **kwargs) for before in blocks[:index]
+                ]
                 couplings = _substitute(factors, crosses)
-                remainder = self.inducing_covariance(points, points)
+                remainder = self.inducing_covariance(points, points, **kwargs)
                 for coupling in couplings:
                     remainder = remainder - coupling.mT @ coupling
                 factors.append(_Factor(couplings, cholesky(remainder, jitter)))

@@ -24,7 +24,10 @@ KEY = "lit_pso"
 FORMAT = 2
 
 # Arguments that came after a class's first checkpoints, each with the value that it stood at then.
-_EARLIER: dict[str, dict[str, Any]] = {}
+_EARLIER: dict[str, dict[str, Any]] = {
+    "lit_pso.modules.GPClassification": {"search": False},
+    "lit_pso.modules.GPRegression": {"search": False, "likelihood": "gaussian"},
+}
 
 # What a checkpoint may build without the user's word: a module's classes that have this base.
 _TRUSTED = {

@@ -1,5 +1,7 @@
 """Reading a user's images: an npz file, or a folder of image files."""
 
+import logging
+import math
 import os
 import zipfile
 import zlib
@@ -10,13 +12,16 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from lit_pso.core.errors import UserError
 
 MAX_SIDE = 256
+_USUAL_SIDE, _BYTES = 224, 2**31  # Images of mixed sizes shrink to this side, or to fit in so much.
 _ENDINGS = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+
+log = logging.getLogger(__name__)
 
 
 class Pictures(NamedTuple):
@@ -27,16 +32,19 @@ class Pictures(NamedTuple):
     files: list[str] | None
 
 
-def read_images(path: Path, shape: Sequence[int] = ()) -> Pictures:
+def read_images(path: Path, shape: Sequence[int] = (), side: int | None = None) -> Pictures:
     """Read an npz file's `X` and `y`, or the images under a folder, labelled by their subfolders.
+
+    A folder's images are resized, one at a time, if their sizes differ or are above the limit.
 
     Args:
         path: The file or the folder.
         shape: The (channels, height, width) that a fitted model needs.
+        side: Without a shape, the side of the square to which a folder's images are resized.
     """
     if not path.exists():
         raise UserError(f"No file or folder {path}.")
-    pictures = _archive(path) if path.suffix.lower() == ".npz" else _files(path, shape)
+    pictures = _archive(path) if path.suffix.lower() == ".npz" else _files(path, shape, side)
     found = list(pictures.pixels.shape[1:])
     if shape and found != list(shape):
         raise UserError(
@@ -94,7 +102,7 @@ def _archive(path: Path) -> Pictures:
     return Pictures(torch.from_numpy(np.ascontiguousarray(x)), labels, None)
 
 
-def _files(path: Path, shape: Sequence[int]) -> Pictures:
+def _files(path: Path, shape: Sequence[int], side: int | None) -> Pictures:
     root = path if path.is_dir() else path.parent
     walk = os.walk(path, followlinks=True)
     found = sorted(Path(folder, name) for folder, _, files in walk for name in files) or [path]
@@ -102,27 +110,52 @@ def _files(path: Path, shape: Sequence[int]) -> Pictures:
     names = [name for name in names if not any(part.startswith(".") for part in name.parts)]
     if not names:
         raise UserError(f"There are no images in {path}. Give an npz file, or a folder of images.")
-    images = [_pixels(root / name) for name in names]
-    for name, image in zip(names, images, strict=True):
-        if image.shape != images[0].shape:
-            raise UserError(
-                f"{root / name} is {image.shape[1]} x {image.shape[0]} pixels, but {names[0]} is "
-                f"{images[0].shape[1]} x {images[0].shape[0]}. Resize the images to one size."
-            )
-    pixels = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).contiguous()
-    if not (shape and shape[0] == 3) and (pixels == pixels[:, :1]).all():
+    sizes = [_size(root / name) for name in names]
+    size = (shape[2], shape[1]) if shape else (side, side) if side else _common_size(sizes)
+    _check_size(path, *size)
+    if resized := sum(own != size for own in sizes):
+        log.info(
+            f"{path}: scaling {resized:,} images to cover {size[0]} x {size[1]}, and cropping."
+        )
+    pixels = torch.empty(len(names), 3, size[1], size[0], dtype=torch.uint8)
+    for place, name in zip(pixels, names, strict=True):
+        place.copy_(torch.from_numpy(_pixels(root / name, size)).permute(2, 0, 1))
+    if not (shape and shape[0] == 3) and all((image == image[:1]).all() for image in pixels):
         pixels = pixels[:, :1].contiguous()
     labelled = all(len(name.parts) > 1 for name in names)
     labels = [name.parts[0] for name in names] if labelled else None
     return Pictures(pixels, labels, [name.as_posix() for name in names])
 
 
-def _pixels(file: Path) -> np.ndarray:
+def _common_size(sizes: list[tuple[int, int]]) -> tuple[int, int]:
+    if len(set(sizes)) == 1 and max(sizes[0]) <= MAX_SIDE:
+        return sizes[0]
+    affordable = math.isqrt(_BYTES // (3 * len(sizes)))
+    side = min(int(np.median(np.min(sizes, 1))), _USUAL_SIDE, affordable)
+    return side, side
+
+
+@contextmanager
+def _readable(file: Path) -> Iterator[Image.Image]:
     try:
         with opened_image(file) as image:
-            _check_size(file, *image.size)
-            if image.mode.startswith(("I", "F")):
-                raise UserError(f"{file} has more than 8 bits a channel. Save it with 8.")
-            return np.asarray(as_shown(image).convert("RGB"))
+            yield image
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise UserError(f"Cannot read the image {file}: {error}") from error
+
+
+def _size(file: Path) -> tuple[int, int]:
+    """The width and height as shown, from the file's header."""
+    with _readable(file) as image:
+        on_its_side = image.getexif().get(ExifTags.Base.Orientation, 1) > 4
+        turned = on_its_side and image.format != "TIFF"  # Pillow has turned a TIFF already.
+        return (image.height, image.width) if turned else image.size
+
+
+def _pixels(file: Path, size: tuple[int, int]) -> np.ndarray:
+    with _readable(file) as image:
+        if image.mode.startswith(("I", "F")):
+            raise UserError(f"{file} has more than 8 bits a channel. Save it with 8.")
+        image.draft(None, (2 * max(size), 2 * max(size)))  # A large JPEG is never whole in memory.
+        shown = as_shown(image).convert("RGB")
+        return np.array(shown if shown.size == size else ImageOps.fit(shown, size))

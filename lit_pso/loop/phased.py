@@ -392,6 +392,7 @@ class PhasedModule(BaseModule):
         if progress.phase_is_over(phase):
             progress.end_phase(self, validated, len(self._phases))
             self._synchronise()
+            progress.pass_over_unwanted(self._phases)
             restart_averages(self, active=False)
             self._optimizer.use(())
             self.trainer.should_stop |= progress.finished

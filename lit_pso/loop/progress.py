@@ -1,5 +1,6 @@
 """How far a fit has come through its phases, and the best weights of the current one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,3 +71,9 @@ class Progress:
         self.phase, self.step, self.stale_rounds = self.phase + 1, 0, 0
         self.best_score, self.best_metrics, self.best_weights, self.phase_state = None, {}, {}, {}
         self.finished = self.phase == phases
+
+    def pass_over_unwanted(self, phases: Sequence[Phase]) -> None:
+        """Go on to the first phase that is wanted."""
+        while self.phase < len(phases) and not phases[self.phase].wanted():
+            self.phase += 1
+        self.finished = self.phase == len(phases)

@@ -2,6 +2,7 @@
 
 from lit_pso.core.phase import Phase
 from lit_pso.loop.phased import PhasedModule
+from lit_pso.modules.backbone import BackboneGPClassification, BackboneGPRegression
 from lit_pso.modules.conditional_density import ConditionalDensity
 from lit_pso.modules.conv_gp import ConvGP
 from lit_pso.modules.deep_conv_gp import DeepConvGP
@@ -22,6 +23,8 @@ __all__ = [
     "MIGE",
     "AdamW",
     "AdversarialAdam",
+    "BackboneGPClassification",
+    "BackboneGPRegression",
     "ConditionalDensity",
     "ConvGP",
     "CriticInfoMax",

@@ -1,11 +1,12 @@
 """What the GP models share: their parts, and the phases that fit them."""
 
+import copy
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from gpytorch.kernels import Kernel
+from gpytorch.kernels import Kernel, RQKernel
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
@@ -14,24 +15,27 @@ from lit_pso import gp
 from lit_pso.core.errors import UserError, require_positive
 from lit_pso.core.phase import Phase
 from lit_pso.core.spec import as_factory
+from lit_pso.core.tensors import register_optional
 from lit_pso.data import Batch, Schema
 from lit_pso.data.scaling import InputScaling
 from lit_pso.gp import KMeansPlacement
-from lit_pso.gp.blocks import Covariance, covariance_kinds
+from lit_pso.gp.blocks import Covariance, Projection, covariance_kinds
 from lit_pso.gp.closed_form import Statistics
+from lit_pso.gp.exact import LEAST_NOISE, Exact, Rows
 from lit_pso.gp.kernels import keep_within_priors
 from lit_pso.gp.natural import natural_and_adam
+from lit_pso.gp.noise import Noise
 from lit_pso.gp.replicates import first_copies, has_replicates
+from lit_pso.gp.search import Likelihood
+from lit_pso.gp.structure import Structure, StructuredKernel
 from lit_pso.loop.phased import PhasedModule
 from lit_pso.loop.sums import ShardedSums
-
-Rows = tuple[Tensor, Tensor]
+from lit_pso.modules.gp_search import POOL_ROWS, SEARCH_ROWS, neighbourly, search_phase
 
 # Until the inducing points are placed, the model is a sketch: this many rows serve as its points.
 _SKETCH_POINTS = 256
 _SAMPLE_ROWS = 8192  # The rows that starting values, the sketch and the calibration look at.
 _ROUNDS = 4
-_LEAST_NOISE = 1e-6
 
 
 def _hold_then_fall(done: float) -> float:
@@ -41,8 +45,9 @@ def _hold_then_fall(done: float) -> float:
 class GPModule(PhasedModule):
     """A SOLVE-GP on standardised inputs. A subclass supplies the likelihood.
 
-    A fit learns the hyperparameters from the exact evidence of random subsets, places the inducing
-    points, and sets q in closed form in one pass. Gradient steps on the ELBO may follow.
+    A fit finds the model's structure on one subset of the rows, learns its hyperparameters from
+    the exact evidence of many, places the inducing points, and sets q in closed form in one pass.
+    Gradient steps on the ELBO may follow.
 
     Args:
         inducing: The points in each block: [M] is SVGP and [M, M] is SOLVE-GP. A table with fewer
@@ -59,8 +64,10 @@ class GPModule(PhasedModule):
         lr: Their learning rate.
         natural_lr: The size of q's natural-gradient steps. None trains q with Adam too.
         calibrate: Correct the model's confidence on validation rows.
+        search: Try several starts and, for the default kernel, trends, seasons and further parts.
 
     Attributes:
+        inputs: The columns that the GP sees.
         gp: The GPyTorch model, a `lit_pso.gp.SparseGP`, in standardised units.
     """
 
@@ -70,6 +77,8 @@ class GPModule(PhasedModule):
     main_phase = "gradient steps"
     needs_full_precision = True
     placed: Tensor
+    structure: Tensor
+    wanted_law: Likelihood = "gaussian"
 
     def __init__(
         self,
@@ -85,6 +94,7 @@ class GPModule(PhasedModule):
         lr: float = 0.03,
         natural_lr: float | None = 0.1,
         calibrate: bool = True,
+        search: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -94,10 +104,10 @@ class GPModule(PhasedModule):
         self._make_kernel, self._float64, self.placement = as_factory(kernel), float64, placement
         self.hyper_steps, self.hyper_rows, self.hyper_lr = hyper_steps, hyper_rows, hyper_lr
         self.steps, self.lr, self.natural_lr, self.calibrate = steps, lr, natural_lr, calibrate
-
-    @abstractmethod
-    def regression_targets(self, y: Tensor) -> Tensor:
-        """The values that the closed form regresses f on, for a batch's targets."""
+        is_default = getattr(kernel, "func", kernel) is RQKernel and not getattr(
+            kernel, "keywords", 0
+        )
+        self.search, self._structured, self._replicated = search, search and is_default, False
 
     @abstractmethod
     def elbo(self, x: Tensor, y: Tensor, rows: int) -> Tensor:
@@ -110,21 +120,22 @@ class GPModule(PhasedModule):
     def build_gp(self, schema: Schema, outputs: int | None, noises: int) -> None:
         """Make a GP with the given numbers of latent functions and of noise variances."""
         dtype = torch.float64 if self._float64 else torch.float32
-        self.scaling, self.outputs = InputScaling(schema.features), outputs
+        self.inputs, self.scaling, self.outputs = schema, InputScaling(schema.features), outputs
+        register_optional(self, "structure")
         self.log_noise = nn.Parameter(torch.zeros(noises, dtype=dtype))
         points = torch.zeros(sum(self.inducing), schema.features, dtype=dtype)
         self.register_buffer("placed", points)
-        kernel = gp.scaled_kernel(schema.features, self._make_kernel)
+        if self._structured:
+            kernel = StructuredKernel(schema.features, Structure())
+        else:
+            kernel = gp.scaled_kernel(schema.features, self._make_kernel)
         self._frozen = [name for name, raw in kernel.named_parameters() if not raw.requires_grad]
         self.gp = gp.SparseGP(kernel, [points[:1]], outputs, self.covariance[:1])
 
     def initialise(self, train: Batch) -> None:
         self.scaling.fit(train.x)
-        x, y = self.training_input(train[:_SAMPLE_ROWS])
-        targets = self.regression_targets(y).to(x)
-        gp.initialize_kernel(self.gp.covar_module, x, targets)
-        self.log_noise.data.fill_((0.1 * self.gp.covar_module.outputscale.detach()).log())
-        self._use_points(x[: min(_SKETCH_POINTS, self.inducing[0])])
+        self._start(self.exact, train)
+        self._use_points(self._sketch_points(train))
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -147,7 +158,51 @@ class GPModule(PhasedModule):
     @property
     def noise(self) -> Tensor:
         """The noise variances of the regression, in standardised units."""
-        return self.log_noise.exp() + _LEAST_NOISE
+        return self.log_noise.exp() + LEAST_NOISE
+
+    @property
+    def law(self) -> Noise:
+        """How the closed form takes the targets of `training_input` to scatter around f."""
+        return Noise()
+
+    @property
+    def exact(self) -> Exact:
+        """The model's own prior and noise, for exact inference on a few rows."""
+        return Exact(self.gp.covar_module, self.gp.mean_module, self.log_noise, self.law)
+
+    def fresh_exact(self) -> Exact:
+        """A copy of `exact`, at the hyperparameters' starting values."""
+        return self._start(copy.deepcopy(self.exact), self.data.split("train"))
+
+    def adopt(self, model: Exact) -> None:
+        """Take a model's prior and noise."""
+        self.gp.covar_module, self.gp.mean_module = model.kernel, model.mean
+        self.log_noise = model.log_noise
+        if isinstance(model.kernel, StructuredKernel):
+            self.structure = self.structure.new_tensor(model.kernel.structure)
+        self._use_points(self._sketch_points(self.data.split("train")))
+
+    def counted(self, rows: Rows) -> Rows:
+        """The rows for an exact GP. A copy counts once, or it would prove that there is no noise."""
+        return rows._replace(mask=None if self._replicated else first_copies(rows.x, rows.y))
+
+    @torch.no_grad()
+    def fit_sketch(self) -> None:
+        """Make the model usable before its points are placed, from a sample of the rows."""
+        rows, strategy = (
+            self.training_input(self.data.split("train")[:_SAMPLE_ROWS]),
+            self.gp.variational_strategy,
+        )
+        rows, projection, f = self.regressed(rows), strategy.project(rows.x), None
+        for _ in range(self.law.iterations):
+            self._add(statistics := Statistics.zeros(strategy.q), projection, rows, f)
+            statistics.solve(strategy.q, self.noise)
+            f = strategy.q.function_mean(projection).movedim(-1, 0)
+        self._calibrate()
+
+    def regressed(self, rows: Rows) -> Rows:
+        """The rows with the (N, C) targets that `law` is about."""
+        return rows
 
     def scaled(self, x: Tensor | ArrayLike) -> Tensor:
         """(N, features) inputs in the coordinates that `gp` works in."""
@@ -168,30 +223,48 @@ class GPModule(PhasedModule):
 
     def training_input(self, batch: Batch) -> Rows:
         assert batch.y is not None
-        return self.scaled(batch.x), batch.y.to(self.device)
+        weight = None if batch.weight is None else batch.weight.to(self.device)
+        return Rows(self.scaled(batch.x), batch.y.to(self.device), weight)
 
     def phases(self) -> list[Phase]:
-        train = self.data.split("train")
-        wanted = sum(self.inducing)
+        train, wanted = self.data.split("train"), sum(self.inducing)
         count = min(wanted, len(train.x[: max(_SAMPLE_ROWS, 4 * wanted)].unique(dim=0)))
-        closed_form = self.closed_form_phase(start=lambda: self._use_points(self.placed[:count]))
-        phases = [
+        self._replicated = has_replicates(*self.training_input(train[:_SAMPLE_ROWS])[:2])
+        return [
+            *([search_phase(self, train)] if self.search or self.wanted_law != "gaussian" else []),
             self._hyperparameter_phase(train),
             self._placement_phase(train, count),
-            closed_form,
+            self.closed_form_phase(start=lambda: self._move_to(self.placed[:count])),
+            *self.refinements(),
+            *([self._gradient_phase(self.data.train_rows)] if self.steps else []),
         ]
-        return [*phases, self._gradient_phase(self.data.train_rows)] if self.steps else phases
 
-    def closed_form_phase(self, start: Callable[[], None] = lambda: None) -> Phase:
-        """One pass that sums what q depends on. Cut short, q is that of the rows seen so far."""
+    def refinements(self) -> list[Phase]:
+        """Phases between the closed form and the gradient steps."""
+        return []
+
+    def closed_form_phase(self, start: Callable[[], None] = lambda: None, **options: Any) -> Phase:
+        """One pass that sums what q depends on. Cut short, q is that of the rows seen so far.
+
+        Where the law's sites depend on f, they take the mean of f from before the pass.
+        """
         sums = ShardedSums(
             lambda: Statistics.zeros(self.gp.variational_strategy.q), self.team, self.device
         )
 
+        def start_and_remember() -> None:
+            start()
+            if self.law.iterations > 1:
+                sums.state["mean"] = torch.cat(
+                    [b.mean for b in self.gp.variational_strategy.q.blocks], -1
+                )
+
         @torch.no_grad()
         def add(rows: Rows, index: int) -> None:
-            projection = self.gp.variational_strategy.project(rows[0])
-            Statistics(*sums.own()).add(projection, self.regression_targets(rows[1]))
+            projection, f = self.gp.variational_strategy.project(rows.x), None
+            if (mean := sums.state.get("mean")) is not None:
+                f = (projection.prior_mean + mean.to(rows.x) @ torch.cat(projection.features)).T
+            self._add(Statistics(*sums.own()), projection, self.regressed(rows), f)
 
         def settle() -> None:
             Statistics(*sums.total()).solve(self.gp.variational_strategy.q, self.noise)
@@ -203,41 +276,56 @@ class GPModule(PhasedModule):
             len(batches),
             add,
             ordered=True,
-            start=start,
+            start=start_and_remember,
             settle=settle,
             state=sums.state,
             gather=sums.gather,
+            **options,
         )
 
+    def _add(self, sums: Statistics, projection: Projection, rows: Rows, f: Tensor | None) -> None:
+        (targets, variance), weight = self.law.sites(rows.x, rows.y, f, self.noise), rows.weight
+        if self.law.iterations > 1:
+            weight = self.noise / variance[:, 0] * (1 if weight is None else weight)
+        sums.add(projection, targets if self.outputs else targets[:, 0], weight)
+
     def _hyperparameter_phase(self, train: Batch) -> Phase:
-        replicated = has_replicates(*self.training_input(train[:_SAMPLE_ROWS]))
+        pool: list[Rows] = []
+
+        def subset(rows: Rows, index: int) -> Rows:
+            """The batch, unless the kernel has parts that only near neighbours show."""
+            if getattr(self.gp.covar_module, "extras", None) or train.weight is not None:
+                pool[:] = pool or [self.training_input(train[:POOL_ROWS])]
+                rows = pool[0].take(neighbourly(self.exact, pool[0], self.hyper_rows))
+            return self.counted(self.regressed(rows))
 
         def step(rows: Rows, index: int) -> Tensor:
-            x, targets = rows[0], self.regression_targets(rows[1])
-            mask = None if replicated else first_copies(x, targets)
-            evidence = gp.exact_evidence(self.gp, x, targets, self.noise, mask)
+            evidence = (exact := self.exact).evidence(rows)[0]
             self.report({"evidence": evidence.detach(), "noise": self.noise.detach().mean()})
-            return -evidence - self._log_prior() / (len(x) if mask is None else mask.sum())
+            count = len(rows.x) if rows.mask is None else rows.mask.sum()
+            return -evidence - exact.log_prior() / count
 
         def optimizers() -> list[Optimizer]:
-            parts = *self.gp.covar_module.parameters(), *self.gp.mean_module.parameters()
-            return [Adam([*parts, self.log_noise], self.hyper_lr, betas=(0.8, 0.95), fused=True)]
+            return [Adam(self.exact.parameters(), self.hyper_lr, betas=(0.8, 0.95), fused=True)]
 
-        def settle() -> None:
-            x, y = self.training_input(train[:_SAMPLE_ROWS])
-            gp.fit_closed_form(self.gp, x, self.regression_targets(y), self.noise)
-            self._calibrate()
-
+        searched_all = self._structured and len(train) <= min(SEARCH_ROWS, self.hyper_rows)
         return Phase(
             "hyperparameters",
-            self.hyper_steps,
+            # On all the rows the steps have no noise to average out, and the search began them.
+            -(
+                -self.hyper_steps
+                // (3 if self._structured and len(train) <= self.hyper_rows else 1)
+            ),
             step,
             optimizers,
             _hold_then_fall,
             batch_size=self.hyper_rows,
             shared_rows=True,
-            settle=settle,
+            shared_noise=True,
+            settle=self.fit_sketch,
+            prepare=subset,
             guarded=True,
+            wanted=lambda: not searched_all or self.law.iterations > 1,
         )
 
     def _placement_phase(self, train: Batch, count: int) -> Phase:
@@ -247,16 +335,16 @@ class GPModule(PhasedModule):
             done, size = sum(rounds[:index]), rounds[index]
             rows = torch.randperm(len(train), device="cpu")[: self.placement.rows(count)]
             self.placed[done : done + size] = self.placement.extend(
-                self.gp.covar_module, self.scaled(train.x[rows]), size, self.placed[:done]
+                self.gp.covar_module, self.training_input(train[rows]).x, size, self.placed[:done]
             )
 
         return Phase("inducing points", len(rounds), place, shared_noise=True)
 
     def _gradient_phase(self, rows: int) -> Phase:
         def step(batch: Rows, index: int) -> Tensor:
-            elbo = self.elbo(*batch, rows)
+            elbo = self.elbo(batch.x, batch.y, rows)
             self.report({"elbo": elbo.detach()})
-            return -elbo - self._log_prior() / rows
+            return -elbo - self.exact.log_prior() / rows
 
         def optimizers() -> list[Optimizer]:
             q = self.gp.variational_strategy.q
@@ -278,9 +366,23 @@ class GPModule(PhasedModule):
         if self.calibrate:
             self.recalibrate(self.data.split("val")[:_SAMPLE_ROWS].to(self.device))
 
-    def _log_prior(self) -> Tensor | float:
-        priors = self.gp.named_priors()
-        return sum(prior.log_prob(value(part)).sum() for _, part, prior, value, _ in priors)
+    def _start(self, model: Exact, train: Batch) -> Exact:
+        rows = self.regressed(self.training_input(train[:_SAMPLE_ROWS]))
+        gp.initialize_kernel(model.kernel, rows.x, model.law.targets(rows.y).to(rows.x))
+        model.log_noise.data.fill_((0.1 * model.kernel.outputscale.detach()).log())
+        return model
+
+    def _sketch_points(self, train: Batch) -> Tensor:
+        return self.training_input(train[: min(_SKETCH_POINTS, self.inducing[0])]).x
+
+    def _move_to(self, points: Tensor) -> None:
+        """Use these points. If the law's sites depend on f, keep its mean as the sketch has it."""
+        if self.law.iterations == 1:
+            return self._use_points(points)
+        self.fit_sketch()
+        means = self.marginals(points)[0]
+        self._use_points(points)
+        return gp.fit_closed_form(self.gp, points, means, 1e-4)
 
     def _use_points(self, points: Tensor) -> None:
         """Keep the prior, and start q afresh on these points, which fill the blocks in order."""
@@ -293,6 +395,11 @@ class GPModule(PhasedModule):
         self.gp = model.train(self.training)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        structure = Structure.of(state.get(f"{prefix}structure", self.structure[:0]))
+        if structure != getattr(self.gp.covar_module, "structure", structure):
+            self.gp.covar_module = self.gp.covar_module.grown(
+                self.inputs.features, **structure._asdict()
+            )
         count = len(state[f"{prefix}gp.variational_strategy.inducing_points"])
         if count != len(self.gp.variational_strategy.inducing_points):
             self._use_points(self.placed[:count])

@@ -1,7 +1,8 @@
 """GP regression."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar, get_args
 
 import torch
 from gpytorch.kernels import Kernel, RQKernel
@@ -13,20 +14,31 @@ from torchmetrics import Metric
 from lit_pso import gp
 from lit_pso.core.errors import UserError, require_positive
 from lit_pso.core.phase import Phase
+from lit_pso.core.tensors import register_optional
 from lit_pso.data import Batch, Schema, Standardiser
+from lit_pso.data.weighting import resampled
 from lit_pso.gp.blocks import Covariance
-from lit_pso.gp.calibration import variance_scale
+from lit_pso.gp.calibration import likeliest_scale, variance_scale
+from lit_pso.gp.exact import Exact
+from lit_pso.gp.noise import Noise
+from lit_pso.gp.predictive import Continuous, Counts
+from lit_pso.gp.search import Likelihood
 from lit_pso.loop.verdict import Verdict
-from lit_pso.metrics import RMSE, IntervalCoverage, LogLikelihood
+from lit_pso.metrics import RMSE, LogLikelihood, RowMean
 from lit_pso.modules.gp import GPModule
+from lit_pso.modules.gp_search import described
 from lit_pso.modules.judging import judge_regression
+
+_REFITS = 2
+_NOISE_ROWS = range(400, 8192)  # The validation rows that it takes to refit a varying noise.
 
 
 class GPRegression(GPModule):
-    """y = f(x) + Gaussian noise, with f a SOLVE-GP. Several targets share a kernel and its points.
+    """y scattered around f(x), with f a SOLVE-GP. Several targets share a kernel and its points.
 
     Args:
         tighter: Take gradient steps on the tighter bound, not on the usual ELBO.
+        likelihood: How y scatters. By default the fit chooses. Several targets are Gaussian.
 
     Attributes:
         variance_scale: The calibration's factor on each target's variances.
@@ -38,7 +50,10 @@ class GPRegression(GPModule):
         "Training": {"objective": ["train/(evidence|elbo)"], "noise": ["train/noise"]},
     }
     batch_keys = "x", "target"
+    takes_weights = True
     variance_scale: Tensor
+    scatter: Tensor
+    spread: Tensor
 
     def __init__(
         self,
@@ -47,10 +62,14 @@ class GPRegression(GPModule):
         covariance: Covariance | list[Covariance] = "full",
         float64: bool = True,
         tighter: bool = True,
+        likelihood: Likelihood = "auto",
         **kwargs: Any,
     ) -> None:
         super().__init__(inducing, kernel, covariance, float64, **kwargs)
-        self.tighter = tighter
+        if likelihood not in get_args(Likelihood):
+            raise UserError(f"likelihood is {likelihood!r}, and not one of {get_args(Likelihood)}.")
+        self.tighter, self.likelihood, self._law = tighter, likelihood, Noise()
+        self.register_load_state_dict_post_hook(_read_law)
 
     def build(self, schema: Schema) -> None:
         if not schema.targets or schema.targets[0].categories:
@@ -59,7 +78,12 @@ class GPRegression(GPModule):
                 "TensorData a floating-point y, or load batches of (x, y)."
             )
         count = len(schema.targets)
+        if count > 1 and self.likelihood not in ("auto", "gaussian"):
+            raise UserError(f"--model.likelihood {self.likelihood} takes one target, not {count}.")
+        self.wanted_law, self._law = "gaussian" if count > 1 else self.likelihood, Noise()
         self.build_gp(schema, outputs=count, noises=count)
+        register_optional(self, "scatter")
+        register_optional(self, "spread")
         self.target_scaling = Standardiser(count)
         self.register_buffer("variance_scale", torch.ones(count, dtype=torch.float64))
 
@@ -68,26 +92,45 @@ class GPRegression(GPModule):
         self.target_scaling.fit(train.y)
         super().initialise(train)
 
+    @property
+    def law(self) -> Noise:
+        scaling, spread = self.target_scaling, self.spread if len(self.spread) else None
+        return replace(self._law, centre=scaling.mean, scale=scaling.std, spread=spread)
+
+    def adopt(self, model: Exact) -> None:
+        super().adopt(model)
+        self._keep(model.law)
+
+    def predictive(self, x: Tensor | ArrayLike) -> Continuous | Counts:
+        """The law of each (row, target): its mean, stddev, log_prob, cdf and icdf."""
+        scaled = self.scaled(x)
+        return self.law.predictive(scaled, *self.marginals(scaled), self.noise, self.variance_scale)
+
     def forward(self, x: Tensor | ArrayLike) -> Normal:
-        """The prediction for each (row, target), noise included, in the data's units."""
-        return self._with_noise(self.latent(x))
+        """The Gaussian with the moments of `predictive`, noise included, in the data's units."""
+        law = self.predictive(x)
+        return Normal(law.mean, law.stddev, validate_args=False)
 
     def latent(self, x: Tensor | ArrayLike) -> Normal:
         """The posterior of f at each (row, target), without the noise, in the data's units."""
         return self._in_units(*self.marginals(self.scaled(x)))
 
     def decompose(self, x: Tensor | ArrayLike) -> tuple[Normal, Normal]:
-        """The parallel and orthogonal parts of `latent`: independent, and adding up to it."""
-        strategy = self.gp.variational_strategy
+        """The parallel and orthogonal parts of f: independent, and adding up to `latent`.
+
+        For counts or a warped target, they are parts of the logarithm or of the warp.
+        """
+        strategy, scaling = self.gp.variational_strategy, self.target_scaling
         parts = strategy.q.function_parts(strategy.project(self.scaled(x)))
-        parallel, rest = (self._in_units(mean.T, variance.T) for mean, variance in parts)
-        return parallel, _normal(rest.mean - self.target_scaling.mean, rest.variance)
+        unit = self.variance_scale * scaling.std.square()
+        parallel, rest = (_normal(mean.T * scaling.std, v.T * unit) for mean, v in parts)
+        return _normal(parallel.mean + scaling.mean, parallel.variance), rest
 
     def sample_posterior(self, x: Tensor | ArrayLike, count: int) -> Tensor:
         """Joint draws of f at N rows, with shape (count, N, targets). They cost N^3."""
         require_positive(count=count)
-        mean, draws = self.latent(x).mean, gp.sample_posterior(self.gp, self.scaled(x), count)
-        return mean + (self.target_scaling.inverse(draws) - mean) * self.variance_scale.sqrt()
+        mean, draws = self.marginals(x := self.scaled(x))[0], gp.sample_posterior(self.gp, x, count)
+        return self.law.in_units(mean + (draws - mean) * self.variance_scale.sqrt())
 
     def sample_prior(self, x: Tensor | ArrayLike, count: int, terms: int | None = None) -> Tensor:
         """Draws of the fitted prior at N rows, with shape (count, N, targets).
@@ -99,14 +142,17 @@ class GPRegression(GPModule):
         targets = len(self.schema.targets)
         draws = gp.sample_prior(self.gp.covar_module, support, count * targets, terms)(x)
         draws = draws.reshape(count, targets, len(x)) + self.gp.mean_module(x)
-        return self.target_scaling.inverse(draws.mT)
+        return self.law.in_units(draws.mT)
 
     def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
-        latent = self.latent(x)
+        marginals = self.marginals(scaled := self.scaled(x))
+        law = self.law.predictive(scaled, *marginals, self.noise, self.variance_scale)
         columns = {
-            "mean": latent.mean,
-            "std": self._with_noise(latent).stddev,
-            "latent_std": latent.stddev,
+            "mean": law.mean,
+            "std": law.stddev,
+            "latent_std": self._in_units(*marginals).stddev,
+            "lower": law.icdf(0.025),
+            "upper": law.icdf(0.975),
         }
         return {
             name + suffix: values[:, index]
@@ -115,50 +161,103 @@ class GPRegression(GPModule):
         }
 
     def regression_targets(self, y: Tensor) -> Tensor:
-        return self.target_scaling(y)
+        """The values of f that targets stand for."""
+        return self.law.targets(y)
 
     def elbo(self, x: Tensor, y: Tensor, rows: int) -> Tensor:
-        targets = self.regression_targets(y).to(x)
-        return gp.gaussian_elbo(self.gp, x, targets, self.noise, rows, self.tighter)
+        targets, noise = self.regression_targets(y).to(x), self.noise
+        if self.law.iterations > 1:
+            targets, variance = self.law.sites(x, y, self.marginals(x)[0], noise.detach())
+            noise = variance.T
+        return gp.gaussian_elbo(self.gp, x, targets, noise, rows, self.tighter)
 
     def recalibrate(self, held_out: Batch) -> None:
-        x, y = self.training_input(held_out)
-        mean, variance = self.marginals(x)
-        errors = self.regression_targets(y) - mean
-        self.variance_scale.copy_(variance_scale(errors, variance + self.noise))
+        x, y, weight, _ = self.training_input(held_out)
+        law, (mean, variance) = self.law, self.marginals(x)
+        noise = self.noise if weight is None else self.noise / weight[:, None]
+        if law.dof or law.counts:
+            scale = likeliest_scale(
+                lambda s: law.predictive(x, mean, variance, noise, s).log_prob(y)
+            )
+        else:
+            scale = variance_scale(law.targets(y) - mean, variance + noise * law.factor(x, mean))
+        self.variance_scale.copy_(scale)
+
+    def refinements(self) -> list[Phase]:
+        def unsettled() -> bool:
+            return self.law.iterations > 2
+
+        refits = 0 if self.wanted_law == "gaussian" else _REFITS
+        return [self.closed_form_phase(wanted=unsettled) for _ in range(refits)]
 
     def phases(self) -> list[Phase]:
+        val = self.data.split("val")[: _NOISE_ROWS.stop]
+
+        @torch.no_grad()
+        def refit_spread(batch: object, index: int) -> None:
+            """The errors of the whole model are not those of the subset's."""
+            x, y, *_ = self.training_input(val)
+            marginals = self.marginals(x)
+            self._keep(self.law.varying(x, y, *marginals, self.noise)[0])
+
+        def varies() -> bool:
+            return self.law.spread is not None and len(val) >= _NOISE_ROWS.start
+
+        noise = Phase("noise", 1, refit_spread, settle=self._calibrate, wanted=varies)
         # Minibatches leave q noisy, and one more pass gives the best q for the new points.
-        return [*super().phases(), self.closed_form_phase()] if self.steps else super().phases()
+        again = [self.closed_form_phase()] if self.steps else []
+        return [*super().phases(), *again, *[noise] * (self.wanted_law != "gaussian")]
 
     def make_metrics(self) -> dict[str, Metric]:
         each = {f"rmse{suffix}": RMSE() for suffix in ["", *self._suffixes()]}
-        return {"log_likelihood": LogLikelihood(), **each, "coverage": IntervalCoverage()}
+        return {"log_likelihood": LogLikelihood(), **each, "coverage": RowMean()}
 
     def evaluate(self, batch: Batch, metrics: dict[str, Metric]) -> None:
-        predicted = self(batch.x)
+        batch = resampled(batch)
+        assert batch.y is not None
+        predicted = self.predictive(batch.x)
         errors = batch.y - predicted.mean
         metrics["log_likelihood"].update(predicted.log_prob(batch.y).sum(1))
-        metrics["coverage"].update(errors, predicted.stddev)
+        metrics["coverage"].update(
+            (predicted.icdf(0.025) <= batch.y) & (batch.y <= predicted.icdf(0.975))
+        )
         each = dict(zip(self._suffixes(), errors.T, strict=True))
         for suffix, values in (each | {"": errors}).items():
             metrics[f"rmse{suffix}"].update(values)
 
     def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
-        judge_regression(verdict, train, val, self.schema, lambda x: self(x).mean)
+        verdict.notes.append(
+            f"Model: {described(self.exact, self.inputs, self.scaling)}; {self.law}."
+        )
+        is_plain = self._law == Noise() and not len(self.spread) and self.inputs is self.schema
+        train, val = resampled(train), resampled(val)
+        judge_regression(
+            verdict, train, val, self.schema, (lambda x: self(x).mean) if is_plain else None
+        )
 
     def _suffixes(self) -> list[str]:
         targets = self.schema.targets
         return [f"_{target.name}" for target in targets] if len(targets) > 1 else [""]
 
     def _in_units(self, mean: Tensor, variance: Tensor) -> Normal:
-        return _normal(self.target_scaling.inverse(mean), variance * self._variance_unit())
+        law = replace(self.law, dof=0.0, spread=None)
+        noiseless = law.predictive(
+            mean, mean, variance, torch.zeros_like(self.noise), self.variance_scale
+        )
+        excess = noiseless.mean if law.counts else 0  # Less Poisson's own variance.
+        return _normal(noiseless.mean, noiseless.stddev.square() - excess)
 
-    def _with_noise(self, latent: Normal) -> Normal:
-        return _normal(latent.mean, latent.variance + self.noise * self._variance_unit())
+    def _keep(self, law: Noise) -> None:
+        self.target_scaling.mean[:], self.target_scaling.std[:] = law.centre, law.scale
+        self.scatter = self.scatter.new_tensor([law.counts, law.dof, law.knee])
+        self.spread = self.spread[:0] if law.spread is None else law.spread.to(self.spread)
+        _read_law(self)
 
-    def _variance_unit(self) -> Tensor:
-        return self.variance_scale * self.target_scaling.std.square()
+
+def _read_law(model: GPRegression, *_: object) -> None:
+    """Keep the law's settings as numbers too, which a step can read without a wait."""
+    counts, dof, knee = model.scatter.tolist() or (0, 0.0, 0.0)
+    model._law = Noise(counts=bool(counts), dof=dof, knee=knee)
 
 
 def _normal(mean: Tensor, variance: Tensor) -> Normal:

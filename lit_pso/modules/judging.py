@@ -33,9 +33,13 @@ def judge_density(verdict: Verdict, train: Tensor, val: Tensor, given: int, stri
 
 
 def judge_regression(
-    verdict: Verdict, train: Batch, val: Batch, schema: Schema, predict: Callable[[Tensor], Tensor]
+    verdict: Verdict,
+    train: Batch,
+    val: Batch,
+    schema: Schema,
+    predict: Callable[[Tensor], Tensor] | None,
 ) -> None:
-    """Beside the mean and a linear model, target by target."""
+    """Beside the mean and a linear model, target by target. A least-squares fit gives `predict`."""
     assert train.y is not None
     assert val.y is not None
     if len(val) < _LEAST_HELD_OUT:
@@ -56,7 +60,8 @@ def judge_regression(
         if verdict.must_beat(f"the mean{which}", blind, _UNRELATED):
             verdict.must_match(f"a linear model{which}", informed)
     x, y = (torch.cat([a[:512], b[:512]]) for a, b in ((train.x, val.x), (train.y, val.y)))
-    _judge_errors(verdict, y, predict(x).cpu().reshape(y.shape), schema)
+    if predict:
+        _judge_errors(verdict, y, predict(x).cpu().reshape(y.shape), schema)
     coverage = verdict.metrics.get("coverage", 1.0)
     if coverage < 0.9 - 3 * math.sqrt(0.05 / verdict.rows):
         verdict.doubts.append(

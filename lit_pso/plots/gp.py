@@ -1,6 +1,7 @@
 """Figures of a GP. Column names are drawn as text, never as maths."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from matplotlib.axes import Axes
@@ -62,6 +63,47 @@ def posterior_figure(
         panel.set_title(title)
         panel.set_xlabel(names[0], parse_math=False)
     whole.set_ylabel(names[1], parse_math=False)
+    return figure
+
+
+def parts_figure(time: ArrayLike, parts: Mapping[str, Tensor], name: str) -> Figure:
+    """The mean of each part of f along the time."""
+    figure = Figure(figsize=(10, 0.6 + 1.4 * len(parts)), layout="constrained")
+    panels = figure.subplots(len(parts), sharex=True, squeeze=False)[:, 0]
+    for panel, (part, values) in zip(panels, parts.items(), strict=True):
+        panel.plot(time, values, color=BLUE, linewidth=1)
+        panel.set_ylabel(part)
+    panels[0].set_title("the parts that add up to f")
+    panels[-1].set_xlabel(name, parse_math=False)
+    return figure
+
+
+def forecast_figure(
+    bands: Mapping[str, Sequence[Any]], data: tuple[ArrayLike, Tensor], names: tuple[str, str]
+) -> Figure:
+    """The latest rows and two forecasts, each as times, means, and the ends of 95% intervals."""
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    panel = figure.subplots()
+    for (label, (time, mean, low, high)), colour in zip(bands.items(), (BLUE, ORANGE), strict=True):
+        panel.fill_between(time, low, high, color=colour, alpha=0.18, linewidth=0)
+        panel.plot(time, mean, color=colour, linewidth=1, label=label)
+    panel.axvline(time[0], color="0.6", linestyle=":")
+    panel.scatter(*data, s=6, color="0.25", linewidths=0, zorder=3)
+    panel.set_title("forecasts, with 95% intervals")
+    panel.set_xlabel(names[0], parse_math=False)
+    panel.set_ylabel(names[1], parse_math=False)
+    panel.legend(frameon=False)
+    return figure
+
+
+def relevance_figure(names: Sequence[str], shares: Tensor) -> Figure:
+    """The twenty inputs that matter most."""
+    order = shares.argsort()[-20:].tolist()
+    figure = Figure(figsize=(6, 1 + 0.25 * len(order)), layout="constrained")
+    panel = figure.subplots()
+    panel.barh(range(len(order)), shares[order], color=BLUE)
+    panel.set_yticks(range(len(order)), [names[i][:30] for i in order], parse_math=False)
+    panel.set_xlabel("change in f when the input is shuffled, over its spread")
     return figure
 
 

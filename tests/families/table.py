@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+from torch.nn import Conv2d
 from torch.optim import Adam
 
 import datamodules
@@ -119,6 +120,16 @@ FAMILIES = {
         partial(modules.GPClassification, **_GP),
         _table(datamodules.ClassificationTable, "ab", target="side"),
     ),
+    "backbone_gp": Family(
+        partial(
+            modules.BackboneGPClassification,
+            backbone=partial(Conv2d, in_channels=1, out_channels=2, kernel_size=8),
+            tuning_steps=8,
+            **_GP | {"steps": 0, "search": False},
+        ),
+        _IMAGES,
+        "new.npz",
+    ),
     "mige": Family(
         partial(modules.MIGE, sketch=partial(RandomFilters, size=4, filters=2), **_ENCODER),
         _IMAGES,
@@ -178,4 +189,12 @@ FAMILIES = {
 }
 CLOSED_FORMS = "kernel_score", "conv_gp"
 # Their loss is no sum over rows, so each device has its own, as each batch of an accumulation does.
-COUPLED = "bnn", "bnn_implicit", "mige", "critic_infomax", "pooled_conv_gp", "deep_kernel_gp"
+COUPLED = (
+    "bnn",
+    "bnn_implicit",
+    "mige",
+    "critic_infomax",
+    "pooled_conv_gp",
+    "deep_kernel_gp",
+    "backbone_gp",
+)

@@ -73,8 +73,9 @@ class ConvolutionalKernel(Kernel):
 
     @full_precision
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
-        if x1.dim() > 2:
-            return torch.stack([self.forward(a, b, diag) for a, b in zip(x1, x2, strict=True)])
+        if batch := torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2]):
+            pairs = zip(x1.expand(*batch, -1, -1), x2.expand(*batch, -1, -1), strict=True)
+            return torch.stack([self.forward(a, b, diag) for a, b in pairs])
         weights = self._pair_weights()
         if diag and (x1 is x2 or torch.equal(x1, x2)):
             return torch.cat([self._variance(part, weights) for part in self._parts(x1)])

@@ -1,0 +1,160 @@
+"""An exact GP on a few hundred rows, on which hyperparameters are learnt and models compared."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from gpytorch.kernels import Kernel
+from gpytorch.means import Mean
+from torch import Tensor, nn
+
+from lit_pso.core.solvers import solve_factored
+from lit_pso.gp.kernels import keep_within_priors
+from lit_pso.gp.linalg import add_diagonal, cholesky, solve_lower
+from lit_pso.gp.noise import Noise
+from lit_pso.gp.objectives import gaussian_log_density
+
+LEAST_NOISE = 1e-6
+_CLUSTERS = 12
+_LEFT_OUT = 1e8  # The variance of a row that does not count.
+
+
+class Rows(NamedTuple):
+    """Scaled (N, D) inputs, (N, C) targets in the data's units, and any (N,) weights and mask."""
+
+    x: Tensor
+    y: Tensor
+    weight: Tensor | None = None
+    mask: Tensor | None = None
+
+    def take(self, rows: Tensor | slice) -> "Rows":
+        """Some of the rows."""
+        x, y, weight, mask = (part if part is None else part[rows] for part in self)
+        return Rows(x, y, weight, mask)  # type: ignore[arg-type]
+
+
+def with_neighbours(x: Tensor, count: int) -> Tensor:
+    """The indices of so many rows: half of them at random, and half in a few tight clusters.
+
+    Random rows of a large table are far apart, and so hide whatever happens at short range.
+    """
+    order = torch.randperm(len(x), device=x.device)
+    distance = torch.cdist(x, x[order[:_CLUSTERS]]).amin(1).index_fill(0, order[: count // 2], -1)
+    return distance.topk(min(count, len(x)), largest=False).indices
+
+
+class Exact(nn.Module):
+    """A prior and a noise law, with exact inference on the law's sites.
+
+    Args:
+        kernel: The prior's.
+        mean: The prior's.
+        log_noise: The logarithm of one noise variance, or of one for each output.
+        law: How the targets scatter.
+    """
+
+    def __init__(self, kernel: Kernel, mean: Mean, log_noise: nn.Parameter, law: Noise) -> None:
+        super().__init__()
+        self.kernel, self.mean, self.log_noise, self.law = kernel, mean, log_noise, law
+
+    @property
+    def noise(self) -> Tensor:
+        """The noise variances."""
+        return self.log_noise.exp() + LEAST_NOISE
+
+    def evidence(self, rows: Rows, start: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """The log-evidence of the sites for each row, and the estimate of f that they came from."""
+        covariance, errors, variance, f = self._sites(rows, start)
+        noisy = add_diagonal(covariance.expand(len(variance), -1, -1), variance)
+        return gaussian_log_density(noisy, errors, rows.mask), f
+
+    def log_prior(self) -> Tensor | float:
+        """That of the kernel's hyperparameters."""
+        priors = self.kernel.named_priors()
+        return sum(prior.log_prob(value(part)).sum() for _, part, prior, value, _ in priors)
+
+    @torch.enable_grad()
+    def fit(self, rows: Rows, steps: int, pull: float = 0.0) -> float:
+        """Raise the evidence by Rprop until it stalls, and give it in nats, with the prior's.
+
+        `pull` is the precision of a Gaussian prior on the logarithms of the lengthscales. It keeps
+        a few rows from switching inputs off, or from explaining themselves by one.
+        """
+        moved = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        scales = [p for name, p in self.named_parameters() if name.endswith("raw_lengthscale")]
+        usual, count = (
+            math.log(rows.x.shape[1]) / 2 + 0.5,
+            len(rows.x) if rows.mask is None else rows.mask.sum(),
+        )
+        optimizer = torch.optim.Rprop(
+            moved, 0.2, etas=(0.5, 1.3), step_sizes=(1e-3, 0.8), foreach=True
+        )
+        history, best, f = [-math.inf], [p.detach().clone() for p in moved], None
+        for _ in range(steps):
+            evidence, f = self.evidence(rows, f)
+            total = (
+                count * evidence
+                + self.log_prior()
+                - pull * sum((p - usual).square().sum() for p in scales) / 2
+            )
+            if (value := float(total.detach())) > history[-1] or self.law.iterations > 1:
+                best = [p.detach().clone() for p in moved]
+            history.append(value if self.law.iterations > 1 else max(history[-1], value))
+            if len(history) > 8 and abs(history[-1] - history[-5]) < 0.3:
+                break
+            for parameter, gradient in zip(
+                moved, torch.autograd.grad(-total, moved, materialize_grads=True), strict=True
+            ):
+                parameter.grad = gradient
+            optimizer.step()
+            keep_within_priors(self.kernel)
+        for parameter, value in zip(moved, best, strict=True):
+            parameter.data, parameter.grad = value, None
+        return history[-1]
+
+    @torch.no_grad()
+    def left_out(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """The (N, 1) mean and variance of f at each row, given all the others. For one output."""
+        covariance, errors, variance, _ = self._sites(rows)
+        inverse = torch.cholesky_inverse(self._factor(covariance, variance[0], rows))
+        precision, own = inverse.diagonal()[:, None], self._counted(variance[0], rows)[:, None]
+        mean = self._prior_mean(rows.x) + errors[0] - inverse @ errors[0] / precision
+        return mean, (1 / precision - own).clamp(min=0)
+
+    @torch.no_grad()
+    def weights(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """For the first output: the (N, 1) weights a in f = mean + K a, and the sites' factor."""
+        covariance, errors, variance, _ = self._sites(rows)
+        factor = self._factor(covariance, variance[0], rows)
+        return solve_factored(factor, errors[0, :, :1]), factor
+
+    @torch.no_grad()
+    def marginals(self, rows: Rows, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The (Q, 1) mean and variance of the first output of f at other inputs."""
+        (weights, factor), cross = self.weights(rows), self.kernel(rows.x, x).to_dense().double()
+        variance = self.kernel(x, diag=True) - solve_lower(factor, cross).square().sum(0)
+        return self._prior_mean(x)[:, :1] + cross.T @ weights, variance.clamp(min=0)[:, None]
+
+    def _prior_mean(self, x: Tensor) -> Tensor:
+        return self.mean(x).reshape(-1, len(x)).T
+
+    def _sites(
+        self, rows: Rows, f: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """K; the sites' (B, N, C / B) errors and (B, N) variances, for B noises; and f."""
+        covariance, prior = self.kernel(rows.x).to_dense().double(), self._prior_mean(rows.x)
+        refits = self.law.iterations - 1
+        for left in range(refits if f is None else min(refits, 1), -1, -1):
+            targets, variance = self.law.sites(rows.x, rows.y, f, self.noise)
+            variance = variance if rows.weight is None else variance / rows.weight[:, None]
+            errors, variance = (targets - prior).double(), variance.T[: len(self.noise)].double()
+            if left:
+                factor = self._factor(covariance.detach(), variance[0].detach(), rows)
+                f = (prior + covariance @ solve_factored(factor, errors)).detach().to(rows.x)
+        return covariance, errors.T.reshape(len(variance), -1, len(errors)).mT, variance, f
+
+    def _counted(self, variance: Tensor, rows: Rows) -> Tensor:
+        return variance if rows.mask is None else variance.where(rows.mask, _LEFT_OUT)
+
+    def _factor(self, covariance: Tensor, variance: Tensor, rows: Rows) -> Tensor:
+        return cholesky(add_diagonal(covariance, self._counted(variance, rows)))

@@ -1,0 +1,155 @@
+"""Predictive laws of a regression's target, in the data's units."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+from numpy.polynomial.hermite_e import hermegauss
+from scipy import stats
+from torch import Tensor
+from torch.distributions import NegativeBinomial
+from torch.nn.functional import softplus
+
+_NODES, _WEIGHTS = (torch.from_numpy(part) for part in hermegauss(24))
+
+
+def warp(y: Tensor, knee: float) -> Tensor:
+    """log(exp(y / knee) - 1): a logarithm well below the knee, and linear above. 0 is no warp."""
+    if not knee:
+        return y
+    y = (y / knee).clamp_min(1e-30)
+    return y + (-(-y).expm1()).log()
+
+
+def unwarp(t: Tensor, knee: float) -> Tensor:
+    """The inverse of `warp`."""
+    return knee * softplus(t) if knee else t
+
+
+@functools.lru_cache(32)
+def student_scales(dof: float) -> tuple[Tensor, Tensor]:
+    """Student's t as a mixture of Gaussians: their variances and log-weights. 0 is a Gaussian."""
+    with torch.device("cpu"):
+        if not dof:
+            return torch.ones(1, dtype=torch.float64), torch.zeros(1, dtype=torch.float64)
+        logs = torch.linspace(-3, min(14, 2 + 24 / dof), 32, dtype=torch.float64)
+    return logs.exp(), (-dof / 2 * (logs + (-logs).exp())).log_softmax(0)
+
+
+@dataclass(frozen=True)
+class Continuous:
+    """The law of y where warp(y) = f + noise, with a Gaussian f and Gaussian or Student-t noise.
+
+    Attributes:
+        centre: The mean of f.
+        variance: That of f.
+        noise: The square of the noise's scale.
+        dof: The noise's degrees of freedom, or 0 for a Gaussian.
+        knee: That of the warp.
+
+    Example:
+        >>> law = Continuous(torch.zeros(1), torch.zeros(1), torch.ones(1), dof=4)
+        >>> law.icdf(0.975).round(decimals=2)
+        tensor([2.7800])
+    """
+
+    centre: Tensor
+    variance: Tensor
+    noise: Tensor
+    dof: float = 0.0
+    knee: float = 0.0
+
+    @property
+    def mean(self) -> Tensor:
+        return self._warped_moments()[0] if self.knee else self.centre
+
+    @property
+    def stddev(self) -> Tensor:
+        if self.knee:
+            return self._warped_moments()[1].sqrt()
+        scales, log_weights = self._mixture()
+        return (scales.square() * log_weights.exp()).sum(-1).sqrt()
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        """The log-density."""
+        scales, log_weights = self._mixture()
+        errors = ((t := warp(y, self.knee)) - self.centre)[..., None] / scales
+        each = log_weights - errors.square() / 2 - (scales * math.sqrt(2 * math.pi)).log()
+        return each.logsumexp(-1) + (softplus(-t) - math.log(self.knee) if self.knee else 0)
+
+    def cdf(self, y: Tensor) -> Tensor:
+        """The probability of no more than y."""
+        return self._below(warp(y, self.knee) - self.centre)
+
+    def icdf(self, level: float) -> Tensor:
+        """The quantile, by bisection where the noise is Student-t."""
+        low, high = (stats.norm.ppf(level) * s for s in self._mixture()[0].aminmax(dim=-1))
+        low, high = low.minimum(high), low.maximum(high)
+        for _ in range(40 if self.dof else 0):
+            short = self._below(middle := (low + high) / 2) < level
+            low, high = middle.where(short, low), high.where(short, middle)
+        return unwarp(self.centre + high, self.knee)
+
+    def _mixture(self) -> tuple[Tensor, Tensor]:
+        factors, log_weights = (part.to(self.centre) for part in student_scales(self.dof))
+        return (self.variance[..., None] + self.noise[..., None] * factors).sqrt(), log_weights
+
+    def _below(self, error: Tensor) -> Tensor:
+        scales, log_weights = self._mixture()
+        return (torch.special.ndtr(error[..., None] / scales) * log_weights.exp()).sum(-1)
+
+    def _warped_moments(self) -> tuple[Tensor, Tensor]:
+        scale, weights = (
+            (self.variance + self.noise).sqrt(),
+            (_WEIGHTS / _WEIGHTS.sum()).to(self.centre),
+        )
+        values = unwarp(self.centre[..., None] + scale[..., None] * _NODES.to(scale), self.knee)
+        mean = values @ weights
+        return mean, (values - mean[..., None]).square() @ weights
+
+
+@dataclass(frozen=True)
+class Counts:
+    """The negative binomial with the moments of y, whose mean is exp(f) for a Gaussian f.
+
+    Attributes:
+        centre: The mean of f.
+        variance: That of f.
+        noise: The dispersion a, in Var(y | f) = exp(f) + a exp(2 f). 0 is Poisson's law.
+    """
+
+    centre: Tensor
+    variance: Tensor
+    noise: Tensor
+
+    @property
+    def mean(self) -> Tensor:
+        return (self.centre + self.variance / 2).clamp(-40, 40).exp()
+
+    @property
+    def stddev(self) -> Tensor:
+        return (self.mean + self._dispersion * self.mean.square()).sqrt()
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        """The logarithm of the mass."""
+        logits = (self._dispersion * self.mean).log()
+        return NegativeBinomial(1 / self._dispersion, logits=logits, validate_args=False).log_prob(
+            y
+        )
+
+    def cdf(self, y: Tensor) -> Tensor:
+        """The probability of no more than y."""
+        return self.centre.new_tensor(stats.nbinom.cdf(y.numpy(force=True), *self._arguments()))
+
+    def icdf(self, level: float) -> Tensor:
+        """The least count that has so much probability at or below it."""
+        return self.centre.new_tensor(stats.nbinom.ppf(level, *self._arguments()))
+
+    @property
+    def _dispersion(self) -> Tensor:
+        return ((1 + self.noise) * self.variance.clamp(max=20).exp() - 1).clamp_min(1e-8)
+
+    def _arguments(self) -> list[object]:
+        size, chance = 1 / self._dispersion, 1 / (1 + self._dispersion * self.mean)
+        return [size.numpy(force=True), chance.numpy(force=True)]
