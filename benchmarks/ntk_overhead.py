@@ -2,6 +2,8 @@
 
 python -m benchmarks.ntk_overhead [--steps 1000 3000 10000] [--features 2 10]
 python -m benchmarks.ntk_overhead --examples resnet text pinn [--minutes 5]
+
+All times are CPU seconds of one thread, the run's limit and the callback's own budget too.
 """
 
 import argparse
@@ -12,6 +14,7 @@ import time
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from lightning.pytorch import Trainer
@@ -75,6 +78,7 @@ def _row(name: object, steps: int, seconds: float, callback: Timed) -> str:
     )
 
 
+@mock.patch.multiple(time, perf_counter=time.process_time, monotonic=time.process_time)
 def main() -> None:
     """Print a row for each length of fit and width of input."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -83,6 +87,7 @@ def main() -> None:
     parser.add_argument("--examples", nargs="+", default=[])
     parser.add_argument("--minutes", type=float, default=5)
     arguments = parser.parse_args()
+    torch.set_num_threads(1)
     print("| Inputs | Steps | Rest of the fit | Snapshots | Their time | Added |")
     for name in arguments.examples:
         print(measure_example(name, arguments.minutes), flush=True)

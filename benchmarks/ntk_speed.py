@@ -1,6 +1,8 @@
 """Time the model kernel against `vmap(grad)` with a Jacobian product, and its top eigenpairs.
 
 python -m benchmarks.ntk_speed [gram | eigenpairs | eigenpairs-formed]
+
+Times are CPU seconds of one thread.
 """
 
 import argparse
@@ -43,12 +45,12 @@ def tuned_recipe(net: nn.Module, x: Tensor, tile: int = 250) -> Tensor:
 
 
 def timed(function: Callable[[], Tensor], repeats: int) -> tuple[float, Tensor]:
-    """Return a function's median time and its result."""
+    """Return a function's median CPU seconds and its result."""
     seconds = []
     for _ in range(repeats):
-        start = time.perf_counter()
+        start = time.process_time()
         result = function()
-        seconds.append(time.perf_counter() - start)
+        seconds.append(time.process_time() - start)
     return statistics.median(seconds), result
 
 
@@ -69,9 +71,9 @@ def compare_gram(net: nn.Module) -> None:
 def time_eigenpairs(net: nn.Module, matrix_free: bool | None) -> None:
     """Print the time and memory of the top 32 pairs on 10,000 points, then check them."""
     x = torch.randn(10_000, 2)
-    start = time.perf_counter()
+    start = time.process_time()
     values, vectors = ntk.eigenpairs(net, x, k=32, matrix_free=matrix_free)
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     errors = (ntk.gram(net, x) @ vectors - vectors * values).norm(dim=0) / values
     print(f"{seconds:.1f} s, process peak {peak:.2f} GiB, max |Gv - lv| / l {errors.max():.0e}")
@@ -88,7 +90,7 @@ def main() -> None:
     parser.add_argument("task", choices=tasks, nargs="?", default="gram")
     task = tasks[parser.parse_args().task]
     torch.manual_seed(0)
-    print(f"{torch.get_num_threads()} threads")
+    torch.set_num_threads(1)
     task(DenseSurface(2, width=256, depth=6))
 
 

@@ -4,7 +4,6 @@ import logging
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +13,17 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import Tensor, nn
 
-from lit_pso.callbacks.kernel_plan import Plan, plan
-from lit_pso.callbacks.kernel_probing import BatchProbes, own_force
-from lit_pso.callbacks.kernel_replay import stand_in
-from lit_pso.callbacks.kernel_report import log_snapshot, save_snapshot
+from lit_pso.callbacks.kernel_plan import Choices
+from lit_pso.callbacks.kernel_report import (
+    announcement,
+    log_snapshot,
+    save_snapshot,
+    with_owners_names,
+)
 from lit_pso.callbacks.kernel_schedule import Schedule
+from lit_pso.callbacks.kernel_sources import FirstBatches, GivenPoints, ModuleProbe, Source, Subject
 from lit_pso.core.errors import UserError, require_positive
-from lit_pso.core.tensors import even_steps
-from lit_pso.ntk import KernelProbe, points, term_traces
+from lit_pso.ntk import points
 from lit_pso.ntk.outputs import Output
 from lit_pso.ntk.snapshot import Snapshot, main_tensor, take_snapshot
 
@@ -29,7 +31,7 @@ __all__ = ["KernelAlignment"]
 
 log = logging.getLogger(__name__)
 
-_PROBE_POINTS, _MOST_INPUTS = 256, 512
+_MOST_INPUTS = 512
 
 
 class KernelAlignment(Callback):
@@ -99,174 +101,92 @@ class KernelAlignment(Callback):
         self._schedule = Schedule(self.every_n_steps)
         self._first: Snapshot | None = None
         self._latest: Snapshot | None = None
-        self._plan: Plan | None = None
-        self._batches: BatchProbes | None = None
-        self._example: Any = None
-        self._active, self._start_step = trainer.is_global_zero, trainer.global_step
-        self._automatic = self.inputs is None and not hasattr(pl_module, "kernel_probe")
         self._folder: Path | None = None
         if self.save is True:
             # log_dir is a broadcast, so every rank has to ask for it.
             self._folder = Path(trainer.log_dir or trainer.default_root_dir, "kernel")
         elif self.save:
             self._folder = Path(self.save)
-        if self.net is not None:
-            _network_path(pl_module, self.net)
+        source = self._source_for(pl_module)  # On every rank, so that all of them raise a mistake.
+        self._source = source if trainer.is_global_zero else None
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any
     ) -> None:
-        if not self._active or not self._schedule.due(trainer.global_step) or _is_lazy(pl_module):
-            return
-        with self._stopping_on_surprises():
-            self._example = batch
-            if self._automatic and not self._schedule.steps:
-                self._collect(trainer, pl_module, batch)
-            else:
-                self._watch(trainer, pl_module, trainer.global_step)
+        source = self._source
+        if source and self._schedule.due(trainer.global_step) and not _is_lazy(pl_module):
+            with self._stopping_on_surprises(source):
+                source.offer(batch)
+                self._watch(trainer, source, ended=False)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._active and (self._batches or not self._automatic):
-            with self._stopping_on_surprises():
-                if self._automatic and not self._schedule.steps:
-                    self._watch_the_start(trainer)
-                if trainer.global_step not in self._schedule.steps:
-                    self._watch(trainer, pl_module, trainer.global_step)
-        self._batches = self._example = None
+        if source := self._source:
+            with self._stopping_on_surprises(source):
+                self._watch(trainer, source, ended=True)
+        self._source = None
+
+    def _source_for(self, module: LightningModule) -> Source:
+        choices = Choices(self.points, self.output, self.sketch)
+        if self.inputs is not None:
+            return GivenPoints(module, choices, self.net, self.inputs, self.targets)
+        if hasattr(module, "kernel_probe"):
+            return ModuleProbe(module, choices)
+        return FirstBatches(module, choices, self.net)
 
     @contextmanager
-    def _stopping_on_surprises(self) -> Iterator[None]:
+    def _stopping_on_surprises(self, source: Source) -> Iterator[None]:
         """A step that cannot be followed must not end the training that it was only to watch."""
         try:
             yield
         except Exception as error:
-            if not self._automatic:
+            if not source.guesses:
                 raise
-            self._active = False
+            self._source = None
             warnings.warn(
                 "KernelAlignment cannot follow this training_step, and logs nothing more. Tell it "
                 f"the `net` to watch, or pass `inputs`. {type(error).__name__}: {error}",
                 stacklevel=1,
             )
 
-    def _collect(self, trainer: Trainer, module: LightningModule, batch: Any) -> None:
-        """Keep a batch, and once there are enough, probe the weights from before the first."""
-        if self._batches is None:
-            self._batches, self._start_step = BatchProbes(module, self.net), trainer.global_step
-        self._batches.add(batch)
-        if self._plan is None:
-            first, wanted = (
-                self._batches.probe(self._batches.start, 16),
-                self.points or _PROBE_POINTS,
+    def _watch(self, trainer: Trainer, source: Source, ended: bool) -> None:
+        """Take and report the snapshots that the source has ready."""
+        for step in source.steps(ended):
+            if step in self._schedule.steps:
+                continue
+            with self._schedule.taking(step):
+                subject = source.subject()
+                if (snapshot := self._snapshot(subject)) is None:
+                    log.info("The model kernel is not finite at step %d.", step)
+                    continue
+                if self._first is None and source.plans:
+                    print(announcement(subject, snapshot, self.every_n_steps))
+                log_snapshot(trainer, step, snapshot, subject.probe, self._first, subject.traces)
+                if self._folder:
+                    save_snapshot(self._folder, step, snapshot, subject.probe)
+                self._first, self._latest = self._first or snapshot, snapshot
+
+    def _snapshot(self, subject: Subject) -> Snapshot | None:
+        main, anchors = main_tensor(subject.probe.inputs), self.anchors
+        if anchors is not None and anchors.shape[1:] != main.shape[1:]:
+            raise UserError(
+                f"The anchors have shape {tuple(anchors.shape)}. Pass a list of points, each "
+                f"of shape {tuple(main.shape[1:])} like an input."
             )
-            self._plan = self._make_plan(trainer, first, wanted, self._batches.rows)
-        if self._batches.holds(self._plan.points):
-            self._watch_the_start(trainer)
-
-    def _make_plan(self, trainer: Trainer, probe: KernelProbe, most: int, batch_rows: int) -> Plan:
-        wanted = Plan(most, self.output, self.sketch)
-        return plan(trainer, probe, wanted, batch_rows, keep_points=self.points is not None)
-
-    def _watch_the_start(self, trainer: Trainer) -> None:
-        assert self._batches
-        self._watch(trainer, self._batches.start, self._start_step, is_stand_in=True)
-        del self._batches.start
-
-    def _watch(
-        self, trainer: Trainer, module: LightningModule, step: int, is_stand_in: bool = False
-    ) -> None:
-        """Take a snapshot and report it, if there is anything to probe."""
-        own = None
-        if self.inputs is None and not self._automatic:
-            with torch.no_grad():
-                own = module.kernel_probe(self.points or _PROBE_POINTS)  # type: ignore[operator]
-            if own is None:
-                return
-        with self._schedule.taking(step):
-            module = stand_in(module) if self._automatic and not is_stand_in else module
-            probe, settings = self._planned(trainer, module, own)
-            main, anchors = main_tensor(probe.inputs), self.anchors
-            if anchors is not None and anchors.shape[1:] != main.shape[1:]:
-                raise UserError(
-                    f"The anchors have shape {tuple(anchors.shape)}. Pass a list of points, each "
-                    f"of shape {tuple(main.shape[1:])} like an input."
-                )
-            snapshot = take_snapshot(
-                probe,
-                self.k,
-                output=settings.output,
-                anchors=None if anchors is None else anchors.to(main),
-                previous=self._latest,
-                first=self._first,
-                sketch=settings.sketch,
-            )
-            if snapshot is None:
-                log.info("The model kernel is not finite at step %d.", step)
-                return
-            if self._first is None and own is None:
-                self._announce(settings, snapshot)
-            terms = self._batches.terms(module) if self._batches else {}
-            traces = (
-                term_traces(terms, module.parameters(), settings.entries) if len(terms) > 1 else {}
-            )
-            log_snapshot(trainer, step, snapshot, probe, self._first, traces)
-            if self._folder:
-                save_snapshot(self._folder, step, snapshot, probe)
-            self._first, self._latest = self._first or snapshot, snapshot
-
-    def _planned(
-        self, trainer: Trainer, module: LightningModule, own: KernelProbe | None
-    ) -> tuple[KernelProbe, Plan]:
-        """The probe on the network's device, with as many points as the run can afford."""
-        if own:
-            output = "trace" if self.output is None else self.output
-            return _placed(own, module), Plan(points.count(own.inputs), output, self.sketch or None)
-        if self._batches and self._plan:
-            return self._batches.probe(module, self._plan.points), self._plan
-        path, rows = _network_path(module, self.net), points.count(self._example) or 1
-        probe = _placed(KernelProbe(module.get_submodule(path), self.inputs, self.targets), module)
-        self._plan = self._plan or self._make_plan(trainer, probe, points.count(probe.inputs), rows)
-        kept = even_steps(points.count(probe.inputs), self._plan.points, module.device)
-        probe = replace(
-            probe, inputs=points.take(probe.inputs, kept), target=points.take(probe.target, kept)
+        snapshot = take_snapshot(
+            subject.probe,
+            self.k,
+            output=subject.plan.output,
+            anchors=None if anchors is None else anchors.to(main),
+            previous=self._latest,
+            first=self._first,
+            sketch=subject.plan.sketch,
         )
-        force = own_force(module, self._example, probe, path)
-        return probe if force is None else replace(probe, force=lambda _: force), self._plan
-
-    def _announce(self, settings: Plan, snapshot: Snapshot) -> None:
-        k, slow = len(snapshot.pairs.values), snapshot.slow_layers
-        settings = settings._replace(points=len(snapshot.gram))
-        when = (
-            f"every {self.every_n_steps} steps"
-            if self.every_n_steps
-            else "within 6% of the run's time"
-        )
-        lines = [
-            f"KernelAlignment: {settings}. Snapshots: the first, the last, and others {when}.",
-            f"By chance alone, the top {k} hold {k / settings.points:.2f} of a function's energy.",
-        ]
-        if slow:
-            lines.append(f"Layers without a quick route: {len(slow)}, such as {slow[0]!r}.")
-        if self._automatic and "residual" not in snapshot.functions:
-            lines.append(
-                "The loss is no function of the network's outputs alone, so no residual is logged."
-            )
-        print(" ".join(lines))
+        return snapshot and with_owners_names(snapshot, subject)
 
 
 def _is_lazy(module: nn.Module) -> bool:
     """Running a lazy layer here would initialise it from other random numbers."""
     return any(map(nn.parameter.is_lazy, module.parameters()))
-
-
-def _placed(probe: KernelProbe, module: LightningModule) -> KernelProbe:
-    dtype = next(probe.net.parameters(), main_tensor(probe.inputs)).dtype
-    x = points.mapped(
-        probe.inputs, lambda t: t.to(module.device, dtype if t.is_floating_point() else None)
-    )
-    return replace(
-        probe, inputs=x, target=points.mapped(probe.target, lambda t: t.to(module.device))
-    )
 
 
 def _chosen(inputs: Any, targets: Tensor | None, most: int | None) -> tuple[Any, Tensor | None]:
@@ -300,22 +220,3 @@ def _rows(name: str, value: Any) -> Tensor | None:
     if not rows.ndim or not len(rows) or not rows.isfinite().all():
         raise UserError(f"KernelAlignment's `{name}` needs one or more rows, all of them finite.")
     return rows
-
-
-def _network_path(module: LightningModule, path: str | None) -> str:
-    """Find the network to probe: the named one, the module itself, or its one trainable child."""
-    names = dict(module.named_modules(remove_duplicate=False))
-    if path is None and type(module).forward is not LightningModule.forward:
-        return ""
-    children = [
-        n for n, m in module.named_children() if any(p.requires_grad for p in m.parameters())
-    ]
-    if path is None and len(children) == 1:
-        path = children[0]
-    if path is None or path not in names:
-        problem = "has no forward" if path is None else f"has no submodule {path!r}"
-        raise UserError(
-            f"{type(module).__name__} {problem}. Set KernelAlignment's `net` to the one that takes "
-            f"`inputs`, such as one of {children}."
-        )
-    return path

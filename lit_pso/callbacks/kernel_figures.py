@@ -11,7 +11,7 @@ from lit_pso.plots import kernel as plots
 
 __all__ = ["draw_snapshot"]
 
-_MOST_EIGENFUNCTIONS, _TEXT_EIGENFUNCTIONS = 12, 6
+_MOST_EIGENFUNCTIONS, _TEXT_EIGENFUNCTIONS = 12, 4
 
 
 def draw_snapshot(snapshot: Snapshot, probe: KernelProbe, first: Snapshot) -> dict[str, Figure]:
@@ -31,22 +31,37 @@ def draw_snapshot(snapshot: Snapshot, probe: KernelProbe, first: Snapshot) -> di
     }
     x, functions = main_tensor(probe.inputs).detach().cpu(), snapshot.eigenfunctions[:, order].cpu()
     if x.ndim == 2 and not x.is_floating_point():
-        describe = probe.describe or (lambda ids: " ".join(map(str, ids.tolist())))
-        ends = functions.argsort(0).T[:_TEXT_EIGENFUNCTIONS, [0, 1 % len(x), -2 % len(x), -1]]
-        groups = {
-            f"{rank}: lowest, then highest": rows for rank, rows in zip(ranks, ends, strict=False)
-        }
-        near = {
-            f"probe {rows[0]}, then its nearest": rows[:4] for rows in snapshot.neighbours.cpu()
-        }
-        for name, each in {"eigenfunctions": groups, "neighbours": near}.items():
-            figures[name] = plots.texts_figure({k: [*map(describe, x[r])] for k, r in each.items()})
-        return figures
+        return figures | _texts(snapshot, probe, functions, ranks)
     if _is_image(x):
         figures["neighbours"] = plots.neighbours_figure(x[snapshot.neighbours.cpu()].float())
+        spans = [f"anchor {number}" for number in range(1, len(spans) + 1)]
     return figures | {
         "eigenfunctions": _family(probe, snapshot.grid, functions, ranks),
         "shape": _family(probe, snapshot.grid, shapes, spans, snapshot.anchors),
+    }
+
+
+def _texts(
+    snapshot: Snapshot, probe: KernelProbe, functions: Tensor, ranks: Sequence[str]
+) -> dict[str, Figure]:
+    """List the texts at both ends of each eigenfunction, and some neighbours, with their labels."""
+    x, labels = main_tensor(probe.inputs).cpu(), probe.target
+    describe = probe.describe or (lambda ids: " ".join(map(str, ids.tolist())))
+    if labels is not None and (labels.is_floating_point() or labels.numel() != len(x)):
+        labels = None
+
+    def lines(rows: Tensor) -> list[str]:
+        return [("" if labels is None else f"[{int(labels[r])}] ") + describe(x[r]) for r in rows]
+
+    ends = functions.argsort(0).T[:_TEXT_EIGENFUNCTIONS, [0, 1 % len(x), -2 % len(x), -1]]
+    by_rank = {
+        f"{rank}: lowest in blue, highest in red": lines(rows)
+        for rank, rows in zip(ranks, ends, strict=False)
+    }
+    near = {f"probe {r[0]}, then its nearest": lines(r[:4]) for r in snapshot.neighbours.cpu()}
+    return {
+        "eigenfunctions": plots.texts_figure(by_rank, ["C0", "C0", "C3", "C3"]),
+        "neighbours": plots.texts_figure(near, ["C3", "k", "k", "k"]),
     }
 
 

@@ -7,16 +7,42 @@ from typing import NamedTuple
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Timer
+from torch import Tensor, nn
 
+from lit_pso.core import nested
 from lit_pso.loop.trainer_checks import callbacks_of
 from lit_pso.ntk import KernelProbe, points
 from lit_pso.ntk.outputs import Output, Outputs, undisturbed
+from lit_pso.ntk.routes import route_of
 
-_SHARE = 0.025  # Of the run, for each of the first snapshot and the last.
+PILOT_ROWS = 16
+_SHARE = 0.03  # Of the run, for each of the first snapshot and the last.
 _LEAST_SECONDS, _UNKNOWN_SECONDS = 2.0, 300.0
-_PILOT_ROWS, _FEWEST_POINTS, _SKETCH = 16, 64, 32
-# What a point costs, in forward and backward passes of its own.
-_EXACT, _SKETCHED, _ONCE = 4.0, 2.0, 1.0
+_FEWEST_POINTS, _SKETCH = 64, 32
+# In one point's forward and backward passes: what each point costs, and the routes' checks in all.
+_EXACT, _SKETCHED, _ONCE, _CHECKS = 4.0, 2.0, 1.0, 64.0
+
+
+class Choices(NamedTuple):
+    """What the user has fixed. None leaves one open, and a sketch of 0 is the exact kernel."""
+
+    points: int | None
+    output: Output
+    sketch: int | None
+
+
+class Pilot(NamedTuple):
+    """What a few passes through a network showed.
+
+    Attributes:
+        seconds: Of one point's forward and backward pass, within a batch.
+        outputs: How many the network has.
+        slow_seconds: Of a point's pass by itself, if some parameters need that, and otherwise 0.
+    """
+
+    seconds: float
+    outputs: int
+    slow_seconds: float = 0.0
 
 
 class Plan(NamedTuple):
@@ -39,18 +65,18 @@ class Plan(NamedTuple):
 
 
 def plan(
-    trainer: Trainer, probe: KernelProbe, wanted: Plan, batch_rows: int, keep_points: bool
+    trainer: Trainer, probe: KernelProbe, choices: Choices, count: int, batch_rows: int
 ) -> Plan:
     """The best snapshot within the budget: first fewer outputs, then a sketch, then fewer points.
 
     Args:
         trainer: Tells how long the run will be.
         probe: Some points to time.
-        wanted: The most points, and the user's choices. None leaves one open; sketch 0 is exact.
+        choices: What it may not change.
+        count: The most points.
         batch_rows: The points in a training step.
-        keep_points: Whether the user chose their number.
     """
-    (seconds, outputs), (count, output, sketch, _) = _pilot(probe), wanted
+    (seconds, outputs, slow_seconds), (_, output, sketch) = _pilot(probe), choices
     budget = max(_LEAST_SECONDS, _SHARE * _run_seconds(trainer, seconds * batch_rows))
     first: Output = "trace" if output is None else output
     last: Output = "mix" if output is None and outputs > 1 else first
@@ -60,30 +86,44 @@ def plan(
         Plan(count, last, sketch or None),
         Plan(count, last, rough),
     ]
-    while not keep_points and plans[-1].points > _FEWEST_POINTS:
+    while choices.points is None and plans[-1].points > _FEWEST_POINTS:
         plans.append(Plan(max(_FEWEST_POINTS, plans[-1].points * 3 // 4), last, rough))
 
     def cost(plan: Plan) -> float:
-        passes = (_SKETCHED if plan.sketch else _EXACT) * (outputs if plan.output == "trace" else 1)
-        return seconds * plan.points * (_ONCE + passes)
+        each_output = seconds * (_SKETCHED if plan.sketch else _EXACT) + slow_seconds
+        each_point = seconds * _ONCE + each_output * (outputs if plan.output == "trace" else 1)
+        return seconds * _CHECKS + plan.points * each_point
 
     chosen = next((plan for plan in plans if cost(plan) <= budget), plans[-1])
     return chosen._replace(entries=min(32, max(2, int(budget / (10 * seconds * batch_rows)))))
 
 
-def _pilot(probe: KernelProbe) -> tuple[float, int]:
-    """The seconds of one point's forward and backward pass, and the number of outputs."""
-    net, device = Outputs(probe.net, "trace", probe.inputs), points.tensors(probe.inputs)[0].device
-    rows = torch.arange(min(_PILOT_ROWS, points.count(probe.inputs)), device=device)
-    times: list[float] = []
+def _pilot(probe: KernelProbe) -> Pilot:
+    net, device = Outputs(probe.net, "trace", probe.inputs), nested.tensors(probe.inputs)[0].device
+    rows = torch.arange(min(PILOT_ROWS, points.count(probe.inputs)), device=device)
     with undisturbed(probe.net, device):
-        while len(times) < 2 or (len(times) < 5 and sum(times) < 0.05):
-            start, values = time.perf_counter(), net(rows)
-            if values.requires_grad:
-                torch.autograd.grad(values.sum(), list(net.trainable().values()), allow_unused=True)
-            torch.get_device_module(device).synchronize()
-            times.append(time.perf_counter() - start)
-    return min(times) / len(rows), values.shape[1]
+        seconds, outputs = _timed_pass(net, rows)
+        slow_seconds = _timed_pass(net, rows[:1])[0] if _has_slow_parameters(probe.net) else 0.0
+    return Pilot(seconds / len(rows), outputs, slow_seconds)
+
+
+def _timed_pass(net: Outputs, rows: Tensor) -> tuple[float, int]:
+    """The least seconds of a forward and backward pass, and the number of outputs."""
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < 5 and sum(times) < 0.05):
+        start, values = time.perf_counter(), net(rows)
+        if values.requires_grad:
+            torch.autograd.grad(values.sum(), list(net.trainable().values()), allow_unused=True)
+        torch.get_device_module(rows.device).synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times), values.shape[1]
+
+
+def _has_slow_parameters(net: nn.Module) -> bool:
+    """Whether some are tied, or belong to a layer of a kind that has no quick route."""
+    owners = [m for m in net.modules() for p in m.parameters(recurse=False) if p.requires_grad]
+    tied = len(owners) > sum(p.requires_grad for p in net.parameters())
+    return tied or not all(map(route_of, owners))
 
 
 def _run_seconds(trainer: Trainer, step_seconds: float) -> float:

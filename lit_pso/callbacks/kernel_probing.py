@@ -1,5 +1,6 @@
 """A probe made of a module's own training batches, with the residual of its own loss."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from lit_pso.callbacks.kernel_replay import Call, Observed, StepUpTo, observe, stand_in
+from lit_pso.core import nested
 from lit_pso.core.errors import UserError
 from lit_pso.ntk import KernelProbe, points
 from lit_pso.ntk.outputs import prediction
@@ -20,23 +22,20 @@ class BatchProbes:
 
     The network is the one module that the step calls, and the points are what it is called with. If
     the step calls several, the network is the step itself, from the batch to the last of them.
-
-    Attributes:
-        start: A stand-in with the weights from before the first step, until it has been probed.
     """
 
-    def __init__(self, module: LightningModule, path: str | None) -> None:
-        self.path, self.start = path, stand_in(module, own_weights=True)
+    def __init__(self, path: str | None) -> None:
+        self.path = path
         self.batches: list[Any] = []
         self.rows = self._offered = 0
         self._layout: Any = None
         self._has_terms = False
 
-    def add(self, batch: Any) -> None:
+    def add(self, twin: LightningModule, batch: Any) -> None:
         """Keep a batch if its points are like the others'."""
-        batch = points.detached(points.mapped(batch, torch.clone))
+        batch = points.detached(nested.mapped(batch, torch.clone))
         self._offered += 1
-        seen = observe(self.start, batch, len(self.batches), self.path)
+        seen = observe(twin, batch, len(self.batches), self.path)
         calls, self._has_terms = self._calls(seen, batch), len(seen.reductions) > 1
         self._layout = self._layout or _layout(calls[0])
         if rows := sum(points.count(c.arguments) for c in calls if _layout(c) == self._layout):
@@ -71,6 +70,7 @@ class BatchProbes:
             x,
             _joined(targets, len(rows)),
             None if residual is None else lambda _: residual,
+            names=net.names if isinstance(net, _Columns) else None,
             has_residual=residual is not None,
             describe=decode and (lambda ids: decode(ids, skip_special_tokens=True)),
         )
@@ -113,8 +113,8 @@ def own_force(module: LightningModule, like: Any, probe: KernelProbe, path: str)
 
 def _target(seen: Observed, call: Call, batch: Any) -> Tensor | None:
     """What a loss function compared the output with, or else the batch's last tensor that suits."""
-    output, given = prediction(call.returned), points.tensors(call.arguments)
-    others = [t for t in points.tensors(batch)[:0:-1] if len(seen.calls) == 1 and t.ndim]
+    output, given = prediction(call.returned), nested.tensors(call.arguments)
+    others = [t for t in nested.tensors(batch)[:0:-1] if len(seen.calls) == 1 and t.ndim]
     for target in [
         *seen.targets,
         *(t for t in others if not any(t.equal(x) for x in given if x.dtype == t.dtype)),
@@ -143,7 +143,7 @@ def _is_masked(x: points.Arguments) -> bool:
 def _layout(call: Call) -> Any:
     """What calls must share for their points to be joined."""
     masked = _is_masked(call.arguments)
-    shapes = [t.ndim if masked else t.shape[1:] for t in points.tensors(call.arguments)]
+    shapes = [t.ndim if masked else t.shape[1:] for t in nested.tensors(call.arguments)]
     return call.path, tuple(call.arguments.kwargs), shapes
 
 
@@ -153,6 +153,8 @@ class _Columns(nn.Module):
     def __init__(self, net: nn.Module, shape: torch.Size) -> None:
         super().__init__()
         self.net, self.shape = net, shape
+        names = list(inspect.signature(net.forward).parameters)
+        self.names = names if len(names) == 2 and "args" not in names else None
 
     def forward(self, x: Tensor) -> Any:
         return self.net(*(column.reshape(-1, *self.shape) for column in x.unbind(1)))

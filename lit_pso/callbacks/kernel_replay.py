@@ -13,6 +13,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lit_pso.core import nested
 from lit_pso.core.seeding import seeded, seeded_everything
 from lit_pso.ntk import points
 from lit_pso.ntk.outputs import batch_norms, undisturbed
@@ -77,7 +78,7 @@ def stand_in(module: LightningModule, own_weights: bool = False) -> LightningMod
     vars(twin).update({name: mock.MagicMock() for name in (*_MUTED, "log")})
     vars(twin)["optimizers"] = lambda *_, **__: idle if len(idle) > 1 else idle[0]
     vars(twin)["manual_backward"] = lambda loss, *_, **__: loss.backward()
-    vars(twin)["all_gather"] = lambda x, *_, **__: points.mapped(x, lambda tensor: tensor[None])
+    vars(twin)["all_gather"] = lambda x, *_, **__: nested.mapped(x, lambda tensor: tensor[None])
     return twin
 
 
@@ -99,7 +100,7 @@ def observe(twin: LightningModule, batch: Any, index: int, path: str | None = No
     ):
         for module in (twin, *norms):
             module.training = True
-        result = _step(twin, points.mapped(batch, torch.clone), index)
+        result = _step(twin, nested.mapped(batch, torch.clone), index)
         seen.loss = result.get("loss") if isinstance(result, dict) else result
     return seen
 
@@ -139,7 +140,7 @@ def _outermost_calls(
         def run(*args: Any, **kwargs: Any) -> Any:
             if inside:
                 return forward(*args, **kwargs)
-            copies = points.mapped(points.Arguments(args, kwargs), torch.clone)
+            copies = nested.mapped(points.Arguments(args, kwargs), torch.clone)
             keep(call := Call(name, points.detached(copies)))
             inside.append(name)
             call.returned = forward(*args, **kwargs)
@@ -175,7 +176,7 @@ class _Watching(TorchFunctionMode):
             raise _EndOfStepError
         result = function(*args, **(kwargs or {}))
         if name.endswith("_loss") or "cross_entropy" in name:
-            seen.targets += points.tensors([args, kwargs])[1:2]
+            seen.targets += nested.tensors([args, kwargs])[1:2]
             if not result.ndim:
                 seen.reductions.append(
                     (result, args[0] - args[1] if name == "mse_loss" else args[0])

@@ -1,6 +1,7 @@
 """Where a snapshot of the kernel goes: to the loggers, and to a file."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,40 @@ from torch import Tensor
 
 from lit_pso.callbacks.dashboard import log_figures, writers
 from lit_pso.callbacks.kernel_figures import draw_snapshot
+from lit_pso.callbacks.kernel_sources import Subject
 from lit_pso.io.files import replacing
 from lit_pso.ntk import KernelProbe, balancing_weights
 from lit_pso.ntk.snapshot import Snapshot, main_tensor
+
+
+def with_owners_names(snapshot: Snapshot, subject: Subject) -> Snapshot:
+    """Name the layers as the user's module does, in its order, and not as our wrappers do."""
+    paths = {layer: path for path, layer in subject.owner.named_modules()}
+    names = {name: paths.get(layer, name) for name, layer in subject.probe.net.named_modules()}
+    shares = snapshot.layer_shares
+    return replace(
+        snapshot,
+        layer_shares={path: shares[name] for name, path in names.items() if name in shares},
+        slow_layers=[names[name] for name in snapshot.slow_layers],
+    )
+
+
+def announcement(subject: Subject, snapshot: Snapshot, every_n_steps: int | None) -> str:
+    """What was chosen for the run, and what to know when reading its dashboard."""
+    k, count, slow = len(snapshot.pairs.values), len(snapshot.gram), snapshot.slow_layers
+    when = f"every {every_n_steps} steps" if every_n_steps else "within 6% of the run's time"
+    lines = [
+        f"KernelAlignment: {subject.plan._replace(points=count)}.",
+        f"Snapshots: the first, the last, and others {when}.",
+        f"By chance alone, the top {k} hold {k / count:.2f} of a function's energy.",
+    ]
+    if slow:
+        lines.append(f"Layers without a quick route: {len(slow)}, such as {slow[0]!r}.")
+    if not subject.probe.has_residual:
+        lines.append(
+            "The loss is no function of the network's outputs alone, so no residual is logged."
+        )
+    return " ".join(lines)
 
 
 def log_snapshot(

@@ -26,13 +26,11 @@ class Schedule:
         [4, 8]
     """
 
-    def __init__(
-        self, every_n_steps: int | None, clock: Callable[[], float] = time.perf_counter
-    ) -> None:
+    def __init__(self, every_n_steps: int | None, clock: Callable[[], float] | None = None) -> None:
         self.every_n_steps = every_n_steps
         self.steps: list[int] = []
-        self._clock = clock
-        self._start = clock()
+        self._clock = clock or time.perf_counter
+        self._start = self._clock()
         self._spent = self._latest_cost = 0.0
 
     def due(self, step: int) -> bool:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
+from lit_pso.core import nested
 from lit_pso.core.errors import UserError
 from lit_pso.core.precision import without_autocast
 from lit_pso.core.private import record_operators
@@ -42,7 +42,7 @@ class CompiledStep:
     def __call__(self, inputs: Any, index: int) -> tuple[Tensor, Scalars]:
         """The loss, whose backward pass hands over the graph's gradients, and the scalars."""
         tensors = [torch.full((), index, device=self._parameters[0].device)]
-        apply_to_collection(inputs, Tensor, lambda tensor: tensors.append(tensor.contiguous()))
+        tensors += [tensor.contiguous() for tensor in nested.tensors(inputs)]
         shapes = tuple(tensor.shape for tensor in tensors)
         torch.compiler.cudagraph_mark_step_begin()
         if shapes in self._graphs:
@@ -61,10 +61,7 @@ class CompiledStep:
 
     def _compile(self, inputs: Any, tensors: list[Tensor]) -> Callable[..., Any]:
         def with_gradients(index: Tensor, *leaves: Tensor) -> Any:
-            given = iter(leaves)
-            loss, scalars = self._step(
-                apply_to_collection(inputs, Tensor, lambda _: next(given)), index
-            )
+            loss, scalars = self._step(nested.refilled(inputs, leaves), index)
             backward = without_autocast(torch.autograd.grad)
             return loss.detach(), backward(loss, self._parameters, allow_unused=True), scalars
 

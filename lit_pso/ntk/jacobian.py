@@ -9,14 +9,16 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from lit_pso.core import nested
 from lit_pso.core.errors import UserError, require_positive
 from lit_pso.core.seeding import generator
 from lit_pso.ntk import points
 from lit_pso.ntk.forms import Dense, Form
-from lit_pso.ntk.layers import Forms, factor_layers, mirrored, sound_layers, widened
+from lit_pso.ntk.layers import Forms, Function, factor_layers, mirrored, sound_layers, widened
 from lit_pso.ntk.outputs import Output, Outputs, undisturbed
 from lit_pso.ntk.per_sample import coupled_rows, independent_rows, mixes_samples
 from lit_pso.ntk.routes import route_of
+from lit_pso.ntk.shared_lookups import for_each_point, shared_embeddings
 
 __all__ = ["Jacobian", "affordable_rows", "jacobians"]
 
@@ -134,7 +136,7 @@ def jacobians(
         raise UserError(
             "The kernel needs points. Pass a tensor with one or more rows, or several of them."
         )
-    with undisturbed(net, device := points.tensors(batches[0])[0].device):
+    with undisturbed(net, device := nested.tensors(batches[0])[0].device):
         nets = [Outputs(net, output, points.detached(x)) for x in batches]
         rows = [torch.arange(points.count(x), device=device) for x in batches]
         yield _build(nets, rows, chunk_size, sketch)
@@ -155,7 +157,8 @@ def _build(
     trial = shuffled[:_TRIAL_ROWS].to(x.device)
     coupled = mixes_samples(net, trial[:4])
     known = {name: layer for name, layer in net.net.named_modules() if route_of(layer)}
-    tried = sound_layers(net, trial, known)
+    shared = shared_embeddings(net, trial, known)
+    tried = sound_layers(for_each_point(net, shared), trial, known)
     layers = {name: known[name] for name in tried}
     outputs = net(trial[:2]).shape[1] if net.output == "trace" else 1
     row_bytes = max(1, outputs * sum(form.nbytes for form in _flat(tried, tried)) // len(trial))
@@ -165,7 +168,8 @@ def _build(
     values, quick, kinds = [], [], defaultdict(set)
     for net, x in zip(nets, batches, strict=True):
         seen: dict[int, Tensor] = {}
-        compute = partial(_quick_forms, net, x, layers, len(x) if coupled else step, sketch, seen)
+        spread, one_pass = for_each_point(net, shared), len(x) if coupled else step
+        compute = partial(_quick_forms, spread, x, layers, one_pass, sketch, seen)
         columns = _Columns(
             compute, len(x), len(x) if coupled else size, 0 if sketch else row_bytes, _QUICK_BYTES
         )
@@ -192,7 +196,7 @@ def _build(
 
 
 def _quick_forms(
-    net: Outputs,
+    net: Function,
     x: Tensor,
     layers: dict[str, nn.Module],
     step: int,

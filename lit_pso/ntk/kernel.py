@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from lit_pso.core import nested
 from lit_pso.core.errors import UserError, require_positive
 from lit_pso.core.spectral import Eigenpairs, lanczos, nystrom, top_eigenpairs
 from lit_pso.ntk import points
@@ -107,7 +108,7 @@ def nearest(
     require_positive(k=k)
     _warn_of_unset_statistics(net)
     size, rows = points.count(x), []
-    for part in torch.arange(size, device=points.tensors(x)[0].device).split(256):
+    for part in torch.arange(size, device=nested.tensors(x)[0].device).split(256):
         with jacobians(net, queries, points.take(x, part), output=output, sketch=sketch) as (
             q,
             some,
@@ -220,7 +221,7 @@ class _Picking(nn.Module):
 
 def _each_output(net: nn.Module, x: Points) -> tuple[Tensor, Points]:
     """Each point once for each of the network's outputs."""
-    rows = torch.arange(points.count(x), device=points.tensors(x)[0].device)
+    rows = torch.arange(points.count(x), device=nested.tensors(x)[0].device)
     with undisturbed(net, rows.device):
         outputs = Outputs(net, "trace", points.detached(x))(rows[:2]).shape[1]
     pairs = torch.cartesian_prod(rows, torch.arange(outputs, device=rows.device))

@@ -27,7 +27,7 @@ def factor_layers(
     A layer qualifies if it ran once, nothing else used its parameters, and its row n affects
     sample n alone. All three are observed, but a sketch takes the last on trust from the trial.
     """
-    values, calls = _record(net, x, layers)
+    values, calls = record_calls(net, x, layers)
     uses = _parameter_uses(values)
     traffic = {
         name: (a, edge)
@@ -114,11 +114,7 @@ def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(widened(tensor.dtype)) if tensor.is_floating_point() else tensor
-
-
-def _record(
+def record_calls(
     net: Function, x: Tensor, layers: Mapping[str, nn.Module]
 ) -> tuple[Tensor, dict[str, Any]]:
     """Run the network, and keep each call's input and the place of its output in the graph."""
@@ -137,6 +133,10 @@ def _record(
         for layer in names:
             hooks.enter_context(layer.register_forward_hook(keep, prepend=True, with_kwargs=True))
         return net(x), calls
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(widened(tensor.dtype)) if tensor.is_floating_point() else tensor
 
 
 def _parameter_uses(values: Tensor) -> Counter[Tensor]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lit_pso.core import nested
 from lit_pso.core.errors import UserError
 from lit_pso.core.precision import exact_products
 from lit_pso.ntk import points
@@ -132,7 +133,7 @@ def measured_statistics(net: nn.Module, x: points.Points) -> Iterator[None]:
     """
     with ExitStack() as stack:
         if (norms := batch_norms(net)) and points.count(x) > 1:
-            with undisturbed(net, points.tensors(x)[0].device):
+            with undisturbed(net, nested.tensors(x)[0].device):
                 for norm in norms:
                     for name, value in [
                         *norm.named_buffers(recurse=False),
@@ -144,5 +145,5 @@ def measured_statistics(net: nn.Module, x: points.Points) -> Iterator[None]:
                 with ExitStack() as frozen:  # Not no_grad: the network may call autograd.
                     for parameter in (p for p in net.parameters() if p.requires_grad):
                         frozen.callback(parameter.requires_grad_(False).requires_grad_)
-                    points.call(net, points.mapped(x, torch.clone))
+                    points.call(net, nested.mapped(x, torch.clone))
         yield

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.func import functional_call, jacrev, vmap
 
+from lit_pso.core import nested
 from lit_pso.core.errors import UserError
-from lit_pso.ntk import points
 from lit_pso.ntk.layers import nearly_equal, widened
 from lit_pso.ntk.outputs import Outputs
 
@@ -36,7 +36,7 @@ def independent_rows(net: Outputs, names: Sequence[str], x: Tensor, rows: slice)
         parameters = [trainable[name] for name in names]
         return torch.stack([_gradients(net(row[None])[0], parameters) for row in x[rows]])
 
-    if any(tensor.requires_grad for tensor in points.tensors(net.at)):
+    if any(tensor.requires_grad for tensor in nested.tensors(net.at)):
         return one_by_one()  # The network may call autograd, which `torch.func` does not follow.
     try:
         with warnings.catch_warnings():

@@ -5,12 +5,13 @@ anything that is no tensor, goes with every point as it is.
 """
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
+
+from lit_pso.core.nested import mapped, refilled, tensors
 
 Points = Any
 
@@ -20,18 +21,6 @@ class Arguments(NamedTuple):
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-
-
-def mapped(x: Points, function: Callable[[Tensor], Any]) -> Points:
-    """The same structure, with a function applied to each tensor."""
-    return apply_to_collection(x, Tensor, function)
-
-
-def tensors(x: Points) -> list[Tensor]:
-    """The tensors in it, in order."""
-    found: list[Tensor] = []
-    mapped(x, found.append)
-    return found
 
 
 def count(x: Points) -> int:
@@ -71,14 +60,14 @@ def call(net: nn.Module, x: Points) -> Any:
 
 def joined(batches: Sequence[Points], pad: bool = False) -> Points:
     """The points of batches with one structure. With `pad`, short rows are filled up with zeros."""
-    size, columns = count(batches[0]), iter(zip(*map(tensors, batches), strict=True))
+    size = count(batches[0])
 
-    def join(first: Tensor) -> Tensor:
-        parts = next(columns)
-        if first.shape[:1] != (size,):
-            return first
-        if pad and first.ndim > 1:
+    def join(*parts: Tensor) -> Tensor:
+        if parts[0].shape[:1] != (size,):
+            return parts[0]
+        if pad and parts[0].ndim > 1:
             return nn.utils.rnn.pad_sequence([row for p in parts for row in p], batch_first=True)
         return torch.cat(parts)
 
-    return mapped(batches[0], join)
+    columns = zip(*map(tensors, batches), strict=True)
+    return refilled(batches[0], (join(*parts) for parts in columns))

@@ -9,6 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from lit_pso.core import nested
 from lit_pso.core.errors import UserError
 from lit_pso.core.spectral import Eigenpairs, nystrom, top_eigenpairs
 from lit_pso.ntk import points
@@ -147,7 +148,7 @@ def take_snapshot(
 
 def main_tensor(x: points.Points) -> Tensor:
     """The tensor that stands for the points in pictures: the first with a row for each."""
-    return next(tensor for tensor in points.tensors(x) if tensor.ndim)
+    return next(tensor for tensor in nested.tensors(x) if tensor.ndim)
 
 
 def _functions(
@@ -216,7 +217,7 @@ def _grid(x: Tensor) -> Tensor | None:
     columns = x.reshape(len(x), -1).sort(0).values
     trim = len(x) // 100  # A few outliers would leave little of the picture to the rest.
     low, high = columns[trim], columns[-1 - trim]
-    side = 200 if len(low) == 1 else min(max(40, 2 * math.isqrt(len(x))), 96)
+    side = 200 if len(low) == 1 else min(max(48, 2 * math.isqrt(len(x))), 96)
     ticks = low + (high - low) * torch.linspace(0, 1, side, dtype=x.dtype, device=x.device)[:, None]
     grid = torch.stack(torch.meshgrid(*ticks.T, indexing="xy"), dim=-1)
     return grid.reshape(-1, *x.shape[1:])

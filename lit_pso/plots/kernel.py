@@ -6,6 +6,7 @@ computing the kernel. So a family of functions shares one Axes, or does without.
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ __all__ = [
 ]
 
 _DPI = 100
-_COLUMNS, _LAYERS = 4, 16
+_COLUMNS, _LAYERS, _NEIGHBOURS = 4, 16, 12
 _TILE, _GAP, _LINE = 128, 6, 22  # In pixels.
 _PALETTE = colormaps["RdBu_r"]
 _ENERGY_COLOURS = {"target": "C0", "output": "C1", "residual": "C2"}
@@ -56,9 +57,7 @@ def spectrum_figure(
         axes.locator_params("y", nbins=3)
     if points:
         axes.plot([1, len(values)], [1 / points, len(values) / points], "--", color="0.5")
-        axes.annotate(
-            "chance", (len(values), len(values) / points + 0.03), ha="right", color="0.5", size=8
-        )
+        figure.text(0.97, 0.92, "chance", ha="right", color="0.5")
     axes.set(ylim=(-0.03, 1.03), yticks=[0, 0.5, 1])
     return figure
 
@@ -105,20 +104,20 @@ def maps_figure(
         labels: A name for each function.
         names: The two variables' names.
         marks: A point to mark on each tile, with shape (K, 2).
-        data: The (N, 2) points near which the scale is set. Far from them the tiles fade to grey.
+        data: The (N, 2) points. The scale is set where they are dense, and elsewhere is grey.
     """
     spans = [f"{n}, {a:.4g} to {b:.4g}" for n, a, b in zip(names, grid[0], grid[-1], strict=True)]
     figure, corners = _tiles(labels, "Across: {}. Up: {}.".format(*spans))
     side = math.isqrt(len(grid))
     near = torch.ones_like(grid[:, 0]) if data is None else _nearness(grid, data)
-    reach = values[near >= near.max() / 2].abs().float().quantile(0.98, dim=0)
+    reach = values[near >= 0.8 * near.max()].abs().float().quantile(0.97, dim=0)
     layers = torch.cat([(values / reach).nan_to_num().clamp(-1, 1).T, near[None]]).float()
     *tiles, near = interpolate(
-        layers.reshape(1, -1, side, side), _TILE, mode="bilinear", align_corners=True
+        layers.reshape(1, -1, side, side), _TILE, mode="bicubic", align_corners=True
     )[0]
     for (left, bottom), tile in zip(corners.tolist(), tiles, strict=True):
         colours = _PALETTE((tile.numpy() + 1) / 2)[..., :3]
-        faded = 0.8 + (0.15 + 0.85 * near[..., None].numpy()) * (colours - 0.8)
+        faded = 0.8 + (0.1 + 0.9 * near[..., None].clamp(0, 1).numpy()) * (colours - 0.8)
         figure.figimage((255 * faded).astype("uint8"), left, bottom, origin="lower")
     if marks is not None:
         _mark(figure, corners, _in_box(marks, grid))
@@ -184,24 +183,24 @@ def neighbours_figure(images: Tensor) -> Figure:
     return figure
 
 
-def texts_figure(groups: Mapping[str, Sequence[str]]) -> Figure:
-    """List texts under their headings, each cut to one line."""
-    lines = [line for name, texts in groups.items() for line in (name, *texts)]
-    figure, place = Figure(figsize=(7, 0.19 * len(lines) + 0.1), dpi=_DPI), 0
-    for name, texts in groups.items():
-        for index, text in enumerate([name, *texts]):
-            place += 1
-            line = " ".join(text.split()).encode("ascii", "replace").decode()[:100]
-            style: dict[str, Any] = {"weight": "normal" if index else "bold", "parse_math": False}
-            figure.text(
-                0.03 if index else 0.01, 1 - place / (len(lines) + 0.5), line, size=8, **style
-            )
+def texts_figure(groups: Mapping[str, Sequence[str]], colours: Sequence[str]) -> Figure:
+    """List texts under their headings, each cut to one line, in the colour of its place."""
+    lines = [
+        line
+        for name, texts in groups.items()
+        for line in [(name, "k", "bold"), *zip(texts, colours, repeat("normal"), strict=False)]
+    ]
+    figure = Figure(figsize=(5.4, 0.19 * len(lines) + 0.1), dpi=_DPI)
+    for place, (text, colour, weight) in enumerate(lines, 1):
+        line = " ".join(text.split()).encode("ascii", "replace").decode()[:80]
+        style: dict[str, Any] = {"color": colour, "weight": weight, "size": 9, "parse_math": False}
+        figure.text(0.01, 1 - place / (len(lines) + 0.5), line, **style)
     return figure
 
 
 def shares_figure(shares: Mapping[str, float], first: Mapping[str, float]) -> Figure:
     """Draw the largest of the layers' shares of the kernel's trace, with a tick for the first's."""
-    largest = sorted(shares, key=shares.__getitem__)[-_LAYERS:]
+    largest = sorted(shares, key=lambda name: max(shares[name], first.get(name, 0)))[-_LAYERS:]
     names = [name for name in shares if name in largest]
     figure = Figure(figsize=(5.4, 0.2 * (len(names) + 2)), dpi=_DPI)
     axes = figure.add_axes((0.55, 0, 0.43, len(names) / (len(names) + 2)), ylim=(len(names), -1))
@@ -233,11 +232,16 @@ def _sheet(images: Tensor) -> Tensor:
 
 
 def _nearness(grid: Tensor, data: Tensor) -> Tensor:
-    """For each grid point, 1 within the data's usual gap of a point, and 0 far from all."""
-    grid, data = _in_box(grid, grid), _in_box(data, grid)
-    gaps = torch.cdist(data, data).sort(1).values[:, min(4, len(data) - 1)]
-    usual = gaps.quantile(0.8).clamp_min(0.04)
-    return (2 - torch.cdist(grid, data).amin(1) / usual).clamp(0, 1)
+    """For each grid point, 1 where the data is as dense as it usually is, and 0 where it is sparse.
+
+    It goes by the mean distance to a few neighbours, so that a lone point lights nothing up.
+    """
+    grid, data, few = _in_box(grid, grid), _in_box(data, grid), min(_NEIGHBOURS, len(data))
+    gaps, own = (
+        torch.cdist(at, data).topk(few, largest=False).values.mean(1) for at in (grid, data)
+    )
+    usual = own.quantile(0.75).clamp_min(0.03)
+    return (3.5 - 1.75 * gaps / usual).clamp(0, 1)
 
 
 def _tiles(labels: Sequence[str], caption: str) -> tuple[Figure, Tensor]:

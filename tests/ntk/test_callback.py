@@ -12,6 +12,7 @@ from torch import nn
 
 from lit_pso import ntk
 from lit_pso.callbacks import KernelAlignment
+from lit_pso.callbacks.kernel_plan import Pilot
 from lit_pso.callbacks.kernel_schedule import Schedule
 from lit_pso.core.errors import UserError
 
@@ -132,7 +133,7 @@ def test_saved_snapshots_hold_the_kernel_of_their_step(tmp_path):
     [
         (1e-5, None, "512 points, all outputs, exact"),
         (5e-4, None, "512 points, a random mix of the outputs, exact"),
-        (5e-3, None, "121 points, a random mix of the outputs, sketched in 32"),
+        (5e-3, None, "90 points, a random mix of the outputs, sketched in 32"),
         (1.0, None, "64 points, a random mix"),
         (1.0, 100, "100 points, a random mix"),
     ],
@@ -140,13 +141,24 @@ def test_saved_snapshots_hold_the_kernel_of_their_step(tmp_path):
 def test_it_takes_what_it_can_afford_and_says_so(
     seconds, points, chosen, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr("lit_pso.callbacks.kernel_plan._pilot", lambda probe: (seconds, 3))
+    monkeypatch.setattr("lit_pso.callbacks.kernel_plan._pilot", lambda probe: Pilot(seconds, 3))
     x = torch.randn(600, 3)
     fit(Stranger(mlp(3, 3)), x[:4], KernelAlignment(x, x, points=points, save=tmp_path), steps=1)
     assert chosen in capsys.readouterr().out
     with np.load(tmp_path / "step_0000000.npz") as saved:
         assert len(np.unique(saved["inputs"], axis=0)) == int(chosen.split()[0])
         np.testing.assert_array_equal(saved["target"], saved["inputs"])
+
+
+@no_figures
+@pytest.mark.parametrize(("tied", "chosen"), [(False, "all outputs"), (True, "a random mix")])
+def test_it_allows_for_per_sample_gradients(tied, chosen, monkeypatch, capsys):
+    monkeypatch.setattr("lit_pso.callbacks.kernel_plan._timed_pass", lambda *_: (0.01, 3))
+    net, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3)), torch.randn(100, 3)
+    if tied:
+        net[2].weight = net[0].weight
+    fit(Stranger(net), x[:4], KernelAlignment(x), steps=1)
+    assert f"100 points, {chosen}" in capsys.readouterr().out
 
 
 def test_a_modules_own_probe_is_watched_from_when_it_has_one(tmp_path):

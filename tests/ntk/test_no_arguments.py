@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torchmetrics import MeanMetric
 
 from lit_pso import ntk
-from lit_pso.callbacks import KernelAlignment
+from lit_pso.callbacks import KernelAlignment, kernel_alignment
 from tests.families.loaders import stock_trainer
 from tests.ntk.networks import ResNet, Transformer, text
 
@@ -164,6 +164,21 @@ def test_before_the_first_step_batch_norms_have_the_probes_statistics(tmp_path):
     )
     expected = ntk.eigenpairs(net, x, k=2, output="trace").values
     assert_close(saved(tmp_path, 0)["eigenvalues"][:2], expected, rtol=1e-4, atol=0)
+
+
+def test_layers_and_axes_go_by_the_users_names(monkeypatch):
+    class Field(nn.Sequential):
+        def forward(self, x, t):
+            return super().forward(torch.stack([x, t], 1))
+
+    logged = []
+    monkeypatch.setattr(kernel_alignment, "log_snapshot", lambda *args: logged.append(args[2:4]))
+    field = User(lambda m, b: m.u(*b[0].T).square().mean(), u=Field(*mlp()))
+    for module in (field, USERS["two networks"]()[0]):
+        fit(module, binary(), KernelAlignment(points=8))
+    (first, probe), (last, _) = logged[0], logged[-1]
+    assert (list(first.layer_shares), probe.names) == (["u.0", "u.2"], ["x", "t"])
+    assert list(last.layer_shares) == ["body", "head.0", "head.2"]
 
 
 def test_a_step_that_it_cannot_follow_is_said_so_and_goes_on():

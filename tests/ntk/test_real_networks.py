@@ -60,6 +60,38 @@ def test_a_resnet_is_quick_throughout_and_a_pinn_falls_back():
         assert found.slow_layers == ["u.0", "u.2", "u.4"]
 
 
+class Placed(nn.Module):
+    """Words, and positions that are looked up once for the batch, in one of several ways."""
+
+    def __init__(self, look_up):
+        super().__init__()
+        self.words, self.places, self.head = nn.Embedding(7, 4), nn.Embedding(N, 4), nn.Linear(4, 1)
+        self.look_up = look_up
+
+    def forward(self, ids):
+        places = self.look_up(self.places, torch.arange(ids.shape[1]))
+        return self.head((self.words(ids) + places).tanh().mean(1))
+
+
+@pytest.mark.parametrize("length", [1, 3, N])
+@pytest.mark.parametrize(
+    ("look_up", "quick"),
+    [
+        (lambda places, at: places(at), True),
+        (lambda places, at: places(input=at[None]), True),
+        (lambda places, at: places(at[None])[0], False),
+        (lambda places, at: places(at[None]).sum(0), False),
+        (lambda places, at: places(at).view(1, len(at), 4), False),
+    ],
+)
+def test_shared_positions_are_quick_where_each_point_may_have_its_own(look_up, quick, length):
+    net, x = Placed(look_up).double(), (torch.randint(7, (N, length)),)
+    rows = torch.cat(list(per_sample(net, x).values()), 2)[:, 0]
+    with jacobians(net, x) as (found,):
+        assert found.slow_layers == ([] if quick else ["places"])
+        assert_close(found.gram(), rows @ rows.T, atol=1e-9, rtol=0)
+
+
 @pytest.mark.parametrize("case", ["ResNet", "transformer"])
 def test_a_sketch_nears_the_kernel_as_it_grows(case):
     net, x = CASES[case](N)
