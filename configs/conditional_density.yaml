@@ -8,4 +8,5 @@ data:
 trainer:
   callbacks:
     - class_path: lit_pso.callbacks.SampleFigures
+    - class_path: lit_pso.callbacks.CalibrationFigures
     - class_path: lit_pso.callbacks.KernelAlignment

@@ -1,5 +1,6 @@
 """Callbacks: what a run logs, draws and writes."""
 
+from lit_pso.callbacks.calibration import CalibrationFigures
 from lit_pso.callbacks.conv_gp import ConvGPFigures
 from lit_pso.callbacks.dashboard import Figures
 from lit_pso.callbacks.density import DensityFigures
@@ -11,6 +12,7 @@ from lit_pso.callbacks.samples import SampleFigures
 from lit_pso.callbacks.score import ScoreFigures
 
 __all__ = [
+    "CalibrationFigures",
     "ConvGPFigures",
     "DensityFigures",
     "Figures",

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 from matplotlib.figure import Figure
+from torch.nn.functional import cosine_similarity
 
 from lit_pso.callbacks.dashboard import Figures
 from lit_pso.modules import ConditionalDensity, Generator
@@ -28,7 +29,8 @@ class SampleFigures(Figures):
         yield "samples/marginals", marginals
         if len(names) > 1:
             # The first modelled column, against whichever other goes with it most.
-            likeness = data.T.corrcoef()[given].abs().nan_to_num()
+            centred = (data - data.mean(0)) / data.std(0).clamp_min(1e-30)
+            likeness = cosine_similarity(centred, centred[:, given, None], dim=0).abs()
             likeness[given] = -1
             pair = sorted([int(likeness[: given or None].argmax()), given])
             shown = data[:, pair], draws[: len(data), pair]

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from lit_pso.core.tensors import even_steps, register_optional
+from lit_pso.data.bounding import Bounds, Unbound
 from lit_pso.data.squeezing import Squeeze
 
 _FIT_ROWS = 5000
 _WARP_GAIN = 0.02  # Nats a row that a warp must gain to be used; more where rows are few.
 _LOPSIDED = 1.5  # A gain so large means that most rows are squashed together: three decades do it.
 _FARTHEST = 1e4  # In standard deviations. A row beyond it would cost its batch's distances digits.
+_TAIL = 3.0  # In standard deviations: where the conditions of an embedding start to be bent.
 _DEPENDENT = 0.02  # A column is dependent if the ones before it leave this much of its spread.
 
 
@@ -147,25 +149,28 @@ class Warp(nn.Module):
 class DensityScaling(nn.Module):
     """An invertible map that makes a table's density easier to fit, with its Jacobian.
 
-    The gaps to wild cells are squeezed. A column that is nearly a linear function of the ones
-    before it is replaced by its residual. All then go through a `Warp`.
+    Bounds are sent to infinity, and the gaps to wild cells are squeezed. A column that is nearly a
+    linear function of the ones before it is replaced by its residual. All then go through a `Warp`.
 
     Args:
         features: The number of columns.
         given: How many of them, from the first, are conditions. They count in no Jacobian.
+        bounds: For each of the other columns, the [low, high] outside which it has no density.
     """
 
     unmixing: Tensor
 
-    def __init__(self, features: int, given: int = 0) -> None:
+    def __init__(self, features: int, given: int = 0, bounds: Sequence[Bounds] = ()) -> None:
         super().__init__()
-        self.given = given
+        self.given, self.unbound = given, Unbound()
+        self._bounds = [*[None] * (features - len(bounds)), *bounds]
         self.squeeze, self.before, self.warp = Squeeze(), Standardiser(features), Warp(features)
         self.register_buffer("unmixing", torch.eye(features, dtype=torch.float64))
 
     def fit(self, x: Tensor, gently: bool = False) -> None:
         """Choose the map for (N, features) rows in which no modelled column is constant."""
-        self.squeeze.fit(x)
+        self.unbound.fit(x, self._bounds)
+        self.squeeze.fit(x := self.unbound(x))
         typical = typical_rows(x := self.squeeze(x))
         self.before.fit(typical)
         self.unmixing.copy_(_unmixing(self.before(typical), self.given))
@@ -176,22 +181,53 @@ class DensityScaling(nn.Module):
             self.warp.fit(unmixed)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.warp(self._unmixed(x))
+        return self.warp(self._unmixed(self.unbound(x)))
 
     def log_det(self, x: Tensor) -> Tensor:
         """The (N,) log-determinants of the map's Jacobian: add them to a scaled log-density."""
-        linear = (self.unmixing.diagonal() / self.before.std).log()
-        slopes = self.squeeze.log_slopes(x) + linear + self.warp.log_slopes(self._unmixed(x))
+        linear, free = (self.unmixing.diagonal() / self.before.std).log(), self.unbound(x)
+        slopes = self.unbound.log_slopes(x) + self.squeeze.log_slopes(free)
+        slopes = slopes + linear + self.warp.log_slopes(self._unmixed(free))
         return slopes[..., self.given :].sum(-1)
 
     def inverse(self, z: Tensor) -> Tensor:
         """Back to the file's units."""
         unmixed = self.warp.inverse(z)
         x = torch.linalg.solve_triangular(self.unmixing, unmixed, upper=True, left=False)
-        return self.squeeze.inverse(self.before.inverse(x))
+        return self.unbound.inverse(self.squeeze.inverse(self.before.inverse(x)))
 
     def _unmixed(self, x: Tensor) -> Tensor:
         return self.before(self.squeeze(x)) @ self.unmixing
+
+
+class WideScaling(nn.Module):
+    """A `DensityScaling` of the modelled columns alone, after conditions that go to an embedding.
+
+    Those are only standardised, with their tails bent in, so that they can be many.
+    """
+
+    def __init__(self, features: int, given: int, bounds: Sequence[Bounds] = ()) -> None:
+        super().__init__()
+        self.given, self._modelled = given, features - given
+        self.conditions, self.rest = Standardiser(given), DensityScaling(self._modelled, 0, bounds)
+
+    def fit(self, x: Tensor) -> None:
+        """Choose the map for (N, features) rows."""
+        self.conditions.fit(x[:, : self.given])
+        self.rest.fit(x[:, self.given :])
+
+    def forward(self, x: Tensor) -> Tensor:
+        conditions = _TAIL * (self.conditions(x[:, : self.given]) / _TAIL).asinh()
+        return torch.cat([conditions, self.rest(x[:, self.given :])], 1)
+
+    def log_det(self, x: Tensor) -> Tensor:
+        """The (N,) log-determinants of the Jacobian in the modelled columns."""
+        return self.rest.log_det(x[:, -self._modelled :])
+
+    def inverse(self, z: Tensor) -> Tensor:
+        """The modelled columns in the file's units, after the conditions' summary as it is."""
+        summary, rest = z.tensor_split([-self._modelled], 1)
+        return torch.cat([summary, self.rest.inverse(rest)], 1)
 
 
 class PixelScaling(nn.Module):

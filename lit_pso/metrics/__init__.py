@@ -1,5 +1,6 @@
 """torchmetrics classes."""
 
+from lit_pso.metrics.calibration import RankGap
 from lit_pso.metrics.density import LSQR, EffectiveSampleSize, LogLikelihood, LogNormaliser
 from lit_pso.metrics.divergences import Divergence
 from lit_pso.metrics.mean import RowMean
@@ -16,5 +17,6 @@ __all__ = [
     "IntervalCoverage",
     "LogLikelihood",
     "LogNormaliser",
+    "RankGap",
     "RowMean",
 ]

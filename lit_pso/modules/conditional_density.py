@@ -12,21 +12,26 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lit_pso import pso
-from lit_pso.core.errors import require_positive
+from lit_pso.core.errors import UserError, require_positive
 from lit_pso.core.phase import Phase
 from lit_pso.core.spec import as_factory
-from lit_pso.core.tensors import as_tensor
+from lit_pso.core.tensors import as_tensor, thinned
 from lit_pso.data import Batch, Schema
-from lit_pso.data.scaling import DensityScaling
+from lit_pso.data.scaling import DensityScaling, WideScaling
+from lit_pso.loop.modes import all_in_eval
 from lit_pso.loop.verdict import Verdict
-from lit_pso.metrics import LogLikelihood
+from lit_pso.metrics import LogLikelihood, RankGap, RowMean
+from lit_pso.metrics.calibration import weighted_ranks
 from lit_pso.modules.judging import judge_density
 from lit_pso.modules.optimizer import AdamW
-from lit_pso.modules.surface import SurfaceModule
+from lit_pso.modules.surface import MAX_COLUMNS, SurfaceModule
 from lit_pso.nets import DenseSurface
 from lit_pso.pso import LDE
+from lit_pso.pso.embedded import Embed
 
 _TEMPERING_ROWS = 2048
+_CONFINING_ROWS = 20_000
+_COVERAGES = {"coverage_50": 0.5, "coverage_95": 0.95}
 
 
 class ConditionalDensity(SurfaceModule):
@@ -37,6 +42,8 @@ class ConditionalDensity(SurfaceModule):
     Args:
         down: Makes the down density, given the dimension. Its `given` is set from the data.
         draws: The down samples that normalise each row's density.
+        embedding: Makes a network that sums up the conditions, given their number. It is trained
+            with the down density. Conditions that are a long series or an image need one.
     """
 
     adjustable = SurfaceModule.adjustable | {"draws"}
@@ -56,17 +63,30 @@ class ConditionalDensity(SurfaceModule):
         steps: int = 1000,
         epochs: int = 20,
         draws: int = 128,
+        embedding: Callable[[int], nn.Module] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(surface, instance, optimizer, steps, epochs, **kwargs)
         require_positive(draws=draws)
         self._make_down, self.draws = as_factory(down), draws
+        self._make_embedding = as_factory(embedding)
 
     def build(self, schema: Schema) -> None:
-        self.require_columns(schema)
-        d, self._given = schema.features, schema.conditions.features
-        self.scaling = DensityScaling(d, self._given)
-        down = self._make_down(d, given=self._given)
+        d, given = schema.features, schema.conditions.features
+        self._given, self.embed, bounds = given, None, [getattr(c, "bounds", None) for c in schema.inputs[schema.given :]]
+        if self._make_embedding is None and d - given <= MAX_COLUMNS < d:
+            raise UserError(
+                f"{given} given columns need a network that sums them up. Add --model.embedding "
+                "lit_pso.nets.SeriesEmbedding, or ImageEmbedding or DenseEmbedding."
+            )
+        self.require_columns(schema, embedded=given)
+        if self._make_embedding is None:
+            self.scaling = DensityScaling(d, given, bounds)
+        else:
+            self.scaling = WideScaling(d, given, bounds)
+            self.embed = Embed(self._make_embedding(given), given)
+            d, given = d - given + self.embed.summary, self.embed.summary
+        down = self._make_down(d, given=given)
         self.density = pso.TiltedConditional(down, self._make_surface(d), self.draws)
         self.pushed = copy.deepcopy(self.density.tilt.surface)
         self.density.tilt.strength.zero_()  # Until there is a surface, nothing needs normalising.
@@ -96,9 +116,24 @@ class ConditionalDensity(SurfaceModule):
         require_positive(count=count)
         known = torch.atleast_2d(self._conditions(given))
         rows = nn.functional.pad(known, (0, self.schema.features - self._given))
-        scaled = self.scaled(rows)[:, : self._given].repeat_interleave(count, 0)
-        draws = self.scaling.inverse(self.density.sample(scaled))[:, self._given :]
+        with torch.no_grad():
+            scaled = self._known(self.scaled(rows)).repeat_interleave(count, 0)
+        draws = self.scaling.inverse(self.density.sample(scaled))[:, scaled.shape[1] :]
         return draws.unflatten(0, (len(known), count))
+
+    @torch.no_grad()
+    def ranks(self, points: Tensor) -> Tensor:
+        """The (N, d + 1) ranks of (N, c + d) whole rows among random draws for their conditions.
+
+        There is one for each modelled column, and a last by falling density in the model's own
+        scaling. All are uniform on [0, 1] if the model is calibrated.
+        """
+        ranks = []
+        for pool, log_weights, log_density in self.density.beside_draws(self.scaled(points)):
+            x = self.scaling.inverse(pool.flatten(0, 1)).reshape(pool.shape)
+            values = torch.cat([x[..., self.density.down.given :], -log_density[..., None]], 2)
+            ranks.append(weighted_ranks(values, log_weights))
+        return torch.cat(ranks)
 
     def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
         log_down, added = self._parts(x)
@@ -108,38 +143,67 @@ class ConditionalDensity(SurfaceModule):
     def log_down(self, scaled: Tensor) -> Tensor:
         return self.density.down.log_prob(scaled)
 
+    def scaled(self, x: Tensor) -> Tensor:
+        return self._embedded(super().scaled(x))
+
     def training_input(self, batch: Batch) -> Tensor:
-        return self.scaled(batch.x)
+        return super().scaled(batch.x)
 
     def phases(self) -> list[Phase]:
-        train, val = self.scaled(self.data.split("train").x), self.scaled(self.data.split("val").x)
-        density, tilt, some = self.density, self.density.tilt, val[:_TEMPERING_ROWS]
+        train, val = (self.training_input(self.data.split(name)) for name in ("train", "val"))
+        density, tilt = self.density, self.density.tilt
+
+        @torch.no_grad()
+        def prepare(batch: Tensor, index: int) -> Tensor:
+            return self._embedded(batch)
 
         def loss(up: Tensor, index: int) -> Tensor:
-            points = torch.cat([up, density.down.sample_given(up[:, : self._given])])
+            points = torch.cat([up, density.down.sample_given(self._known(up))])
             return self.force_loss(self.pushed(points).flatten(), points, len(up))
 
         def settle() -> None:
-            tilt.confine(train)
-            tilt.temper(some, density.quadrature(some[:, : self._given]))
+            tilt.confine(self._embedded(thinned(train, _CONFINING_ROWS)) if self.embed else train)
+            some = self._embedded(val[:_TEMPERING_ROWS])
+            tilt.temper(some, density.quadrature(self._known(some)))
 
-        surface = self.surface_phase(tilt.surface, self.pushed, loss, settle, rounds=4)
-        return [*density.down.phases(train, val), surface]
+        surface = self.surface_phase(tilt.surface, self.pushed, loss, settle, 4, prepare)
+        embedding = {"embed": self.embed} if self.embed else {}
+        return [*density.down.phases(train, val, **embedding), surface]
 
     def make_metrics(self) -> dict[str, Metric]:
-        return {"log_likelihood": LogLikelihood(), "down_log_likelihood": LogLikelihood()}
+        return {
+            "log_likelihood": LogLikelihood(),
+            "down_log_likelihood": LogLikelihood(),
+            "rank_gap": RankGap(self.schema.features - self._given),
+            **{name: RowMean() for name in _COVERAGES},
+        }
 
     def evaluate(self, batch: Batch, metrics: dict[str, Metric]) -> None:
         log_down, added = self._parts(batch.x)
         metrics["log_likelihood"].update(log_down + added)
         metrics["down_log_likelihood"].update(log_down)
+        if self.trainer.state.fn != "fit":  # It would cost more than a round of training.
+            ranks = self.ranks(batch.x)
+            metrics["rank_gap"].update(ranks[:, :-1])
+            for name, level in _COVERAGES.items():
+                metrics[name].update(ranks[:, -1] <= level)
 
     def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
         judge_density(verdict, train.x, val.x, self._given, strict=True)
 
     def probe_samples(self, count: int) -> tuple[Tensor, Tensor]:
         up = self.scaled(self.data.split("train").x[:count])
-        return up, self.density.down.sample_given(up[:, : self._given])
+        return up.detach(), self.density.down.sample_given(self._known(up))
+
+    def _embedded(self, points: Tensor) -> Tensor:
+        if self.embed is None:
+            return points
+        with all_in_eval(self.embed):  # Only the down density's phase trains it.
+            return self.embed(points)
+
+    def _known(self, scaled: Tensor) -> Tensor:
+        """The conditions of scaled points, or their summary."""
+        return scaled[:, : self.density.down.given]
 
     def _conditions(self, given: Tensor | ArrayLike) -> Tensor:
         """A caller's conditions. Those of shape (N, 3, 3), say, are flattened as in the fit."""

@@ -88,7 +88,7 @@ class SurfaceModule(PhasedModule):
         """Log P^D at scaled points, where it is known."""
         return 0.0
 
-    def require_columns(self, schema: Schema) -> None:
+    def require_columns(self, schema: Schema, embedded: int = 0) -> None:
         """Refuse images, tables that are too wide, and conditions that are missing or unwanted."""
         if self.needs_given and not schema.given:
             raise UserError(
@@ -96,7 +96,7 @@ class SurfaceModule(PhasedModule):
             )
         if schema.given and not self.needs_given:
             raise UserError("--data.given needs configs/conditional_density.yaml.")
-        if not 0 < (d := schema.features) <= MAX_COLUMNS:
+        if not 0 < (d := schema.features - embedded) <= MAX_COLUMNS:
             raise UserError(
                 f"A {type(self).__name__} model takes a table of 1 to {MAX_COLUMNS} columns, not "
                 f"{d}. Choose with --data.columns."
@@ -201,8 +201,9 @@ class SurfaceModule(PhasedModule):
             push_up, push_down = self.magnitudes(heights.flatten() + offset, inputs)
             return torch.cat([push_up[: len(up)], -push_down[len(up) :]])
 
-        names = self.schema.feature_names or None
-        return KernelProbe(net, inputs, target, force, names, self.scaling.inverse)
+        names = self.schema.feature_names
+        shown = names if inputs.shape[1:] == (len(names),) else None
+        return KernelProbe(net, inputs, target, force, shown, self.scaling.inverse)
 
     def probed(self, inputs: Tensor) -> tuple[nn.Module, Tensor | float, Tensor | None]:
         """The network to probe, what the log-ratios add to its outputs, and their goal if known."""

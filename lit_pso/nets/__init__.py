@@ -2,6 +2,7 @@
 
 from lit_pso.nets.bayesian import BayesianNet
 from lit_pso.nets.convolutional import ConvolutionalSurface
+from lit_pso.nets.embeddings import DenseEmbedding, ImageEmbedding, SeriesEmbedding
 from lit_pso.nets.encoder import Encoder, RandomFilters, RandomProjection, Sketch
 from lit_pso.nets.layers import BlockLinear, PeriodicFeatures
 from lit_pso.nets.rkhs import RKHSSurface
@@ -12,12 +13,15 @@ __all__ = [
     "BlockDiagonalSurface",
     "BlockLinear",
     "ConvolutionalSurface",
+    "DenseEmbedding",
     "DenseSurface",
     "Encoder",
+    "ImageEmbedding",
     "PeriodicFeatures",
     "RKHSSurface",
     "RandomFilters",
     "RandomProjection",
+    "SeriesEmbedding",
     "ShallowSurface",
     "Sketch",
     "SmoothSurface",

@@ -136,20 +136,26 @@ class Autoregressive(DownDensity):
         x = torch.cat([self._draw(c.mT, u.permute(2, 3, 0, 1)) for c, u in chunks], 2)
         return x.gather(1, self.order.argsort(1)[..., None].expand_as(x)).mT
 
-    def phases(self, train: Tensor, val: Tensor) -> list[Phase]:
+    def phases(self, train: Tensor, val: Tensor, embed: nn.Module | None = None) -> list[Phase]:
+        """The phase that fits it, together with any map of the points that embeds conditions."""
+
         def loss(batch: Tensor) -> Tensor:
             return -self._log_probs(batch).mean()
 
         @without_autocast
         def whiten() -> None:
-            moments = train.T.double() @ train.double() / len(train)
+            known = train if embed is None else train[:, self.given - self.features :]
+            moments = known.T.double() @ known.double() / len(train)
+            # A summary is yet to be learnt, so nothing is whitened against it.
+            summary = torch.eye(self.features - len(moments), device=train.device)
+            moments = torch.block_diag(summary.double(), moments)
             moments += max(1e-6, 1 / len(train) ** 2) * torch.eye(
                 self.features, device=train.device
             )
             ordered = moments[self.order[:, :, None], self.order[:, None]]
             self.whitening.copy_(torch.linalg.cholesky(ordered).inverse().tril())
 
-        phase = likelihood_phase("autoregressive", self, loss, train, val, self.descent)
+        phase = likelihood_phase("autoregressive", self, loss, train, val, self.descent, embed)
         return [dataclasses.replace(phase, start=whiten)]
 
     @property

@@ -1,6 +1,7 @@
 """The conditional density that PSO fits."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -64,6 +65,20 @@ class TiltedConditional(nn.Module):
             picks = self._heights(pool).softmax(1).multinomial(1)
             chosen.append(pool.take_along_dim(picks[..., None], 1)[:, 0])
         return torch.cat(chosen)
+
+    @torch.no_grad()
+    def beside_draws(self, points: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Chunks of (n, 1 + draws, features) points, each followed by down samples for its y.
+
+        With them come their log-weights d, and their log-densities up to each row's log Z.
+        """
+        count = self.draws * self.down.members
+        for rows in self._chunks(points):
+            pool = self.down.sample_given(rows[:, : self.down.given].repeat_interleave(count, 0))
+            pool = torch.cat([rows[:, None], pool.unflatten(0, (len(rows), count))], 1)
+            log_down = self.down.log_prob(pool.flatten(0, 1)).reshape(pool.shape[:2])
+            heights = self._heights(pool) if self.tilt.strength else torch.zeros_like(log_down)
+            yield pool, heights, log_down + heights
 
     def _heights(self, points: Tensor) -> Tensor:
         return self.tilt(points.flatten(0, 1)).reshape(points.shape[:2])
