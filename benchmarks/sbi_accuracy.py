@@ -29,7 +29,9 @@ def contest(name: str) -> None:
 
     theta, x = problem.pairs(SIMULATIONS, seed=0)
     bounds = {f"x{i}": [-problem.reach, problem.reach] for i in range(problem.parameters)}
-    model, seconds = fit("conditional_density", data := TensorData(theta, given=x, bounds=bounds), 0)
+    model, seconds = fit(
+        "conditional_density", data := TensorData(theta, given=x, bounds=bounds), 0
+    )
     ours = classifier_accuracy(reference, model.sample(DRAWS, observed).float())
     print(f"  ours {ours.mean():.3f}, {seconds:.0f} s")
     print(" ", *(f"{key} {value:.3f}" for key, value in tested(model, data).items()), flush=True)

@@ -11,7 +11,7 @@ from lit_pso.core.errors import UserError
 from lit_pso.core.seeding import generator
 from lit_pso.data import Batch, Column, Schema
 from lit_pso.data.coding import coded
-from lit_pso.data.columns import choose_inputs, find_column
+from lit_pso.data.columns import choose_inputs, find_column, find_columns
 from lit_pso.data.datamodule import Split
 from lit_pso.data.dequantising import dequantise, with_resolutions
 from lit_pso.data.describing import categories_of
@@ -23,6 +23,7 @@ from lit_pso.data.weighting import normalised
 from lit_pso.io.tables.reading import Sheet, read_sheet
 
 MIN_ROWS = 10
+_MOST_COUNTED = 100  # Further conditions need no more rows, since an embedding can sum them up.
 
 
 class _Table(TableFiles):
@@ -130,7 +131,8 @@ class Table(_Table):
     """A table whose distribution is to be learnt, perhaps given some of its columns.
 
     Args:
-        given: The columns that are conditions. They come first in `x`.
+        given: The columns that are conditions. They come first in `x`. A pattern such as `t*`
+            names all that match, but for those in `columns` or `exclude`.
         dequantise: Add noise to rounded, constant and collinear columns, whose density would be
             infinite. Held-out rows get theirs once; training rows get it afresh in each batch.
     """
@@ -150,7 +152,8 @@ class Table(_Table):
     def make_schema(self) -> Schema:
         schema = super().make_schema()
         train = self._shares["train"].x
-        if len(train) < 2 * (width := len(schema.modelled) + schema.conditions.features):
+        conditions = min(schema.conditions.features, _MOST_COUNTED)
+        if len(train) < 2 * (width := len(schema.modelled) + conditions):
             raise UserError(
                 f"{self.path} has too few rows: {len(train)} to train on, and a density in "
                 f"{width} columns needs {2 * width}. Give more, or choose "
@@ -166,7 +169,12 @@ class Table(_Table):
         return dequantise(self.resident(self._noiseless["train"])[rows], self.schema, noise)
 
     def _describe(self, sheet: Sheet) -> Schema:
-        given = list(dict.fromkeys(find_column(sheet, n, "--data.given") for n in self.given))
+        others = {
+            find_column(sheet, name, f"--data.{flag}")
+            for flag in ("columns", "exclude")
+            for name in getattr(self, flag) or []
+        }
+        given = find_columns(sheet, self.given, "--data.given", {*others, *self._weights(sheet)})
         for flag, role in (("columns", "modelled"), ("exclude", "left out")):
             for name in getattr(self, flag) or []:
                 if (position := find_column(sheet, name, f"--data.{flag}")) in given:

@@ -8,9 +8,15 @@ from torch import Tensor, nn
 from torch.special import ndtr, ndtri
 
 from lit_pso.core.tensors import register_optional
+from lit_pso.data.schema import Schema
 
 # A column's [low, high], of which either may be None; or None for no bounds.
-Bounds = Sequence[float | None] | None
+Interval = Sequence[float | None] | None
+
+
+def modelled_bounds(schema: Schema) -> list[Interval]:
+    """The declared bounds of each place in `x` after the conditions."""
+    return [column.bounds for column in schema.modelled for _ in schema.names_of(column)]
 
 
 class Unbound(nn.Module):
@@ -25,10 +31,10 @@ class Unbound(nn.Module):
             those units, a value on a bound is put. Empty if no column has a bound.
 
     Example:
-        >>> unbound, x = Unbound(), torch.tensor([[0.5], [0.975]]).double()
+        >>> unbound, x = Unbound(), torch.tensor([[0.025], [0.975]]).double()
         >>> unbound.fit(x, [[0, 1]])
         >>> unbound(x).flatten().round(decimals=2).tolist()
-        [0.0, 1.96]
+        [-1.96, 1.96]
     """
 
     limits: Tensor
@@ -37,7 +43,7 @@ class Unbound(nn.Module):
         super().__init__()
         register_optional(self, "limits")
 
-    def fit(self, x: Tensor, bounds: Sequence[Bounds]) -> None:
+    def fit(self, x: Tensor, bounds: Sequence[Interval]) -> None:
         """Choose the units for (N, features) rows, given each column's bounds."""
         pairs = [pair or (None, None) for pair in bounds]
         x, self.limits = x.double(), self.limits.new_empty(0)

@@ -5,7 +5,7 @@ import difflib
 import logging
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from lit_pso.core.errors import UserError
 from lit_pso.data.schema import Column, Schema
@@ -42,6 +42,24 @@ def find_column(sheet: Sheet, wanted: str | int, asker: str) -> int:
     else:
         hint = f"It has {', '.join(sheet.names[:20])}{', ...' if sheet.names[20:] else '.'}"
     raise UserError(f"{sheet.source} has no column {wanted!r}, which {asker} names. {hint}")
+
+
+def find_columns(
+    sheet: Sheet, wanted: Sequence[str | int], asker: str, but: Container[int] = ()
+) -> list[int]:
+    """The same for several. In a name that no column has, * stands for any text, as in `pixel*`.
+
+    Such a pattern passes over the positions in `but`.
+    """
+    found = []
+    for name in wanted:
+        matches = []
+        if "*" in str(name) and not has_column(sheet, name):
+            pattern = re.compile(".*".join(map(re.escape, _key(str(name)).split("*"))))
+            free = (i for i in range(len(sheet.names)) if i not in but and i not in sheet.reserved)
+            matches = [i for i in free if pattern.fullmatch(_key(sheet.names[i]))]
+        found += matches or [find_column(sheet, name, asker)]
+    return list(dict.fromkeys(found))
 
 
 def has_column(sheet: Sheet, wanted: str | int) -> bool:

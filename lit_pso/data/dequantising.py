@@ -77,7 +77,20 @@ def dequantise(rows: Batch, schema: Schema, generator: torch.Generator) -> Batch
     x = rows.x
     noise = torch.rand(x.shape, generator=generator, dtype=x.dtype, device=generator.device)
     noise = noise.new_tensor(widths) * (noise - 0.5)
-    return dataclasses.replace(rows, x=x + noise.to(x.device, non_blocking=x.is_cuda))
+    return dataclasses.replace(
+        rows, x=_mirrored(x + noise.to(x.device, non_blocking=x.is_cuda), schema)
+    )
+
+
+def _mirrored(x: Tensor, schema: Schema) -> Tensor:
+    """Turn noise back where it has crossed a declared bound. This works in place."""
+    places = (column for column in schema.inputs for _ in schema.names_of(column))
+    for index, column in enumerate(places):
+        if column.resolution and column.bounds:
+            for sign, bound in zip((1, -1), column.bounds, strict=True):
+                if bound is not None:
+                    x[:, index] = bound + sign * (x[:, index] - bound).abs()
+    return x
 
 
 def _resolution(column: Tensor, wild: Tensor) -> float:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_pso.core.tensors import even_steps, register_optional
-from lit_pso.data.bounding import Bounds, Unbound
+from lit_pso.data.bounding import Interval, Unbound
 from lit_pso.data.squeezing import Squeeze
 
 _FIT_ROWS = 5000
@@ -160,7 +160,7 @@ class DensityScaling(nn.Module):
 
     unmixing: Tensor
 
-    def __init__(self, features: int, given: int = 0, bounds: Sequence[Bounds] = ()) -> None:
+    def __init__(self, features: int, given: int = 0, bounds: Sequence[Interval] = ()) -> None:
         super().__init__()
         self.given, self.unbound = given, Unbound()
         self._bounds = [*[None] * (features - len(bounds)), *bounds]
@@ -206,7 +206,7 @@ class WideScaling(nn.Module):
     Those are only standardised, with their tails bent in, so that they can be many.
     """
 
-    def __init__(self, features: int, given: int, bounds: Sequence[Bounds] = ()) -> None:
+    def __init__(self, features: int, given: int, bounds: Sequence[Interval] = ()) -> None:
         super().__init__()
         self.given, self._modelled = given, features - given
         self.conditions, self.rest = Standardiser(given), DensityScaling(self._modelled, 0, bounds)

@@ -17,6 +17,7 @@ from lit_pso.core.phase import Phase
 from lit_pso.core.spec import as_factory
 from lit_pso.core.tensors import as_tensor, thinned
 from lit_pso.data import Batch, Schema
+from lit_pso.data.bounding import modelled_bounds
 from lit_pso.data.scaling import DensityScaling, WideScaling
 from lit_pso.loop.modes import all_in_eval
 from lit_pso.loop.verdict import Verdict
@@ -73,7 +74,7 @@ class ConditionalDensity(SurfaceModule):
 
     def build(self, schema: Schema) -> None:
         d, given = schema.features, schema.conditions.features
-        self._given, self.embed, bounds = given, None, [getattr(c, "bounds", None) for c in schema.inputs[schema.given :]]
+        self._given, self.embed, bounds = given, None, modelled_bounds(schema)
         if self._make_embedding is None and d - given <= MAX_COLUMNS < d:
             raise UserError(
                 f"{given} given columns need a network that sums them up. Add --model.embedding "

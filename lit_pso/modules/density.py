@@ -16,6 +16,7 @@ from lit_pso.core.phase import Phase
 from lit_pso.core.seeding import seeded
 from lit_pso.core.spec import as_factory
 from lit_pso.data import Batch, Schema
+from lit_pso.data.bounding import modelled_bounds
 from lit_pso.data.datamodule import Split
 from lit_pso.data.scaling import DensityScaling
 from lit_pso.loop.verdict import Verdict
@@ -78,7 +79,7 @@ class Density(SurfaceModule):
 
     def build(self, schema: Schema) -> None:
         self.require_columns(schema)
-        self.scaling = DensityScaling(d := schema.features)
+        self.scaling = DensityScaling(d := schema.features, bounds=modelled_bounds(schema))
         self.density = pso.TiltedDensity(self._make_down(d), self._make_surface(d))
         self.pushed = copy.deepcopy(self.density.tilt.surface)
 

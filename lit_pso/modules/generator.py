@@ -15,6 +15,7 @@ from lit_pso.core.phase import Phase
 from lit_pso.core.seeding import seeded
 from lit_pso.core.spec import as_factory
 from lit_pso.data import Batch, Schema
+from lit_pso.data.bounding import modelled_bounds
 from lit_pso.data.scaling import DensityScaling
 from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import MMD
@@ -68,7 +69,8 @@ class Generator(SurfaceModule):
     def build(self, schema: Schema) -> None:
         self.require_columns(schema)
         d = schema.features
-        self.scaling, self.gaussian = DensityScaling(d), pso.Gaussian(d)
+        self.scaling = DensityScaling(d, bounds=modelled_bounds(schema))
+        self.gaussian = pso.Gaussian(d)
         self.pushed = zero_output(self._make_surface(d))
         self.climbing = zero_output(self._make_network(d + self.extra_noise), d)
         self.network = copy.deepcopy(self.climbing)  # Its running average, which draws the samples.

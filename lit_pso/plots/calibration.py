@@ -14,7 +14,7 @@ _CHANCE = "0.85"
 
 
 def ranks_figure(ranks: Tensor, names: Sequence[str]) -> Figure:
-    """A histogram of each column of (N, d) ranks, over the band that holds 99% of a fair one's bars.
+    """A histogram of each column of (N, d) ranks, over the band of 99% of a fair one's bars.
 
     A U says that the model is too narrow, a hump too wide, and a slope that it is biased.
     """

@@ -1,6 +1,7 @@
 """Bounds, embeddings and calibration: what inference from simulations needs."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch.testing import assert_close
 from lit_pso import nets, pso
 from lit_pso.callbacks import CalibrationFigures
 from lit_pso.core.errors import UserError
-from lit_pso.data import TensorData
+from lit_pso.data import Schema, TensorData
 from lit_pso.data.scaling import DensityScaling
 from lit_pso.metrics import RankGap
 from lit_pso.metrics.calibration import weighted_ranks
@@ -47,7 +48,9 @@ def test_the_scaling_of_bounded_columns_inverts_and_knows_its_jacobian():
     far = scaling.inverse(30 * torch.randn(1000, 4))
     assert (far[:, :2] >= torch.tensor([2, 0])).all()
     assert (far[:, [0, 2]] <= torch.tensor([5, 7])).all()
-    edges = torch.tensor([[2, 0, 7, 0], [5, 1, 1, 0], [5.001, 1, 1, 0], [3, -1, 1, 0], [3, 1, 8, 0]])
+    edges = torch.tensor(
+        [[2, 0, 7, 0], [5, 1, 1, 0], [5.001, 1, 1, 0], [3, -1, 1, 0], [3, 1, 8, 0]]
+    )
     assert scaling(edges).isfinite().all()
     assert scaling.log_det(edges).isfinite().tolist() == [True, True, False, False, False]
 
@@ -62,10 +65,16 @@ def test_a_density_that_is_highest_at_a_bound_has_all_its_mass_inside():
     assert 0 <= (draws := model.sample(2000)).min() < 0.99 < draws.max() <= 1
 
 
-def simulate(count, noise=1.0):
-    """Series of 600 values, whose mean leaves their level within 1 / sqrt(600)."""
+def test_the_noise_on_rounded_values_stays_within_their_bounds():
+    data = TensorData(torch.randint(3, (3000, 1)), bounds={"x0": [0, 2]}, dequantise=True)
+    shares = data.split("train").x.histc(6, -0.5, 2.5) / len(data.split("train"))
+    assert shares.tolist() == pytest.approx([0, 1 / 3, 1 / 6, 1 / 6, 1 / 3, 0], abs=0.04)
+
+
+def simulate(count, noise=0.3):
+    """Series of 36 values, whose mean leaves their level within a sixth of the noise."""
     level = torch.rand(count, 1)
-    return TensorData(level, given=level + noise * torch.randn(count, 600), bounds={"x0": [0, 1]})
+    return TensorData(level, given=level + noise * torch.randn(count, 36), bounds={"x0": [0, 1]})
 
 
 @pytest.fixture(scope="module")
@@ -76,12 +85,12 @@ def posterior():
     return fit(model, simulate(2000))
 
 
-def test_the_posterior_of_a_long_series_is_near_the_true_one_and_keeps_the_bounds(posterior):
-    series = torch.tensor([[0.0], [0.5]]) + torch.randn(2, 600)
+def test_the_posterior_of_a_series_is_near_the_true_one_and_keeps_the_bounds(posterior):
+    series = torch.tensor([[0.0], [0.5]]) + 0.3 * torch.randn(2, 36)
     draws = posterior.sample(2000, series)[..., 0]
     assert draws[0].min() >= 0
     assert float(draws[1].mean()) == pytest.approx(float(series[1].mean()), abs=0.05)
-    assert float(draws[1].std()) == pytest.approx(600**-0.5, rel=0.4)
+    assert float(draws[1].std()) == pytest.approx(0.05, rel=0.4)
     grid = (torch.arange(-20.0, 220)[:, None] + 0.5) / 200
     mass = posterior.log_prob(grid, series[0]).exp() / 200
     assert float(mass[20:220].sum()) == pytest.approx(1, abs=0.03)
@@ -90,7 +99,7 @@ def test_the_posterior_of_a_long_series_is_near_the_true_one_and_keeps_the_bound
 
 def test_calibration_holds_on_the_simulator_and_fails_on_a_noisier_one(posterior):
     torch.manual_seed(1)
-    same, noisier = (scores(posterior, simulate(3000, noise)) for noise in (1.0, 3.0))
+    same, noisier = (scores(posterior, simulate(3000, noise)) for noise in (0.3, 0.9))
     assert same["test/coverage_50"] == pytest.approx(0.5, abs=0.1)
     assert same["test/coverage_95"] == pytest.approx(0.95, abs=0.05)
     assert same["test/rank_gap"] < 0.12 < noisier["test/rank_gap"]
@@ -124,7 +133,7 @@ def test_an_embedding_of_ones_own_is_left_alone_after_its_phase():
 )
 def test_conditions_that_do_not_suit_the_embedding_are_refused(embedding, remedy):
     with pytest.raises(UserError, match=remedy):
-        fit(ConditionalDensity(embedding=embedding), simulate(30))
+        ConditionalDensity(embedding=embedding).build(replace(Schema.numbered(601), given=600))
 
 
 def test_the_commands_take_images_as_conditions(cli, tmp_path, monkeypatch):
