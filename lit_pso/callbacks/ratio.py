@@ -6,6 +6,7 @@ import torch
 from matplotlib.figure import Figure
 
 from lit_pso.callbacks.dashboard import Figures
+from lit_pso.core.tensors import thinned
 from lit_pso.modules import MutualInformation, Ratio
 from lit_pso.plots.density import marginals_figure
 from lit_pso.plots.ratio import extremes_figure, log_ratios_figure
@@ -17,7 +18,7 @@ class RatioFigures(Figures):
     """The held-out log-ratios and their calibration, and what a ratio's weights do to columns."""
 
     def figures(self, module: Ratio | MutualInformation) -> Iterator[tuple[str, Figure]]:
-        up, down = (side[:_ROWS] for side in module.sides(module.data.split("val")))
+        up, down = (thinned(side, _ROWS) for side in module.sides(module.held_out()))
         at_up, at_down = (module.log_ratio(side).float().cpu() for side in (up, down))
         if isinstance(module, MutualInformation):
             yield "ratio/log_ratios", log_ratios_figure(at_up, at_down, ("joint", "independent"))
@@ -27,7 +28,8 @@ class RatioFigures(Figures):
             images = torch.cat([up, down])
             yield "ratio/extremes", extremes_figure(images, torch.cat([at_up, at_down]))
             return
-        up, down = (side[: 4 * _ROWS] for side in module.sides(module.data.split("train")))
+        train = module.unweighted(module.data.split("train"))
+        up, down = (thinned(side, 4 * _ROWS) for side in module.sides(train))
         weights = module.weights(down).cpu()
         models = {"denominator": torch.ones_like(weights), "weighted denominator": weights}
         names = module.schema.feature_names

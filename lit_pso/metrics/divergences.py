@@ -1,11 +1,11 @@
 """f-divergences from the log-ratios of held-out rows, with their standard errors."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import logsigmoid, pad
 from torchmetrics import Metric
 
 _Term = Callable[[Tensor], Tensor] | None
@@ -38,12 +38,14 @@ _TERMS = DIVERGENCES | {"logistic_loss": (lambda h: -logsigmoid(h), lambda h: -l
 class Divergence(Metric):
     """An f-divergence of the numerator from the denominator, or its standard error.
 
-    The error is that of sampling the held-out rows. It leaves out the error of the log-ratio.
+    The error is that of sampling the held-out rows and, given replicas, that of the fit: the
+    jackknife's, (K - 1) times the variance of the K replicas' estimates. It leaves out any bias.
 
     Args:
         name: kl, reverse_kl, jensen_shannon, squared_hellinger, total_variation or chi_squared;
             or logistic_loss, which is 2 log 2 for equal densities and ranks estimates.
         standard_error: Give the standard error in place of the estimate.
+        replicas: The number K of fits whose mean the log-ratio is, each without a K-th of the rows.
 
     Example:
         >>> Divergence("kl")(torch.tensor([1.0, 2.0]), torch.tensor([-7.0])).item()
@@ -52,23 +54,40 @@ class Divergence(Metric):
 
     full_state_update = False
     sums: Tensor
+    replica_sums: Tensor
 
-    def __init__(self, name: str, standard_error: bool = False) -> None:
+    def __init__(self, name: str, standard_error: bool = False, replicas: int = 1) -> None:
         super().__init__()
         self.terms, self.standard_error = _TERMS[name], standard_error
-        # For each side, the sums of its term to the powers 0, 1 and 2.
-        self.add_state("sums", torch.zeros(2, 3, dtype=torch.float64), dist_reduce_fx="sum")
+        # For each side, with weights w and terms t: the sums of w, w t, w^2, w^2 t and w^2 t^2.
+        self.add_state("sums", torch.zeros(2, 5, dtype=torch.float64), dist_reduce_fx="sum")
+        # The sum of w, and of w t under each replica.
+        self.add_state("replica_sums", self.sums.new_zeros(2, 1 + replicas), dist_reduce_fx="sum")
 
-    def update(self, numerator: Tensor, denominator: Tensor) -> None:
-        """Add the log-ratios of some rows of each side."""
-        powers = torch.arange(3, device=self.sums.device)[:, None]
-        for side, log_ratio in enumerate((numerator, denominator)):
-            if term := self.terms[side]:
-                self.sums[side] += (term(log_ratio.double()) ** powers).sum(1)
+    def update(
+        self,
+        numerator: Tensor,
+        denominator: Tensor,
+        weights: Sequence[Tensor | None] = (None, None),
+    ) -> None:
+        """Add the (N,) log-ratios of some rows of each side, or (N, K) those of the replicas."""
+        for side, heights in enumerate((numerator.double(), denominator.double())):
+            if not (term := self.terms[side]):
+                continue
+            w = heights.new_ones(len(heights)) if (own := weights[side]) is None else own.double()
+            if heights.ndim == 2:
+                self.replica_sums[side] += w @ pad(term(heights), (1, 0), value=1.0)
+                heights = heights.mean(1)
+            t = w * term(heights)
+            self.sums[side] += torch.stack([w, t, w * w, w * t, t * t]).sum(1)
 
     def compute(self) -> Tensor:
-        rows, total, squares = self.sums[[term is not None for term in self.terms]].T
+        used = [term is not None for term in self.terms]
+        mass, total, ww, wt, tt = self.sums[used].T
+        mean = total / mass
         if not self.standard_error:
-            return (total / rows).sum()
-        variances = (squares - total.square() / rows).clamp_min(0) / (rows - 1).clamp_min(1)
-        return (variances / rows).sum().sqrt()
+            return mean.sum()
+        rows, scatter = mass.square() / ww, (tt - 2 * mean * wt + mean.square() * ww).clamp_min(0)
+        sampling = (scatter / mass.square() * rows / (rows - 1).clamp_min(1)).sum()
+        each = (self.replica_sums[used, 1:] / self.replica_sums[used, :1].clamp_min(1e-300)).sum(0)
+        return (sampling + (len(each) - 1) * each.var(correction=0)).sqrt()

@@ -1,6 +1,7 @@
 """What the models of a ratio between two samples share."""
 
 import copy
+import functools
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,13 +16,19 @@ from lit_pso.core.phase import Phase
 from lit_pso.core.seeding import seeded
 from lit_pso.core.tensors import as_tensor
 from lit_pso.data import Batch, Schema
+from lit_pso.data.loaders import LoaderData
 from lit_pso.data.scaling import PixelScaling, Warp
+from lit_pso.data.weighting import resampled
 from lit_pso.modules.optimizer import AdamW
+from lit_pso.modules.ratio_phases import start_phases
 from lit_pso.modules.surface import SurfaceModule
 from lit_pso.nets import ShallowSurface
 from lit_pso.pso import Logistic
+from lit_pso.pso.cross_fitted import Members
+from lit_pso.pso.folds import Samples, fold_of
 
 _BRIDGES = 4
+SAMPLE_ROWS = 50_000  # The most of a side that densities, trees and factors are fitted to.
 
 
 class LogRatioModule(SurfaceModule):
@@ -29,12 +36,17 @@ class LogRatioModule(SurfaceModule):
 
     Args:
         bridges: The steps from one sample to the other. By default 1, or 4 if they barely overlap.
-        gaussian_start: Start a lone bridge from the log-ratio of Gaussians, where validation rows
-            favour that. Several bridges always pass through Gaussians.
+        gaussian_start: If false, a single network learns the whole log-ratio, with no start and no
+            trees. Several bridges still pass through Gaussians.
+        folds: The replicas of a table's fit, each of which leaves out a fold of the rows. With 1,
+            a single network adds to the Gaussians, and validation rows make all choices.
+        trees: The most trees in each replica.
 
     Attributes:
         ratio: The log-ratio on scaled points, a `lit_pso.pso.TelescopedRatio`.
     """
+
+    takes_weights = True
 
     def __init__(
         self,
@@ -45,16 +57,25 @@ class LogRatioModule(SurfaceModule):
         epochs: int = 40,
         bridges: int | None = None,
         gaussian_start: bool = True,
+        folds: int = 5,
+        trees: int = 400,
         **kwargs: Any,
     ) -> None:
         super().__init__(surface, instance, optimizer, steps, epochs, **kwargs)
-        require_positive(bridges=bridges)
+        require_positive(bridges=bridges, folds=folds)
+        if trees < 0:
+            raise UserError(f"--model.trees is {trees}, and must be 0 or more.")
         self.bridges, self.gaussian_start = bridges, gaussian_start
+        self.folds, self.trees = folds, trees
         self._held_out_loss = 0.0
 
     @abstractmethod
     def sides(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """A batch's up and down samples, in the data's units. In training they are as many."""
+
+    @abstractmethod
+    def samples(self, train: Batch) -> Samples:
+        """The scaled up and down samples of the training rows, with their weights and folds."""
 
     def build(self, schema: Schema) -> None:
         if schema.image_shape:
@@ -64,15 +85,22 @@ class LogRatioModule(SurfaceModule):
         else:
             self.require_columns(schema)
             self.scaling, bridges = Warp(schema.features), self.bridges or _BRIDGES
-        surface = self._make_surface(schema.features or schema.image_shape[0])
-        self.ratio = pso.TelescopedRatio(surface, schema.features, bridges)
+        if schema.image_shape or not self.gaussian_start:
+            self.folds = 1
+        size = schema.features or schema.image_shape[0]
+        surfaces = [self._make_surface(size) for _ in range(self.folds)]
+        self.ratio = (
+            pso.CrossFittedRatio(surfaces, size, bridges, schema.conditions.features)
+            if self.folds > 1
+            else pso.TelescopedRatio(surfaces[0], schema.features, bridges)
+        )
         self.pushed = copy.deepcopy(self.ratio.surface)
 
     def initialise(self, train: Batch) -> None:
-        self.scaling.fit(*self.sides(train))
+        self.scaling.fit(*self.sides(resampled(train)))
         self.check_instance(train.x)
         try:
-            self.ratio(self.scaled(train.x[:2]))
+            self.ratio.surface(self.scaled(train.x[:2]))
         except RuntimeError as error:
             raise UserError(
                 f"--model.surface does not take points of shape {tuple(train.x.shape[1:])}. Images "
@@ -81,11 +109,15 @@ class LogRatioModule(SurfaceModule):
 
     def log_ratio(self, x: Tensor | ArrayLike) -> Tensor:
         """The (N,) log-ratios at N points in the data's units, differentiable in `x`."""
+        return self.replicas(x).mean(1)
+
+    def replicas(self, x: Tensor | ArrayLike) -> Tensor:
+        """The (N, folds) log-ratios of the replicas, whose spread shows the fit's own variation."""
         if self.schema.image_shape:
             self.require_image_shape(points := as_tensor(x))
         else:
             points = torch.atleast_2d(self.rows(x, self.schema.feature_names))
-        return self.ratio(self.scaled(points))
+        return self.ratio.replicas(self.scaled(points))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.log_ratio(x)
@@ -98,43 +130,91 @@ class LogRatioModule(SurfaceModule):
         up, down = self.sides(batch)
         return self.scaled(up), self.scaled(down)
 
+    def unweighted(self, rows: Batch) -> Batch:
+        """Rows that `sides` can take, each repeated as often as its weight says."""
+        return resampled(rows)
+
     def held_out(self) -> Batch:
-        """The rows that choose the start, the round and the surface's strength."""
-        return self.data.split("val")
+        """The validation rows, as `unweighted` gives them."""
+        return self.unweighted(self.data.split("val"))
+
+    def kept(self, up: Tensor, down: Tensor) -> Tensor:
+        """The (2 N, folds) weights of a step's scaled points in each replica's loss."""
+        replicas = torch.arange(self.folds, device=up.device)
+        return (fold_of(torch.cat([up, down]), self.folds)[:, None] != replicas).to(up)
+
+    @property
+    def tests_own_rows(self) -> bool:
+        """Whether the test rows are a share of the data that the fit was given."""
+        data = self.data
+        apart = any(path for name, path in data.arguments.items() if name.endswith("test_path"))
+        return not (apart or isinstance(data, LoaderData)) and (
+            self._checksum() == self.progress.checksum
+        )
 
     def phases(self) -> list[Phase]:
         ratio, val = self.ratio, self.training_input(self.held_out())
+        if isinstance(ratio, pso.CrossFittedRatio):
+            return self._cross_fitted_phases(ratio, val)
 
         def start(batch: object, index: int) -> None:
-            train = self.training_input(self.data.split("train"))
+            train = self.training_input(resampled(self.data.split("train")))
             ratio.survey(*train)
             if self.bridges is None:
                 ratio.bridge_if_apart(train, val)
-            if self.gaussian_start or ratio.bridges > 1:
+            if self.gaussian_start or ratio.is_bridged:
                 ratio.choose_start(train, val)
 
         def loss(samples: tuple[Tensor, Tensor], index: int) -> Tensor:
             pairs = ratio.pairs(*samples)
             return self.force_loss(ratio.heights(self.pushed, pairs), pairs.x, len(samples[0]))
 
-        def settle() -> None:
-            with seeded(self.device, "temper"):  # The same waymarks in every round.
-                self._held_out_loss = ratio.temper(val)
-
-        surface = self.surface_phase(
-            ratio.surface, self.pushed, loss, settle, score=lambda: -self._held_out_loss
-        )
+        surface = self._surface_phase(loss, lambda: ratio.temper(val))
         return (
             [Phase("start", 1, start, shared_noise=True), surface] if ratio.features else [surface]
         )
 
     def probe_samples(self, count: int) -> tuple[Tensor, Tensor]:
-        up, down = self.sides(self.data.split("train"))
+        up, down = self.sides(resampled(self.data.split("train")))
         count = min(count, len(up), len(down))
         return self.scaled(up[:count]), self.scaled(down[:count])
 
     def probed(self, inputs: Tensor) -> tuple[nn.Module, Tensor | float, Tensor | None]:
-        return _Total(self.pushed, int(self.ratio.bridges)), self.ratio.start(inputs), None
+        first = self.pushed[0] if isinstance(self.pushed, Members) else self.pushed
+        return _Total(first, int(self.ratio.bridges)), self.ratio.start(inputs), None
+
+    def _cross_fitted_phases(
+        self, ratio: pso.CrossFittedRatio, val: tuple[Tensor, Tensor]
+    ) -> list[Phase]:
+        samples = functools.cache(lambda: self.samples(self.data.split("train")))
+        fixed = functools.cache(lambda: ratio.fixed_parts(samples()))
+
+        def loss(sides: tuple[Tensor, Tensor], index: int) -> Tensor:
+            pairs, count = ratio.pairs(*sides), self.folds
+            heights = ratio.member_heights(self.pushed.children(), pairs)
+            if not ratio.is_bridged:  # A point pushes only the networks that keep its fold.
+                heights = heights.detach() + self.kept(*sides) * (heights - heights.detach())
+            points = pairs.x.repeat_interleave(count, 0)
+            return self.force_loss(heights.flatten(), points, count * len(sides[0]))
+
+        def settle() -> float:
+            return ratio.temper(val) if ratio.is_bridged else ratio.set_factors(samples(), fixed())
+
+        starts = start_phases(ratio, samples, val, self.bridges, self.trees)
+        return [*starts, self._surface_phase(loss, settle)]
+
+    def _surface_phase(
+        self, loss: Callable[[Any, int], Tensor], weigh: Callable[[], float]
+    ) -> Phase:
+        """`weigh` sets the factor on the surface, and gives the held-out loss that ranks rounds."""
+
+        def settle() -> None:
+            with seeded(self.device, "temper"):  # The same waymarks in every round.
+                self._held_out_loss = weigh()
+
+        return self.surface_phase(
+            self.ratio.surface, self.pushed, loss, settle, score=lambda: -self._held_out_loss
+        )
 
 
 class _Total(nn.Module):

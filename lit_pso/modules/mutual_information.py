@@ -11,12 +11,16 @@ from torchmetrics import Metric
 from lit_pso.core.seeding import generator
 from lit_pso.core.tensors import register_optional
 from lit_pso.data import Batch, Schema
+from lit_pso.data.weighting import resampled
 from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import Divergence
 from lit_pso.modules.judging import judge_information, judge_shortfall
-from lit_pso.modules.log_ratio import LogRatioModule
+from lit_pso.modules.log_ratio import SAMPLE_ROWS, LogRatioModule
+from lit_pso.pso.folds import Sample, Samples, effective
 
 _FEW_SYMBOLS, _COUNTED_ROWS, _JUDGED_ROWS = 32, 200_000, 3000
+_DOWN_ROWS = 4000  # A smaller table's rows are paired in several ways, to make about so many.
+_POOLED_ROWS = 20_000  # Up to so many training rows count in a test too.
 
 
 class MutualInformation(LogRatioModule):
@@ -25,6 +29,9 @@ class MutualInformation(LogRatioModule):
     Up samples are the rows. Down samples take their given columns from one other row and the rest
     from a third. A shuffle would leave some true pairs among them, and bias the estimate low.
     `log_ratio` takes rows with the given columns first, and is the pointwise information.
+
+    A small table's test rows are too few for a steady mean. So a test on the fit's own table takes
+    all its rows, each training row under the replica that left it out.
 
     Attributes:
         symbols: If one side has few values, a row for each, with NaN on the other side, and then
@@ -47,7 +54,10 @@ class MutualInformation(LogRatioModule):
 
     def initialise(self, train: Batch) -> None:
         super().initialise(train)
-        x, most = train.x[:_COUNTED_ROWS].double(), min(_FEW_SYMBOLS, len(train) // 5)
+        x, most = (
+            self.unweighted(train).x[:_COUNTED_ROWS].double(),
+            min(_FEW_SYMBOLS, len(train) // 5),
+        )
         is_given = torch.arange(x.shape[1], device=x.device) < self.schema.conditions.features
         for side in (is_given, ~is_given):
             values, counts = x[:, side].unique(dim=0, return_counts=True)
@@ -56,10 +66,10 @@ class MutualInformation(LogRatioModule):
                 rows[:, side] = values
                 self.symbols = torch.column_stack([rows, (counts / len(x)).log()]).to(self.symbols)
 
-    def log_ratio(self, x: Tensor | ArrayLike) -> Tensor:
+    def replicas(self, x: Tensor | ArrayLike) -> Tensor:
         points, unnormalised = (
             torch.atleast_2d(self.rows(x, self.schema.feature_names)),
-            super().log_ratio,
+            super().replicas,
         )
         if not len(self.symbols):
             return unnormalised(points)
@@ -68,26 +78,74 @@ class MutualInformation(LogRatioModule):
         ]
         return unnormalised(points) - torch.stack(each).logsumexp(0)
 
-    def held_out(self) -> Batch:
+    def unweighted(self, rows: Batch) -> Batch:
         """Shuffled, since `sides` would pair the rows of a sorted file with their opposites."""
-        val = super().held_out()
-        return val[torch.randperm(len(val), generator=generator("pairs"), device="cpu")]
+        return _shuffled(resampled(rows))
 
     def sides(self, batch: Batch) -> tuple[Tensor, Tensor]:
         x, given = batch.x, self.schema.conditions.features
-        shift = max(1, len(x) // 4)
-        return x, torch.cat([x[:, :given].roll(shift, 0), x[:, given:].roll(2 * shift, 0)], 1)
+        first, second = _partners(x)
+        return x, torch.cat([first[:, :given], second[:, given:]], 1)
+
+    def samples(self, train: Batch) -> Samples:
+        """A down row joins two rows of one fold, so a replica sees nothing of those it left out."""
+        rows, given = _shuffled(train)[:SAMPLE_ROWS], self.schema.conditions.features
+        up = Sample.of(self.scaled(rows.x), rows.weight, self.folds)
+        folds = [(up.fold == k).nonzero().flatten() for k in range(self.folds)]
+        shifts = range(1, 2 + min(7, _DOWN_ROWS // len(rows)))
+        first = torch.cat([own for own in folds for _ in shifts])
+        second = torch.cat([own.roll(shift) for own in folds for shift in shifts])
+        x = torch.cat([up.x[first, :given], up.x[second, given:]], 1)
+        weight = effective(x, up.weight[first] * up.weight[second])
+        return up, Sample(x, weight, up.fold[first], up.fold[first])
+
+    def kept(self, up: Tensor, down: Tensor) -> Tensor:
+        own = super().kept(up, down[:0])
+        first, second = _partners(own)
+        return torch.cat([own, first * second * self.folds / (self.folds - 1)])
 
     def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
+        train, val = resampled(train), resampled(val)
         judge_information(verdict, train.x, val.x, self.schema)
         rows = train.x[:_JUDGED_ROWS]
         judge_shortfall(verdict, rows, self.log_ratio(rows), self.schema)
 
     def make_metrics(self) -> dict[str, Metric]:
         name = "mutual_information"
-        return {name: Divergence("kl"), f"{name}_se": Divergence("kl", standard_error=True)}
+        return {
+            name: Divergence("kl", False, self.folds),
+            f"{name}_se": Divergence("kl", True, self.folds),
+        }
 
     def evaluate(self, batch: Batch, metrics: dict[str, Metric]) -> None:
-        log_ratio = self.log_ratio(batch.x)
-        for metric in metrics.values():
-            metric.update(log_ratio, log_ratio[:0])
+        _add(metrics, self.replicas(batch.x), batch.weight)
+
+    def on_test_epoch_start(self) -> None:
+        super().on_test_epoch_start()
+        if self.folds > 1 and self.global_rank == 0 and self.tests_own_rows:
+            self._compute(self._add_other_rows)
+
+    def _add_other_rows(self) -> None:
+        """Count the training and the validation rows in the test, if the table is small."""
+        if len(train := self.data.split("train")) > _POOLED_ROWS:
+            return
+        rows = _shuffled(train).to(self.device)
+        fold = self.samples(train)[0].fold
+        _add(self._metrics, self.replicas(rows.x).gather(1, fold[:, None])[:, 0], rows.weight)
+        if not self.data.arguments.get("val_path"):
+            self.evaluate(self.data.split("val").to(self.device), self._metrics)
+
+
+def _add(metrics: dict[str, Metric], log_ratio: Tensor, weight: Tensor | None) -> None:
+    for metric in metrics.values():
+        metric.update(log_ratio, log_ratio[:0], (weight, None))
+
+
+def _partners(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row, the two that its down sample is made of."""
+    shift = max(1, len(rows) // 4)
+    return rows.roll(shift, 0), rows.roll(2 * shift, 0)
+
+
+def _shuffled(rows: Batch) -> Batch:
+    return rows[torch.randperm(len(rows), generator=generator("pairs"), device="cpu")]

@@ -13,16 +13,21 @@ from torchmetrics import Metric
 from lit_pso import pso
 from lit_pso.core.errors import UserError
 from lit_pso.core.phase import Phase
+from lit_pso.core.tensors import register_optional
 from lit_pso.core.waits import may_wait
 from lit_pso.data import Batch, Schema, TwoSamples
 from lit_pso.data.loaders import LoaderData
+from lit_pso.data.weighting import normalised, resampled
 from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import Divergence, EffectiveSampleSize
 from lit_pso.metrics.divergences import DIVERGENCES
+from lit_pso.metrics.drift import DriftReport, Labelled, drift_report
 from lit_pso.modules.judging import judge_ratio
-from lit_pso.modules.log_ratio import LogRatioModule
+from lit_pso.modules.log_ratio import SAMPLE_ROWS, LogRatioModule
+from lit_pso.pso.folds import Sample, Samples
 
 _QUICK_ROWS = 1024  # Of each sample, that set the weights until the last phase sees them all.
+_TESTED_ROWS = 20_000  # Of each sample and split, in the drift report.
 _MOST_UNREACHED = 0.1
 _LEAST_EFFICIENCY = 0.01
 
@@ -38,6 +43,8 @@ class Ratio(LogRatioModule):
     Attributes:
         efficiency: The weights' effective sample size, as a share of the denominator's rows.
         unreached: The share of the numerator's rows whose ratio is above all the denominator's.
+        denominator_rows: The number of those rows, if the checkpoint holds it.
+        test_report: After a test, its drift report.
     """
 
     monitor, mode = "val/logistic_loss", "min"
@@ -53,6 +60,7 @@ class Ratio(LogRatioModule):
     batch_keys = "numerator", "denominator"
     efficiency: Tensor
     unreached: Tensor
+    denominator_rows: Tensor
 
     def __init__(self, clip: float | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -61,10 +69,12 @@ class Ratio(LogRatioModule):
                 f"--model.clip is {clip}, but weights that average one need it above 1."
             )
         self.clip = clip
+        self.test_report: DriftReport | None = None
 
     def build(self, schema: Schema) -> None:
         super().build(schema)
         self.weighting = pso.ImportanceWeights()
+        register_optional(self, "denominator_rows")
         self.register_buffer("efficiency", torch.tensor(1.0))
         self.register_buffer("unreached", torch.tensor(0.0))
 
@@ -79,6 +89,13 @@ class Ratio(LogRatioModule):
             down, up = batch.x[batch.y.argsort(stable=True)].chunk(2)
             return up, down
         return batch.x[batch.y == 1], batch.x[batch.y == 0]
+
+    def samples(self, train: Batch) -> Samples:
+        up, down = (
+            Sample.of(self.scaled(side.x), side.weight, self.folds)
+            for side in _parted(train, SAMPLE_ROWS)
+        )
+        return up, down
 
     def weights(self, x: Tensor | ArrayLike) -> Tensor:
         """The (N,) importance weights, which average one over the denominator's rows."""
@@ -115,21 +132,29 @@ class Ratio(LogRatioModule):
         return [*map(then_weigh, super().phases()), Phase("weights", 1, lambda *_: self._weigh())]
 
     def make_metrics(self) -> dict[str, Metric]:
-        metrics: dict[str, Metric] = {"logistic_loss": Divergence("logistic_loss")}
+        metrics: dict[str, Metric] = {
+            "logistic_loss": Divergence("logistic_loss", False, self.folds)
+        }
         for name in DIVERGENCES:
-            metrics |= {name: Divergence(name), f"{name}_se": Divergence(name, True)}
+            metrics[name] = Divergence(name, False, self.folds)
+            metrics[f"{name}_se"] = Divergence(name, True, self.folds)
         return metrics | {"ess": EffectiveSampleSize()}
 
     def evaluate(self, batch: Batch, metrics: dict[str, Metric]) -> None:
-        up, down = self.sides(Batch(self.log_ratio(batch.x), batch.y))
+        up, down = _parted(dataclasses.replace(batch, x=self.replicas(batch.x)))
         for name, metric in metrics.items():
             if name == "ess":
-                metric.update(self.weighting(down, self.clip))
+                metric.update(self._log_weights(down.x.mean(1), down.weight))
             else:
-                metric.update(up, down)
+                metric.update(up.x, down.x, (up.weight, down.weight))
+
+    def on_test_epoch_end(self) -> None:
+        super().on_test_epoch_end()
+        self.test_report = self._compute(self._drift)
+        self._log_metrics({f"test/{name}": v for name, v in self.test_report.figures.items()})
 
     def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
-        judge_ratio(verdict, self.sides(train), self.sides(val))
+        judge_ratio(verdict, self.sides(resampled(train)), self.sides(resampled(val)))
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
@@ -141,22 +166,53 @@ class Ratio(LogRatioModule):
             if self.overlap_warning:
                 log.warning(self.overlap_warning)
 
-    def _samples(self) -> tuple[Tensor, Tensor]:
-        data = self.data
-        return (
-            data.usable_samples if isinstance(data, TwoSamples) else self.sides(data.split("train"))
-        )
+    def _samples(self) -> tuple[Batch, Batch]:
+        """All rows of each side, or a loader's sample of them."""
+        if not isinstance(data := self.data, TwoSamples):
+            return _parted(data.split("train"))
+        both = zip(data.usable_samples, data.usable_weights, strict=True)
+        up, down = (Batch(x, weight=weight) for x, weight in both)
+        return up, down
+
+    def _log_ratios(self, x: Tensor) -> Tensor:
+        return torch.cat([self.log_ratio(rows) for rows in x.split(4096)]).double()
+
+    def _log_weights(self, log_ratio: Tensor, weight: Tensor | None) -> Tensor:
+        """The logarithms of the importance weights times the rows' own."""
+        own = 0.0 if weight is None else weight.to(log_ratio).log()
+        return torch.add(self.weighting(log_ratio, self.clip), own)
 
     @torch.no_grad()
     def _weigh(self, most: float = math.inf) -> None:
         """Normalise the weights on the denominator's rows, and see how well they cover."""
-        up, down = (
-            torch.cat([self.log_ratio(x) for x in rows[:: int(len(rows) / most) + 1].split(4096)])
-            for rows in self._samples()
-        )
-        self.weighting.fit(down)
-        weights = self.weighting(down.double(), self.clip).exp()
-        self.efficiency.copy_(weights.mean().square() / weights.square().mean())
+        samples = self._samples()
+        up, down = (rows[:: int(len(rows) / most) + 1] for rows in samples)
+        at_up, at_down = self._log_ratios(resampled(normalised(up)).x), self._log_ratios(down.x)
+        self.weighting.fit(at_down, down.weight)
+        weights = self._log_weights(at_down, down.weight).softmax(0)
+        self.efficiency.copy_(1 / weights.square().sum() / len(weights))
+        self.denominator_rows = self.denominator_rows.new_full((1,), len(samples[1]))
         # So many would lie beyond the largest even if both samples were of one distribution.
         by_chance = 3 / len(down)
-        self.unreached.copy_(((up > down.max()).float().mean() - by_chance).clamp_min(0))
+        self.unreached.copy_(((at_up > at_down.max()).float().mean() - by_chance).clamp_min(0))
+
+    def _drift(self) -> DriftReport:
+        """Every device makes the whole report."""
+
+        def labelled(split: Batch) -> Labelled:
+            rows = Batch.cat(_parted(split, _TESTED_ROWS))
+            return Labelled(rows.x, torch.as_tensor(rows.y == 1), rows.weight)
+
+        columns = {c.name: len(self.schema.names_of(c)) for c in self.schema.inputs}
+        test = labelled(self.data.split("test"))
+        train = labelled(self.data.split("train")) if columns and self.tests_own_rows else None
+        rows = self.denominator_rows if len(self.denominator_rows) else (~test.up).sum()
+        size = float(self.efficiency) * float(rows)
+        return drift_report(lambda x: self._log_ratios(x).cpu(), test, train, columns, size)
+
+
+def _parted(rows: Batch, most: float = math.inf) -> tuple[Batch, Batch]:
+    """The numerator's rows and the denominator's, each thinned to about so many at most."""
+    sides = (rows[torch.as_tensor(rows.y == label, device=rows.x.device)] for label in (1, 0))
+    up, down = (side[:: int(len(side) / most) + 1] for side in sides)
+    return up, down

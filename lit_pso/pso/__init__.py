@@ -3,6 +3,7 @@
 from lit_pso.pso.autoregressive import Autoregressive
 from lit_pso.pso.blend import Blend
 from lit_pso.pso.conditional import TiltedConditional
+from lit_pso.pso.cross_fitted import CrossFittedRatio
 from lit_pso.pso.density import TiltedDensity
 from lit_pso.pso.density_instances import (
     LDE,
@@ -33,6 +34,7 @@ __all__ = [
     "Autoregressive",
     "Blend",
     "Box",
+    "CrossFittedRatio",
     "DeepPDF",
     "DownDensity",
     "Exponential",

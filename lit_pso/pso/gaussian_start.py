@@ -1,5 +1,7 @@
 """The log-ratio of two Gaussians, in closed form, for a surface to start from."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import torch
@@ -15,13 +17,22 @@ class Moments(NamedTuple):
     covariance: Tensor
 
     @classmethod
-    def of(cls, up: Tensor, down: Tensor, used: Tensor) -> Self:
-        """Those of two standardised samples, in which columns outside the mask `used` are zero."""
+    def of(
+        cls, up: Tensor, down: Tensor, used: Tensor, weights: Sequence[Tensor] | None = None
+    ) -> Self:
+        """Those of two standardised samples, in which columns outside the mask `used` are zero.
+
+        Each side's `weights` sum to its effective number of rows.
+        """
         sides = [side.double() * used for side in (up, down)]
+        weights = weights or [side.new_ones(len(side)) for side in sides]
+        rows, means, covariances = [w.sum().clamp_min(1) for w in weights], [], []
+        for x, weight, count in zip(sides, weights, rows, strict=True):
+            means.append(mean := weight @ x / count)
+            covariances.append((x - mean).T * weight @ (x - mean) / count)
         # The ridge is the same on both sides, so a direction in which neither varies cancels.
-        ridge = torch.eye(len(used), device=up.device).double() / min(map(len, sides))
-        covariances = [side.T.cov(correction=0) + ridge for side in sides]
-        return cls(torch.stack([side.mean(0) for side in sides]), torch.stack(covariances))
+        ridge = torch.eye(len(used), device=up.device).double() / torch.minimum(*rows)
+        return cls(torch.stack(means), torch.stack(covariances) + ridge)
 
     def pooled(self, share: float) -> Self:
         """With each covariance moved a share of the way to the mean of the two."""
@@ -33,17 +44,24 @@ class Moments(NamedTuple):
         return self._replace(covariance=self.covariance.lerp(diagonal, share))
 
     def log_densities(self) -> Tensor:
-        """Two matrices A for which [x, 1] A [x, 1]' is the log-density, less a constant."""
+        """Two matrices A for which [x, 1] A [x, 1]' is the log-density."""
         eye = torch.ones_like(self.mean).diag_embed()
         centring = torch.cat([eye, -self.mean[..., None]], 2)
         form = centring.mT @ torch.linalg.solve(self.covariance, centring)
-        form[:, -1, -1] += self.covariance.logdet()
+        form[:, -1, -1] += (2 * math.pi * self.covariance).logdet()
         return -form / 2
 
     def log_ratio(self) -> Tensor:
         """The same matrix for up's density over down's."""
         up, down = self.log_densities()
         return up - down
+
+    def parts(self) -> Tensor:
+        """Such matrices for the means alone, for all the moments, and for the correlations."""
+        full = self.log_ratio()
+        return torch.stack(
+            [self.pooled(1).log_ratio(), full, full - self.decorrelated(1).log_ratio()]
+        )
 
     def starts(self) -> list[Tensor]:
         """Such matrices from none, through linear ones, to the full quadratic."""

@@ -10,7 +10,7 @@ from torch.nn.functional import softplus
 from lit_pso.core.tensors import thinned
 from lit_pso.nets.layers import zero_output
 from lit_pso.pso.gaussian_start import Moments, quadratic
-from lit_pso.pso.waymarks import Waymarks, on_up_side
+from lit_pso.pso.waymarks import Draw, Waymarks, on_up_side
 
 _CHUNK = 2**18  # Input numbers that go through the surface at once.
 _FIT_ROWS, _HELD_OUT_ROWS = 200_000, 20_000
@@ -73,11 +73,15 @@ class TelescopedRatio(nn.Module):
         heads = self._heads(self.surface, x)
         return self.start(x) + (self.strength[: heads.shape[1]] * heads).sum(1)
 
+    def replicas(self, x: Tensor) -> Tensor:
+        """The (N, K) log-ratios of the fits whose mean this is, each without a K-th of the rows."""
+        return self(x)[:, None]
+
     def start(self, x: Tensor) -> Tensor:
         """The (N,) log-ratios of the Gaussians, which the surface adds to."""
         if not self.features:
             return x.new_zeros(len(x))
-        return torch.cat([quadratic(self.coefficients, rows) for rows in _chunks(x)])
+        return torch.cat([quadratic(self.coefficients, rows) for rows in chunks(x)])
 
     def heights(self, surface: nn.Module, pairs: Pairs) -> Tensor:
         """The log-ratios of the points' own bridges, under a surface that is being trained."""
@@ -89,7 +93,18 @@ class TelescopedRatio(nn.Module):
         bridge = torch.arange(len(up), device=up.device) * count // len(up)
         if count == 1:
             return Pairs(torch.cat([up, down]), bridge.repeat(2))
-        return Pairs(self.waymarks(up, down, bridge, count, self.continuous), bridge.repeat(2))
+        ends = self.waymarks(up, down, bridge, count, self.continuous, self._draw())
+        return Pairs(ends, bridge.repeat(2))
+
+    @property
+    def is_bridged(self) -> bool:
+        """Whether it uses several bridges."""
+        return self._count > 1
+
+    def use_bridges(self, count: int) -> None:
+        """Set the number of bridges in use."""
+        self.bridges.fill_(count)
+        self._count = count
 
     @torch.no_grad()
     def survey(self, up: Tensor, down: Tensor) -> None:
@@ -106,8 +121,7 @@ class TelescopedRatio(nn.Module):
         form = self._moments(train).log_ratio()
         up, down = (quadratic(form, thinned(side, _HELD_OUT_ROWS)) for side in val)
         if ((up <= 0).float().mean() + (down >= 0).float().mean()) / 2 >= _APART:
-            self.bridges.fill_(1)
-            self._count = 1
+            self.use_bridges(1)
 
     @torch.no_grad()
     def choose_start(self, train: Samples, val: Samples) -> None:
@@ -134,12 +148,15 @@ class TelescopedRatio(nn.Module):
             self.strength[side], loss = factors[best], loss + own_loss
         return loss
 
+    def _draw(self) -> Draw | None:
+        """What samples the densities that the bridges lead to, unless they are the Gaussians."""
+
     def _bridge_start(self, x: Tensor) -> Tensor | float:
         """A lone bridge spans the Gaussians' log-ratio. Several lie on either side of it."""
         return self.start(x) if self._count == 1 else 0.0
 
     def _heads(self, surface: nn.Module, x: Tensor) -> Tensor:
-        heads = torch.cat([surface(rows).reshape(len(rows), -1) for rows in _chunks(x)])
+        heads = torch.cat([surface(rows).reshape(len(rows), -1) for rows in chunks(x)])
         return heads[:, : self._count].to(x.dtype)
 
     def _moments(self, train: Samples) -> Moments:
@@ -154,10 +171,11 @@ class TelescopedRatio(nn.Module):
 
 
 def _read_bridges(ratio: TelescopedRatio, _: object) -> None:
-    ratio._count = int(ratio.bridges)
+    ratio.use_bridges(int(ratio.bridges))
 
 
-def _chunks(x: Tensor) -> tuple[Tensor, ...]:
+def chunks(x: Tensor) -> tuple[Tensor, ...]:
+    """As many rows at a time as should go through a surface."""
     return x.split(max(1, _CHUNK // max(32, x.shape[1:].numel())))
 
 

@@ -1,5 +1,7 @@
 """A path of distributions between two samples that barely overlap."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -7,6 +9,9 @@ from lit_pso.core.precision import without_autocast
 from lit_pso.pso.gaussian_start import Moments, quadratic
 
 _SHARES = (0.0, 0.1, 0.3, 0.6, 1.0)
+
+# Given a side, 0 for up or 1 for down, and some rows: as many draws from that side's density.
+Draw = Callable[[int, Tensor], Tensor]
 
 
 class Waymarks(nn.Module):
@@ -42,7 +47,13 @@ class Waymarks(nn.Module):
 
     @without_autocast
     def forward(
-        self, up: Tensor, down: Tensor, bridge: Tensor, bridges: int, continuous: Tensor
+        self,
+        up: Tensor,
+        down: Tensor,
+        bridge: Tensor,
+        bridges: int,
+        continuous: Tensor,
+        draw: Draw | None = None,
     ) -> Tensor:
         """Points at the up end of each row's bridge, followed by points at its down end.
 
@@ -52,17 +63,25 @@ class Waymarks(nn.Module):
             bridge: The (N,) bridges, from 0 at the up sample.
             bridges: Their number, of which `on_up_side` lead to up's Gaussian.
             continuous: A mask of the columns to mix. The others are taken whole.
+            draw: Samples fitted densities that stand in for the Gaussians. Noise would blur their
+                detail, so a waymark is then a mixture of the sample and its density.
         """
         first, bridge = on_up_side(bridges), bridge[:, None]
         is_up = bridge < first
         own, other = up.where(is_up, down), down.where(is_up, up)
         mean = self.mean[0].where(is_up, self.mean[1])
-        up_noise, down_noise = torch.randn_like(up) @ self.root.mT
-        noise = up_noise.where(is_up, down_noise)
+        if draw:
+            drawn, swap = draw(0, up).where(is_up, draw(1, down)), torch.rand_like(up[:, :1])
+        else:
+            up_noise, down_noise = torch.randn_like(up) @ self.root.mT
+            noise = up_noise.where(is_up, down_noise)
         coin, ends = torch.rand_like(up[:, :1]), []
         for end in (bridge, bridge + 1):
             t = torch.where(is_up, end / first, (bridges - end) / (bridges - first)).to(up)
-            mixed = mean + (1 - t).sqrt() * (own - mean) + t.sqrt() * noise
+            if draw:
+                mixed = drawn.where(swap < t, own)
+            else:
+                mixed = mean + (1 - t).sqrt() * (own - mean) + t.sqrt() * noise
             ends.append(mixed.where(continuous, other.where(coin < t / 2, own)))
         return torch.cat(ends)
 

@@ -30,13 +30,14 @@ class ImportanceWeights(nn.Module):
         self.register_buffer("share", torch.full((_GROUPS,), 1 / _GROUPS, dtype=torch.float64))
         self.register_buffer("log_mass", self.share.log())
 
-    def fit(self, log_ratio: Tensor) -> None:
-        """Take the (N,) log-ratios of the denominator's sample."""
-        groups = log_ratio.double().sort(descending=True).values.tensor_split(_GROUPS)
-        self.share.copy_(self.share.new_tensor([len(group) for group in groups]) / len(log_ratio))
-        self.log_mass.copy_(
-            torch.stack([g.logsumexp(0) for g in groups]) - math.log(len(log_ratio))
-        )
+    def fit(self, log_ratio: Tensor, weight: Tensor | None = None) -> None:
+        """Take the (N,) log-ratios of the denominator's sample, and its rows' own weights."""
+        ranked, order = log_ratio.double().sort(descending=True)
+        share = torch.ones_like(ranked) if weight is None else weight.to(ranked)[order]
+        share = share / share.sum()
+        self.share.copy_(torch.stack([group.sum() for group in share.tensor_split(_GROUPS)]))
+        masses = (ranked + share.log()).tensor_split(_GROUPS)
+        self.log_mass.copy_(torch.stack([group.logsumexp(0) for group in masses]))
 
     def forward(self, log_ratio: Tensor, clip: float | None = None) -> Tensor:
         """The logarithms of the weights."""

@@ -1,0 +1,124 @@
+"""Many Gaussian mixtures at once, each fitted by EM to its own weighting of the rows."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot, pad
+
+_CHUNK = 2**20  # Numbers of a (mixtures, components, rows) tensor that exist at once.
+
+
+class Mixtures(NamedTuple):
+    """A batch of mixtures of C Gaussians in d dimensions, in float64.
+
+    Attributes:
+        log_weight: (..., C).
+        mean: (..., C, d).
+        root: (..., C, d, d), the lower Cholesky factors of the covariances.
+    """
+
+    log_weight: Tensor
+    mean: Tensor
+    root: Tensor
+
+    @classmethod
+    def fit(cls, x: Tensor, weight: Tensor, size: int, iterations: int, floor: Tensor) -> Self:
+        """Fit (B, G) mixtures by EM, from k-means++.
+
+        Args:
+            x: G sets of points, (G, N, d).
+            weight: B weightings of each set, (B, G, N), in rows.
+            size: The number of components.
+            iterations: Those of EM.
+            floor: The least variance in each set, (G,).
+        """
+        products, share = _products(x), _seed(x, weight, size)
+        for _ in range(iterations if size > 1 else 1):
+            moments = torch.einsum("bgcn,gnf->bgcf", share.mul_(weight[:, :, None]), products)
+            mixtures = cls(*_maximise(moments, x.shape[-1], floor))
+            joint = torch.einsum("bgcf,gnf->bgcn", mixtures._forms(), products)
+            # Without the floor, denormal numbers would slow a CPU's product down many times.
+            share = joint.sub_(joint.amax(2, keepdim=True)).clamp_min_(-40).exp_()
+            share /= share.sum(2, keepdim=True)
+        return mixtures
+
+    @classmethod
+    def average(cls, parts: Sequence["Mixtures"], shares: Tensor) -> Self:
+        """The mixtures of P mixtures, with (P, ...) shares."""
+        weights = [p.log_weight + s.log()[..., None] for p, s in zip(parts, shares, strict=True)]
+        means, roots = [p.mean for p in parts], [p.root for p in parts]
+        return cls(torch.cat(weights, -1), torch.cat(means, -2), torch.cat(roots, -3))
+
+    def select(self, index: int | slice) -> "Mixtures":
+        """Those at an index of the first dimension."""
+        return Mixtures(*(part[index] for part in self))
+
+    def marginal(self, columns: slice) -> "Mixtures":
+        """The mixtures of some columns alone."""
+        rows = self.root[..., columns, :]
+        root = torch.linalg.cholesky(rows @ rows.mT)
+        return Mixtures(self.log_weight, self.mean[..., columns], root)
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        """The (G, N) log-densities of (G, N, d) points, under a batch of G."""
+        forms = self._forms()
+        chunks = x.split(max(64, _CHUNK // (len(forms) * max(forms.shape[1:]))), 1)
+        return torch.cat([(forms @ _products(rows).mT).logsumexp(1) for rows in chunks], 1)
+
+    def draw(self, uniform: Tensor, normal: Tensor) -> Tensor:
+        """Turn (G, N) uniform and (G, N, d) normal noise into draws from a batch of G."""
+        edges = self.log_weight.softmax(-1).cumsum(-1)[:, None, :-1]
+        own = torch.arange(len(edges), device=edges.device)[:, None]
+        chosen = own, (uniform[..., None] > edges).sum(-1)
+        return self.mean[chosen] + (self.root[chosen] * normal[..., None, :]).sum(-1)
+
+    def _forms(self) -> Tensor:
+        """What `_products` is multiplied by to give each log of weight times density."""
+        d = self.mean.shape[-1]
+        eye = torch.ones_like(self.mean).diag_embed()
+        centring = torch.cat([eye, -self.mean[..., None]], -1)
+        white = torch.linalg.solve_triangular(self.root, centring, upper=False)
+        i, j = torch.triu_indices(d + 1, d + 1, device=eye.device)
+        forms = -(white.mT @ white)[..., i, j] / (1 + (i == j))
+        log_scale = self.root.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+        forms[..., -1] += self.log_weight - log_scale - d * math.log(2 * math.pi) / 2
+        return forms
+
+
+def _products(x: Tensor) -> Tensor:
+    """The upper triangle of [x, 1] [x, 1]' for each point."""
+    padded = pad(x, (0, 1), value=1.0)
+    return torch.cat([padded[..., [i]] * padded[..., i:] for i in range(padded.shape[-1])], -1)
+
+
+def _seed(x: Tensor, weight: Tensor, size: int) -> Tensor:
+    """A (B, G, C, N) mask of the centres' nearest rows. Each centre is drawn far from the rest."""
+    squares, sets = x.square().sum(-1), torch.arange(len(x), device=x.device)
+    least, nearest = torch.full_like(weight, 1e6), torch.zeros_like(weight, dtype=torch.long)
+    for index in range(size):
+        odds = (weight * least).cumsum(-1)
+        level = odds[..., -1:] * torch.rand_like(odds[..., -1:])
+        row = (odds[..., :-1] < level).sum(-1)
+        inner = torch.einsum("bgd,gnd->bgn", x[sets, row], x)
+        distance = (squares - 2 * inner + squares[sets, row][..., None]).clamp_min(0)
+        nearest, least = nearest.masked_fill(distance < least, index), least.minimum(distance)
+    return one_hot(nearest, size).mT.double()
+
+
+def _maximise(moments: Tensor, d: int, floor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """EM's M step. A covariance is shrunk towards the components' mean shape, at its own size."""
+    i, j = torch.triu_indices(d + 1, d + 1, device=moments.device)
+    sums = moments.new_zeros(*moments.shape[:-1], d + 1, d + 1)
+    sums[..., i, j] = sums[..., j, i] = moments
+    mass, eye = sums[..., -1:, -1:] + 1e-6, torch.eye(d, device=sums.device)
+    mean, total = sums[..., :-1, -1:] / mass, mass.sum(-3, keepdim=True)
+    least = floor[:, None, None, None] * eye
+    scatter = sums[..., :-1, :-1] - mass * mean * mean.mT
+    shape = scatter.sum(-3, keepdim=True) / total + least
+    size = ((torch.linalg.inv(shape) * scatter).sum((-2, -1), keepdim=True) / d + 1) / (mass + 1)
+    prior_rows = d * d / 4 + 0.5
+    covariance = (scatter + prior_rows * size * shape) / (mass + prior_rows) + least
+    return (mass / total).log()[..., 0, 0], mean[..., 0], torch.linalg.cholesky(covariance)

@@ -1,0 +1,194 @@
+"""A table's log-ratio from several estimates, each fitted K times and judged on rows left out."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+
+from lit_pso.core.tensors import register_optional
+from lit_pso.nets.layers import zero_output
+from lit_pso.pso.combining import combine
+from lit_pso.pso.folds import Samples, balanced
+from lit_pso.pso.gaussian_start import Moments, quadratic
+from lit_pso.pso.ratio import Pairs, TelescopedRatio, chunks
+from lit_pso.pso.side_densities import ColumnDensities, JointDensities, SideDensities
+from lit_pso.pso.trees import TreeSurface
+from lit_pso.pso.waymarks import Draw
+
+PARTS = "means", "moments", "correlations", "columns", "mixtures", "trees", "network"
+_APART = 0.25  # A logistic loss below this, as from 5% errors, leaves a gap with few rows in it.
+_BETTER = 0.1  # Nats by which densities must beat the Gaussians, for bridges to pass through them.
+
+Replica = Callable[[Tensor, int], Tensor]
+
+
+class Members(nn.ModuleList):
+    """Networks of one shape, whose output is their mean."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.stack([member(x) for member in self]).mean(0)
+
+
+class CrossFittedRatio(TelescopedRatio):
+    """log P^U / P^D, as the mean of K replicas that each left out a fold of the rows.
+
+    Where the samples overlap, a replica is a sum of `PARTS` with factors from the rows left out:
+    log-ratios of fitted densities, a surface of trees, and a network that adds to the Gaussians.
+    Where they do not, no classifier can tell a good ratio from a bad one. The densities are then
+    chosen by their likelihood, and the network bridges each sample to its own.
+
+    Args:
+        surfaces: A network for each replica.
+        features: The number of columns.
+        bridges: The most bridges that it can use.
+        given: If positive, the down samples are the up samples with the first so many columns made
+            independent of the rest.
+
+    Attributes:
+        factors: With one bridge, the factor on each of `PARTS`, and then a constant.
+        through: With several, the densities that they pass through: 0 for Gaussians, 1 for
+            `columns` and 2 for `mixtures`.
+    """
+
+    surface: Members
+    forms: Tensor
+    factors: Tensor
+    through: Tensor
+
+    def __init__(
+        self, surfaces: Sequence[nn.Module], features: int, bridges: int, given: int = 0
+    ) -> None:
+        super().__init__(Members(zero_output(net, bridges) for net in surfaces), features, bridges)
+        self.folds, self._most = len(surfaces), bridges
+        self.columns = ColumnDensities(self.folds, given)
+        self.mixtures = JointDensities(self.folds, given)
+        self.trees = TreeSurface(self.folds)
+        register_optional(self, "forms")
+        self.register_buffer("factors", torch.zeros(len(PARTS) + 1, dtype=torch.float64))
+        self.register_buffer("through", torch.tensor(0))
+        self._through = 0  # The buffer's value, without a wait for the device.
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.replicas(x).mean(1)
+
+    def replicas(self, x: Tensor) -> Tensor:
+        x, each = x.clamp(*self.box), range(self.folds)
+        return torch.stack([self.replica(x, k) for k in each], 1).to(x.dtype)
+
+    def replica(self, x: Tensor, index: int) -> Tensor:
+        """One replica's log-ratios at N points inside the box."""
+        if self._count > 1:
+            heads = self._heads(self.surface[index], x)
+            return self._gap(x, index) + (self.strength[: heads.shape[1]] * heads).sum(1)
+        *factors, constant = self.factors.tolist()
+        parts = zip(factors, self._parts(), strict=True)
+        terms = [factor * part(x, index) for factor, part in parts if factor]
+        return sum(terms, 0 * x[:, 0] + constant)
+
+    def start(self, x: Tensor) -> Tensor:
+        if self._count == 1:
+            return super().start(x)
+        return torch.stack([self._gap(x, k) for k in range(self.folds)]).mean(0).to(x.dtype)
+
+    def member_heights(self, members: Iterable[nn.Module], pairs: Pairs) -> Tensor:
+        """The (2 N, K) log-ratios of the points' own bridges, under each network in training."""
+        heads = torch.stack([pairs.pick(self._heads(net, pairs.x)) for net in members], 1)
+        return heads + self.start(pairs.x)[:, None] if self._count == 1 else heads
+
+    @torch.no_grad()
+    def fit_start(self, samples: Samples) -> None:
+        """Fit the Gaussians, which the network then adds to, and each column's densities."""
+        self.use_bridges(1)
+        kept = zip(*(side.kept(self.folds) for side in samples), strict=True)
+        up, down = (side.x for side in samples)
+        moments = [Moments.of(up, down, self.continuous, weights) for weights in kept]
+        self.forms = torch.stack([m.parts() for m in moments])
+        factors, _ = combine(self._held_out_parts(samples, self._parts()[:3]), *balanced(samples))
+        self.coefficients.copy_(torch.tensordot(factors[:3], self.forms.mean(0), 1))
+        self.coefficients[-1, -1] += factors[-1]
+        state: dict[str, Any] = {}
+        for size in self.columns.sizes:
+            self.columns.grow(samples, self.continuous, size, state)
+        self.columns.shrink(samples)
+
+    @torch.no_grad()
+    def choose_path(self, samples: Samples, val: Sequence[Tensor], forced: bool) -> None:
+        """Take all the bridges, through the likeliest densities, if those part the samples."""
+        up, down = samples
+        moments = Moments.of(up.x, down.x, self.continuous, (up.weight, down.weight))
+        form = self.waymarks.fit(moments, [side * self.continuous for side in val])
+        gaussians = self._gaussian_likelihood(samples) + _BETTER
+        scores = [gaussians, self.columns.likelihood(samples), self.mixtures.likelihood(samples)]
+        self._through = scores.index(max(scores))
+        self.through.fill_(self._through)
+        sign, weight = balanced(samples)
+        heights = self._held_out_parts(samples, [self._densities() or self._parts()[1]])[:, 0]
+        if forced or 2 * softplus(-sign * heights) @ weight / weight.sum() < _APART:
+            self.use_bridges(self._most)
+            self.coefficients.copy_(form)
+
+    @torch.no_grad()
+    def fixed_parts(self, samples: Samples) -> Tensor:
+        """The (N, parts) held-out log-ratios of all parts but the network."""
+        return self._held_out_parts(samples, self._parts()[:-1])
+
+    @torch.no_grad()
+    def set_factors(self, samples: Samples, fixed: Tensor) -> float:
+        """Set the factors that suit the rows left out, and give those rows' logistic loss."""
+        network = [side._replace(fold=side.member).held_out(self._network) for side in samples]
+        factors, loss = combine(torch.column_stack([fixed, torch.cat(network)]), *balanced(samples))
+        self.factors.copy_(factors)
+        return loss
+
+    def use_bridges(self, count: int) -> None:
+        super().use_bridges(count)
+        self._through = int(self.through)
+
+    def _parts(self) -> list[Replica]:
+        """For each of `PARTS`, its log-ratio under a replica. One that is not fitted gives zero."""
+        gaussians = [functools.partial(self._gaussians, index) for index in range(3)]
+        fitted = self.columns.trust, self.mixtures.used, self.trees.leaves
+        others = zip((self.columns.shrunk, self.mixtures, self.trees), fitted, strict=True)
+        return [*gaussians, *(part if len(own) else _zero for part, own in others), self._network]
+
+    def _gaussians(self, part: int, x: Tensor, replica: int) -> Tensor:
+        form = self.forms[replica, part].double()
+        return torch.cat([quadratic(form, rows) for rows in chunks(x)])
+
+    def _network(self, x: Tensor, replica: int) -> Tensor:
+        return self._heads(self.surface[replica], x)[:, 0]
+
+    def _densities(self) -> SideDensities | None:
+        return (None, self.columns, self.mixtures)[self._through]
+
+    def _gap(self, x: Tensor, replica: int) -> Tensor:
+        """The log-ratio of the two densities that the bridges lead to."""
+        densities = self._densities()
+        return densities(x, replica) if densities else super().start(x)
+
+    def _draw(self) -> Draw | None:
+        densities = self._densities()
+        return densities.draw if densities else None
+
+    def _held_out_parts(self, samples: Samples, parts: Sequence[Replica]) -> Tensor:
+        columns = [torch.cat([side.held_out(part) for side in samples]).double() for part in parts]
+        return torch.stack(columns, 1)
+
+    def _gaussian_likelihood(self, samples: Samples) -> float:
+        """The mean log-densities of the rows left out, under each side's Gaussian, added up."""
+        up, down = (side.x[:, self.continuous] for side in samples)
+        kept = zip(*(side.kept(self.folds) for side in samples), strict=True)
+        used = self.continuous[self.continuous]
+        forms = torch.stack([Moments.of(up, down, used, w).log_densities() for w in kept], 1)
+        total = 0.0
+        for side, x, own in zip(samples, (up, down), forms, strict=True):
+            each = side._replace(x=x).held_out(lambda x, k, own=own: quadratic(own[k], x))  # type: ignore[misc]
+            total += float(side.mean(each))
+        return total
+
+
+def _zero(x: Tensor, replica: int) -> Tensor:
+    return x.new_zeros(len(x))

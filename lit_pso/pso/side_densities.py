@@ -1,0 +1,226 @@
+"""A cross-fitted density for each side of a ratio: of the columns together, or of each alone."""
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from lit_pso.core.tensors import register_optional
+from lit_pso.pso.batched_mixture import Mixtures
+from lit_pso.pso.folds import Sample, Samples
+
+_PATIENCE = 3  # Sizes in a row that may fail to beat the best.
+_LEAST_SHARE = 0.03  # A size with less weight than this is not worth evaluating.
+_MOST_COLUMNS = 40  # For mixtures of the columns together.
+_WORK = 6e7  # A cap on rows x components x (d^2 + 60), which an iteration of EM costs.
+_BINS = 256
+
+
+class SideDensities(nn.Module):
+    """For each side and replica, an average of Gaussian mixtures of growing size.
+
+    The likelihood of the rows that each replica left out sets the average, and ends the growth.
+    The density is a product over groups of the continuous columns, which a subclass chooses.
+
+    Args:
+        folds: The number of replicas.
+        given: If positive, the down density is the product of the up density's marginals over the
+            first so many columns and over the rest.
+
+    Attributes:
+        used: The indices of the columns that the densities are of. Empty until they are fitted.
+    """
+
+    sizes: ClassVar[tuple[int, ...]]
+    used: Tensor
+
+    def __init__(self, folds: int, given: int = 0) -> None:
+        super().__init__()
+        self.folds, self.given = folds, given
+        self.sides = nn.ModuleList([nn.Module() for _ in range(1 if given else 2)])
+        for side in self.sides:
+            for name in Mixtures._fields:
+                register_optional(side, name)
+        register_optional(self, "used")
+
+    def forward(self, x: Tensor, replica: int) -> Tensor:
+        """The (N,) log-ratios of a replica's densities."""
+        return (self.log_prob(0, x, replica) - self.log_prob(1, x, replica)).sum(1)
+
+    def log_prob(self, side: int, x: Tensor, replica: int) -> Tensor:
+        """The (N, groups) log-densities of the up side, 0, or of the down side, 1."""
+        mixtures, points = self._mixtures(side).select(replica), self._groups(x)
+        if not (side and self.given):
+            return mixtures.log_prob(points).T
+        first = int((self.used < self.given).sum())
+        parts = slice(first), slice(first, None)
+        a, b = (mixtures.marginal(part).log_prob(points[..., part]) for part in parts)
+        return (a + b).T
+
+    def draw(self, side: int, like: Tensor) -> Tensor:
+        """As many draws as `like` has rows, from all replicas. Unused columns are copied."""
+        mixtures = self._mixtures(side)
+        mixtures = Mixtures(*(part.transpose(0, 1).flatten(1, 2) for part in mixtures))
+
+        def once() -> Tensor:
+            noise = map(self._groups, (torch.rand_like(like), torch.randn_like(like)))
+            rows = mixtures.draw(next(noise)[..., 0], next(noise)).transpose(0, 1).flatten(1)
+            return like.index_copy(1, self.used.long(), rows.to(like))
+
+        if side and self.given:
+            return torch.cat([once()[:, : self.given], once()[:, self.given :]], 1)
+        return once()
+
+    @torch.no_grad()
+    def grow(self, samples: Samples, continuous: Tensor, size: int, state: dict[str, Any]) -> None:
+        """Add mixtures of the next of `sizes`, while they help. `state` holds the earlier ones."""
+        if not self._suits(continuous):
+            return
+        self.used = continuous.nonzero().flatten().to(self.used)
+        for index, (side, sample) in enumerate(zip(self.sides, samples, strict=False)):
+            fits, scores = state.setdefault(f"side {index}", ([], []))
+            totals = [float(sample.mean(score.to(sample.weight).T).sum()) for score in scores]
+            if totals and len(totals) - totals.index(max(totals)) > _PATIENCE:
+                continue
+            if (new := self._fit(sample, size)) is None:
+                continue
+            fits.append(list(new))
+            scores.append(sample.held_out(self._scorer(new)))
+            shares = _shares(torch.stack(scores).to(sample.weight), sample.weight)
+            kept = (shares.amax(1) > _LEAST_SHARE).nonzero().flatten().tolist()
+            parts = [Mixtures(*(t.to(shares) for t in fits[k])) for k in kept]
+            average = Mixtures.average(parts, shares[kept] / shares[kept].sum(0))
+            for name, value in average._asdict().items():
+                setattr(side, name, value)
+
+    def likelihood(self, samples: Samples) -> float:
+        """The two sides' mean held-out log-densities, added up."""
+        if not len(self.used):
+            return -math.inf
+        up, down = (
+            sample.mean(sample.held_out(lambda x, k, i=i: self.log_prob(i, x, k).sum(1)))  # type: ignore[misc]
+            for i, sample in enumerate(samples)
+        )
+        return float(up + down)
+
+    def _suits(self, continuous: Tensor) -> bool:
+        """Whether there is a density to fit, for this mask of the continuous columns."""
+        raise NotImplementedError
+
+    def _groups(self, x: Tensor) -> Tensor:
+        """The used columns of (N, features) rows, as (groups, N, d) points in float64."""
+        raise NotImplementedError
+
+    def _fit(self, sample: Sample, size: int) -> Mixtures | None:
+        """A (replicas, groups) batch of mixtures, unless the size is too large."""
+        raise NotImplementedError
+
+    def _mixtures(self, side: int) -> Mixtures:
+        own = self.sides[0 if self.given else side]
+        return Mixtures(*(own.get_buffer(name).double() for name in Mixtures._fields))
+
+    def _scorer(self, mixtures: Mixtures) -> Callable[[Tensor, int], Tensor]:
+        return lambda x, replica: mixtures.select(replica).log_prob(self._groups(x)).T
+
+
+class JointDensities(SideDensities):
+    """Mixtures of all continuous columns together, which show modes and curves."""
+
+    sizes = 1, 2, 3, 5, 8, 12, 18, 27, 40, 60, 90
+
+    def _suits(self, continuous: Tensor) -> bool:
+        parts = continuous.tensor_split([self.given] if self.given else [])
+        return all(part.any() for part in parts) and int(continuous.sum()) <= _MOST_COLUMNS
+
+    def _groups(self, x: Tensor) -> Tensor:
+        return x[None, :, self.used.long()].double()
+
+    def _fit(self, sample: Sample, size: int) -> Mixtures | None:
+        d = len(self.used)
+        rows = min(len(sample.x), 10_000, int(_WORK / (size * (d * d + 60))))
+        if size > 1 and min(rows, float(sample.weight.sum())) < 3 * size * (d + 2):
+            return None
+        chosen = torch.randperm(len(sample.x), device=sample.x.device)[: rows if size > 1 else None]
+        x, weight = self._groups(sample.x[chosen]), sample.kept(self.folds)[:, None, chosen]
+        # Small samples can afford several starts, and gain most from their average.
+        starts = min(4, max(1, 2000 // rows)) if size > 1 else 1
+        fits = Mixtures.fit(x, weight.repeat(starts, 1, 1), size, 25, x.new_full((1,), 1e-5))
+        parts = [fits.select(slice(k * self.folds, (k + 1) * self.folds)) for k in range(starts)]
+        return Mixtures.average(parts, x.new_full((starts,), 1 / starts))
+
+
+class ColumnDensities(SideDensities):
+    """A mixture for each continuous column alone, which shows skew and tails in any dimension.
+
+    Attributes:
+        trust: For each replica and column, the factor from 0 to 1 that its log-ratio has earned.
+    """
+
+    sizes = 1, 2, 3, 5, 8
+    trust: Tensor
+
+    def __init__(self, folds: int, given: int = 0) -> None:
+        super().__init__(folds, given)
+        register_optional(self, "trust")
+
+    def shrunk(self, x: Tensor, replica: int) -> Tensor:
+        """The log-ratios, without the noise of the columns in which the sides do not differ."""
+        each = self.log_prob(0, x, replica) - self.log_prob(1, x, replica)
+        return each @ self.trust[replica].double()
+
+    @torch.no_grad()
+    def shrink(self, samples: Samples) -> None:
+        """Set `trust` by James and Stein's rule, each replica from its own rows.
+
+        Between equal laws, a column's symmetric KL in units of 1 / N + 1 / M is about the number
+        of its mixtures' parameters.
+        """
+        if not len(self.used):
+            return
+        binned, trust = [self._binned(sample) for sample in samples], []
+        for replica in range(self.folds):
+            up, down = (self._mixtures(side).select(replica) for side in range(2))
+            rows = [weight[replica].sum(1) for _, weight, _ in binned]
+            above, below = (
+                ((up.log_prob(x) - down.log_prob(x)) * weight[replica]).sum(1) / count
+                for (x, weight, _), count in zip(binned, rows, strict=True)
+            )
+            components = [1 / side.log_weight.exp().square().sum(1) for side in (up, down)]
+            chance = 2 * (3 * torch.maximum(*components) - 1) * (1 / rows[0] + 1 / rows[1])
+            trust.append(1 - chance / (above - below).maximum(chance))
+        self.trust = torch.stack(trust).nan_to_num(0.0)
+
+    def _suits(self, continuous: Tensor) -> bool:
+        return not self.given and bool(continuous.any())
+
+    def _groups(self, x: Tensor) -> Tensor:
+        return x[:, self.used.long()].T[..., None].double()
+
+    def _fit(self, sample: Sample, size: int) -> Mixtures | None:
+        if size > 1 and sample.weight.sum() < 20 * size:
+            return None
+        x, weight, width = self._binned(sample)
+        return Mixtures.fit(x, weight, size, 40, width.square() / 12 + 1e-5)
+
+    def _binned(self, sample: Sample) -> tuple[Tensor, Tensor, Tensor]:
+        """The (d, bins, 1) centres of each column's bins, their weights and their (d,) widths."""
+        x = self._groups(sample.x)[..., 0]
+        low, high = x.aminmax(dim=1, keepdim=True)
+        width = (high - low) / (_BINS - 1) + 1e-9
+        bins = ((x - low) / width).round().long()
+        weight = x.new_zeros(self.folds, *x.shape[:1], _BINS)
+        for own, kept in zip(weight, sample.kept(self.folds), strict=True):
+            own.scatter_add_(1, bins, kept.expand_as(x))
+        centres = low + width * torch.arange(_BINS, device=x.device)
+        return centres[..., None], weight, width[:, 0]
+
+
+def _shares(log_probs: Tensor, weight: Tensor) -> Tensor:
+    """The (sizes, groups) shares that best explain (sizes, N, groups) held-out points, by EM."""
+    likelihood = log_probs.softmax(0).permute(2, 1, 0).contiguous()
+    shares = likelihood.new_ones(len(likelihood), len(log_probs), 1)
+    for _ in range(60):
+        shares = shares * (likelihood.mT @ (weight[:, None] / (likelihood @ shares))) + 0.1
+    return (shares / shares.sum(1, keepdim=True))[..., 0].T
