@@ -12,6 +12,7 @@ model:
         lr: 0.004
         weight_decay: 0.05
     steps: 1000
+    epochs: 40
 data:
   class_path: datamodules.TwoImageSets
 trainer:

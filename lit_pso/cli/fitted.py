@@ -11,7 +11,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_pso.callbacks.predictions import write_predictions
 from lit_pso.cli.command import Command
-from lit_pso.cli.output import checked_output, report_written, say_metrics
+from lit_pso.cli.output import checked_output, report_written, say, say_metrics
 from lit_pso.core.errors import UserError, require_positive
 from lit_pso.data import Schema
 from lit_pso.data.coding import decode
@@ -42,7 +42,10 @@ class Test(Command):
         trainer = self.make_trainer(logger=False)
         run = trainer.test if self.split == "test" else trainer.validate
         metrics = dict(run(self.model, datamodule=self.data, verbose=False)[0])
-        say_metrics(metrics)
+        # Figures for each column, such as test/column_gap/age, are printed by the model's report.
+        say_metrics({name: value for name, value in metrics.items() if name.count("/") < 2})
+        if report := getattr(self.model, "test_report", None):
+            say(report)
         if not output or not trainer.is_global_zero:
             return
         if as_json:

@@ -22,12 +22,13 @@ from lit_pso.data.weighting import resampled
 from lit_pso.modules.optimizer import AdamW
 from lit_pso.modules.ratio_phases import start_phases
 from lit_pso.modules.surface import SurfaceModule
-from lit_pso.nets import ShallowSurface
+from lit_pso.nets import RatioSurface
 from lit_pso.pso import Logistic
 from lit_pso.pso.cross_fitted import Members
 from lit_pso.pso.folds import Samples, fold_of
 
 _BRIDGES = 4
+_PATIENCE = 4  # Rounds of the cross-fitted networks that may pass without a gain.
 SAMPLE_ROWS = 50_000  # The most of a side that densities, trees and factors are fitted to.
 
 
@@ -50,11 +51,11 @@ class LogRatioModule(SurfaceModule):
 
     def __init__(
         self,
-        surface: Callable[[int], nn.Module] = ShallowSurface,
+        surface: Callable[[int], nn.Module] = RatioSurface,
         instance: pso.Instance = Logistic(),  # noqa: B008
         optimizer: Callable[[Iterable], torch.optim.Optimizer] = AdamW,
         steps: int = 3000,
-        epochs: int = 40,
+        epochs: int = 30,
         bridges: int | None = None,
         gaussian_start: bool = True,
         folds: int = 5,
@@ -201,10 +202,10 @@ class LogRatioModule(SurfaceModule):
             return ratio.temper(val) if ratio.is_bridged else ratio.set_factors(samples(), fixed())
 
         starts = start_phases(ratio, samples, val, self.bridges, self.trees)
-        return [*starts, self._surface_phase(loss, settle)]
+        return [*starts, self._surface_phase(loss, settle, patience=_PATIENCE)]
 
     def _surface_phase(
-        self, loss: Callable[[Any, int], Tensor], weigh: Callable[[], float]
+        self, loss: Callable[[Any, int], Tensor], weigh: Callable[[], float], **options: Any
     ) -> Phase:
         """`weigh` sets the factor on the surface, and gives the held-out loss that ranks rounds."""
 
@@ -213,7 +214,12 @@ class LogRatioModule(SurfaceModule):
                 self._held_out_loss = weigh()
 
         return self.surface_phase(
-            self.ratio.surface, self.pushed, loss, settle, score=lambda: -self._held_out_loss
+            self.ratio.surface,
+            self.pushed,
+            loss,
+            settle,
+            score=lambda: -self._held_out_loss,
+            **options,
         )
 
 

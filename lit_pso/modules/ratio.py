@@ -26,7 +26,7 @@ from lit_pso.modules.judging import judge_ratio
 from lit_pso.modules.log_ratio import SAMPLE_ROWS, LogRatioModule
 from lit_pso.pso.folds import Sample, Samples
 
-_QUICK_ROWS = 1024  # Of each sample, that set the weights until the last phase sees them all.
+_QUICK_ROWS = 512  # Of each sample, that set the weights until the last phase sees them all.
 _TESTED_ROWS = 20_000  # Of each sample and split, in the drift report.
 _MOST_UNREACHED = 0.1
 _LEAST_EFFICIENCY = 0.01

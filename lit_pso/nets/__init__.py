@@ -6,7 +6,13 @@ from lit_pso.nets.embeddings import DenseEmbedding, ImageEmbedding, SeriesEmbedd
 from lit_pso.nets.encoder import Encoder, RandomFilters, RandomProjection, Sketch
 from lit_pso.nets.layers import BlockLinear, PeriodicFeatures
 from lit_pso.nets.rkhs import RKHSSurface
-from lit_pso.nets.surfaces import BlockDiagonalSurface, DenseSurface, ShallowSurface, SmoothSurface
+from lit_pso.nets.surfaces import (
+    BlockDiagonalSurface,
+    DenseSurface,
+    RatioSurface,
+    ShallowSurface,
+    SmoothSurface,
+)
 
 __all__ = [
     "BayesianNet",
@@ -22,6 +28,7 @@ __all__ = [
     "RandomFilters",
     "RandomProjection",
     "SeriesEmbedding",
+    "RatioSurface",
     "ShallowSurface",
     "Sketch",
     "SmoothSurface",

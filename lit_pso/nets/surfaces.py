@@ -92,6 +92,21 @@ class ShallowSurface(DenseSurface):
         super().__init__(in_features, width, depth, activation, frequencies, amplitude)
 
 
+class RatioSurface(DenseSurface):
+    """A narrow `DenseSurface` with smooth units, for a ratio that averages several."""
+
+    def __init__(
+        self,
+        in_features: int,
+        width: int = 64,
+        depth: int = 3,
+        activation: Activation = "silu",
+        frequencies: Sequence[float] = (3.0,),
+        amplitude: float = 0.05,
+    ) -> None:
+        super().__init__(in_features, width, depth, activation, frequencies, amplitude)
+
+
 class SmoothSurface(DenseSurface):
     """A `DenseSurface` with the defaults that suit score matching.
 

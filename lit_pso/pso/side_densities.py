@@ -11,7 +11,7 @@ from lit_pso.core.tensors import register_optional
 from lit_pso.pso.batched_mixture import Mixtures
 from lit_pso.pso.folds import Sample, Samples
 
-_PATIENCE = 3  # Sizes in a row that may fail to beat the best.
+_PATIENCE, _LEAST_GAIN = 3, 0.1  # So many sizes in a row must gain so many nats a row.
 _LEAST_SHARE = 0.03  # A size with less weight than this is not worth evaluating.
 _MOST_COLUMNS = 40  # For mixtures of the columns together.
 _WORK = 6e7  # A cap on rows x components x (d^2 + 60), which an iteration of EM costs.
@@ -82,7 +82,7 @@ class SideDensities(nn.Module):
         for index, (side, sample) in enumerate(zip(self.sides, samples, strict=False)):
             fits, scores = state.setdefault(f"side {index}", ([], []))
             totals = [float(sample.mean(score.to(sample.weight).T).sum()) for score in scores]
-            if totals and len(totals) - totals.index(max(totals)) > _PATIENCE:
+            if totals[:-_PATIENCE] and max(totals) < max(totals[:-_PATIENCE]) + _LEAST_GAIN:
                 continue
             if (new := self._fit(sample, size)) is None:
                 continue
@@ -146,7 +146,10 @@ class JointDensities(SideDensities):
         x, weight = self._groups(sample.x[chosen]), sample.kept(self.folds)[:, None, chosen]
         # Small samples can afford several starts, and gain most from their average.
         starts = min(4, max(1, 2000 // rows)) if size > 1 else 1
-        fits = Mixtures.fit(x, weight.repeat(starts, 1, 1), size, 25, x.new_full((1,), 1e-5))
+        iterations = 25 if size <= 12 else 12  # Many seeds lie close to where they will end.
+        fits = Mixtures.fit(
+            x, weight.repeat(starts, 1, 1), size, iterations, x.new_full((1,), 1e-5)
+        )
         parts = [fits.select(slice(k * self.folds, (k + 1) * self.folds)) for k in range(starts)]
         return Mixtures.average(parts, x.new_full((starts,), 1 / starts))
 

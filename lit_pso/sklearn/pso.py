@@ -82,11 +82,17 @@ class RatioEstimator(Estimator):
         self.val_fraction, self.random_state = val_fraction, random_state
         self.model_options, self.trainer_options = model_options, trainer_options
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        """Learn the ratio of the rows where `y` is 1 to those where it is 0."""
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Learn the ratio of the rows where `y` is 1 to those where it is 0.
+
+        Weights count within each sample, so those of one need not have the scale of the other's.
+        """
         up = _is_numerator(y)
         X, _ = validate_data(self, X, up, dtype=np.float64, ensure_min_samples=FEWEST_ROWS)
-        data = partial(TwoTensors, np.asarray(X)[up], np.asarray(X)[~up])
+        weights = zip(
+            ("numerator_weight", "denominator_weight"), _parted(sample_weight, up), strict=True
+        )
+        data = partial(TwoTensors, *_parted(X, up), **dict(weights))
         self._fit(Ratio, data, steps=self.steps, bridges=self.bridges, clip=self.clip)
         return self
 
@@ -98,10 +104,21 @@ class RatioEstimator(Estimator):
         """Each row's importance weight. They average one over the denominator of the fit."""
         return self._apply(lambda x: self.model_.weights(x), X)
 
-    def score(self, X: ArrayLike, y: ArrayLike) -> float:
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Minus the logistic loss of the log-ratios, each sample counting the same."""
         up, log_ratio = _is_numerator(y), self.predict(X)
-        return -sum(float(np.logaddexp(0, h).mean()) for h in (-log_ratio[up], log_ratio[~up]))
+        losses = np.logaddexp(0, np.where(up, -log_ratio, log_ratio))
+        sides = zip(_parted(losses, up), _parted(sample_weight, up), strict=True)
+        return -sum(float(np.average(loss, weights=weight)) for loss, weight in sides)
+
+
+def _parted(values: ArrayLike | None, up: np.ndarray) -> tuple[Any, Any]:
+    """The numerator's rows and the denominator's."""
+    if values is None:
+        return None, None
+    if (array := np.asarray(values)).shape[:1] != up.shape:
+        raise UserError(f"Expected a value for each of {len(up)} rows, not {array.shape}.")
+    return array[up], array[~up]
 
 
 def _is_numerator(y: ArrayLike) -> np.ndarray:
