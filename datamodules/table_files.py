@@ -75,14 +75,14 @@ class TableFiles(InMemoryDataModule):
         self.columns, self.exclude = columns, exclude or []
         self.fractions = val_fraction, test_fraction
         self.missing = missing
-        self._format = Format(separator, decimal, header, encoding, na_values or ())
+        self.format = Format(separator, decimal, header, encoding, na_values or ())
         self.categorical, self.wild = categorical or [], wild
         self._declared = Declared(self.categorical, dates or {}, bounds or {})
 
     def read_input(self, path: Path, keep: list[str | int]) -> Iterator[InputChunk]:
         if self.missing == "keep" and not all(column.kind for column in self.schema.inputs):
             raise UserError("--data.missing keep: this model knows no column types. Fit it again.")
-        return read_input(path, self._format, self.schema, keep, self.missing)
+        return read_input(path, self.format, self.schema, keep, self.missing)
 
     def _input_column(self, *places: Place) -> Column:
         """A column of `x`, from its position in each file."""

@@ -76,7 +76,7 @@ class _Table(TableFiles):
         return [] if self.weight is None else [find_column(sheet, self.weight, "--data.weight")]
 
     def make_schema(self) -> Schema:
-        sheet = read_sheet(self.path, self._format)
+        sheet = read_sheet(self.path, self.format)
         cells = self._cells(sheet, schema := self._describe(sheet))
         log_kinds(schema := with_kinds(schema, cells.x))
         self._divide(cells, schema)
@@ -86,12 +86,12 @@ class _Table(TableFiles):
     def make_split(self, name: Split) -> Batch:
         schema = self.schema
         if file := self._own_files.get(name):
-            rows = cells_like(read_sheet(file, self._format), schema, self.missing, self.weight)
+            rows = cells_like(read_sheet(file, self.format), schema, self.missing, self.weight)
             usable = rows_to_learn_from(_features(rows, schema), schema, str(file), self.wild)
             rows = rows if name == "test" else rows[usable]
         else:
             if self._reading != schema.reading:
-                self._divide(self._cells(read_sheet(self.path, self._format), schema), schema)
+                self._divide(self._cells(read_sheet(self.path, self.format), schema), schema)
             rows = self._shares[name]
         if not len(rows := normalised(rows)):
             raise UserError(

@@ -72,7 +72,7 @@ class TwoTables(TwoSamples, TableFiles):
         self._numbers: list[Tensor | None] = [None, None]
 
     def make_schema(self) -> Schema:
-        up, down = sheets = [read_sheet(path, self._format) for path in self.paths]
+        up, down = sheets = [read_sheet(path, self.format) for path in self.paths]
         for sheet, (side, name) in zip(sheets, self._weight_columns.items(), strict=True):
             if name is not None:
                 find_column(sheet, name, f"--data.{side}_weight")
@@ -93,7 +93,7 @@ class TwoTables(TwoSamples, TableFiles):
         return schema
 
     def read(self) -> tuple[Tensor, Tensor]:
-        schema, sheets = self.schema, (read_sheet(path, self._format) for path in self.paths)
+        schema, sheets = self.schema, (read_sheet(path, self.format) for path in self.paths)
         cells, self._cells = self._cells or self._both_cells(sheets, schema), []
         up, down = (coded(rows, schema) for rows in cells)
         self._numbers, self.sample_weights = [up.row, down.row], [up.weight, down.weight]
@@ -109,7 +109,7 @@ class TwoTables(TwoSamples, TableFiles):
     def read_held_out(self, name: Split, side: str) -> Batch | None:
         if (path := self._own_files.get(f"{side}_{name}_path")) is None:
             return None
-        sheet, weight = read_sheet(path, self._format), self._weight_columns[side]
+        sheet, weight = read_sheet(path, self.format), self._weight_columns[side]
         return coded(cells_like(sheet, self.schema, self.missing, weight), self.schema)
 
     def _both_cells(self, sheets: Iterable[Sheet], schema: Schema) -> list[Batch]:

@@ -19,6 +19,7 @@ _COMMANDS = {
     "test": "score a checkpoint on its test rows",
     "predict": "write a checkpoint's predictions for a file",
     "sample": "write draws from a checkpoint",
+    "impute": "fill a table's empty cells from a density",
 }
 _BROKEN_LINK = re.compile("gloo.*(by peer|Broken pipe)")  # gloo has no exception class for this.
 
@@ -50,15 +51,17 @@ def _run(name: str, program: str, args: list[str]) -> None:
     from lightning.fabric.utilities.exceptions import MisconfigurationException
     from lightning.pytorch.utilities import rank_zero_only
 
+    from lit_pso.cli.completing import Impute, Sample
     from lit_pso.cli.fit import Fit
-    from lit_pso.cli.fitted import Predict, Sample, Test, Validate
+    from lit_pso.cli.fitted import Predict, Test, Validate
     from lit_pso.training import quiet_lightning
 
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # For the classes that a user's config names.
     try:
         first = getattr(rank_zero_only, "rank", 0) == 0
-        command = {c.__name__.lower(): c for c in (Fit, Validate, Test, Predict, Sample)}[name]
+        commands = Fit, Validate, Test, Predict, Sample, Impute
+        command = {c.__name__.lower(): c for c in commands}[name]
         with quiet_lightning(), _notices(shown=first), _quiet_writers(), _own_seeds():
             command(program, args).execute()
     except (UserError, MisconfigurationException) as error:

@@ -114,6 +114,8 @@ class Fit(Command):
         if hasattr(self.model, "sample"):
             how_many = "--input conditions.csv" if self.model.schema.given else "--count 1000"
             commands.append(f"sample {best} {how_many} --output draws.csv")
+        if hasattr(self.model, "impute") and any(c.gaps for c in self.model.schema.inputs):
+            commands.append(f"impute {best} --input gaps.csv --output filled.csv")
         if not progress.finished:
             commands.append(f"fit --ckpt_path {_quote(saver.last_path)}")
         say(f"Checkpoint: {saver.best_path}\nNext:")

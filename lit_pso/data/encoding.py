@@ -127,7 +127,7 @@ class _Faults:
         """Take note of more rows, given which of their used cells are bad."""
         if bad.any() and not self.unusable:
             row, self._place = np.argwhere(bad)[0]
-            self._problem = _problem(sheet, row, *used[self._place])
+            self._problem = problem_with(sheet, row, *used[self._place])
         self.rows += len(bad)
         self.unusable += bad.any(1).sum()
         self._in_column += bad[:, self._place].sum()
@@ -193,7 +193,8 @@ def _numbers(cells: pd.Series, sheet: Sheet) -> np.ndarray:
     return cells.to_numpy(np.float64, na_value=np.nan)
 
 
-def _problem(sheet: Sheet, row: int, position: int, column: Column) -> str:
+def problem_with(sheet: Sheet, row: int, position: int, column: Column) -> str:
+    """Where a cell is, and why it cannot be used."""
     cell, left = str(sheet.cells.iat[row, position]), cells_of(sheet, position).iat[row]
     shown, decimal = repr(cell[:40]), sheet.form.decimal or "."
     if not cell:

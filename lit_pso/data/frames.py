@@ -79,6 +79,15 @@ def by_name(values: Tensor | ArrayLike, schema: Schema) -> Tensor:
     return to_features(cells, columns).masked_fill(unseen, torch.nan)
 
 
+def with_columns(values: Any, names: list[str]) -> Any:
+    """A dataframe that has some of these columns, with empty ones for the rest."""
+    if not isinstance(values, pd.DataFrame) or not column_names(values):
+        return values
+    sheet = frame_sheet("The dataframe", values[:0], Format())
+    absent = [name for name in names if not has_column(sheet, name)]
+    return values.assign(**dict.fromkeys(absent, np.nan)) if absent != names else values
+
+
 def _all_numbers(frame: pd.DataFrame) -> bool:
     return all(dtype.kind in "biuf" for dtype in frame.infer_objects().dtypes)
 

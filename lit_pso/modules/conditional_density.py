@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,11 +19,13 @@ from lit_pso.core.tensors import as_tensor, thinned
 from lit_pso.data import Batch, Schema
 from lit_pso.data.bounding import modelled_bounds
 from lit_pso.data.scaling import DensityScaling, WideScaling
+from lit_pso.data.schema import Coding
 from lit_pso.loop.modes import all_in_eval
 from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import LogLikelihood, RankGap, RowMean
 from lit_pso.metrics.calibration import weighted_ranks
-from lit_pso.modules.judging import judge_density
+from lit_pso.modules import mixed
+from lit_pso.modules.judging import judge_density, judge_table
 from lit_pso.modules.optimizer import AdamW
 from lit_pso.modules.surface import MAX_COLUMNS, SurfaceModule
 from lit_pso.nets import DenseSurface
@@ -45,6 +47,7 @@ class ConditionalDensity(SurfaceModule):
         draws: The down samples that normalise each row's density.
         embedding: Makes a network that sums up the conditions, given their number. It is trained
             with the down density. Conditions that are a long series or an image need one.
+        table: Makes the down density where the modelled columns are mixed, as for a `Density`.
     """
 
     adjustable = SurfaceModule.adjustable | {"draws"}
@@ -65,12 +68,20 @@ class ConditionalDensity(SurfaceModule):
         epochs: int = 20,
         draws: int = 128,
         embedding: Callable[[int], nn.Module] | None = None,
+        table: Callable[[Sequence], pso.MaskedTable] = pso.MaskedTable,
         **kwargs: Any,
     ) -> None:
         super().__init__(surface, instance, optimizer, steps, epochs, **kwargs)
         require_positive(draws=draws)
         self._make_down, self.draws = as_factory(down), draws
-        self._make_embedding = as_factory(embedding)
+        self._make_embedding, self._make_table = as_factory(embedding), table
+        self._smooth = isinstance(surface, nn.Module) or not mixed.is_default(
+            down, pso.Autoregressive
+        )
+
+    def coding(self, schema: Schema) -> Coding:
+        is_mixed = self._make_embedding is None and mixed.is_mixed(schema, self._smooth)
+        return "cells" if is_mixed else "features"
 
     def build(self, schema: Schema) -> None:
         d, given = schema.features, schema.conditions.features
@@ -81,6 +92,16 @@ class ConditionalDensity(SurfaceModule):
                 "lit_pso.nets.SeriesEmbedding, or ImageEmbedding or DenseEmbedding."
             )
         self.require_columns(schema, embedded=given)
+        if self.is_mixed:
+            self.scaling, table = (
+                mixed.KeptCells(),
+                self._make_table(mixed.axes_of(schema), given=given),
+            )
+            surface = mixed.surface_on_cells(table, self._make_surface)
+            self.density = pso.TiltedConditional(table, surface, self.draws)
+            self.pushed = surface.copy()
+            self.density.tilt.strength.zero_()
+            return
         if self._make_embedding is None:
             self.scaling = DensityScaling(d, given, bounds)
         else:
@@ -93,8 +114,11 @@ class ConditionalDensity(SurfaceModule):
         self.density.tilt.strength.zero_()  # Until there is a surface, nothing needs normalising.
 
     def initialise(self, train: Batch) -> None:
-        self.require_spread(train.x, skip=self._given)
-        self.scaling.fit(train.x)
+        if isinstance(self.density.down, pso.MaskedTable):
+            self.density.down.fit_scores(train.x)
+        else:
+            self.require_spread(train.x, skip=self._given)
+            self.scaling.fit(train.x)
         self.check_instance(train.x)
 
     def log_prob(self, x: Tensor | ArrayLike, given: Tensor | ArrayLike) -> Tensor:
@@ -156,7 +180,12 @@ class ConditionalDensity(SurfaceModule):
 
         @torch.no_grad()
         def prepare(batch: Tensor, index: int) -> Tensor:
-            return self._embedded(batch)
+            down = density.down
+            return (
+                down.complete(batch, True)
+                if isinstance(down, pso.MaskedTable)
+                else self._embedded(batch)
+            )
 
         def loss(up: Tensor, index: int) -> Tensor:
             points = torch.cat([up, density.down.sample_given(self._known(up))])
@@ -164,7 +193,7 @@ class ConditionalDensity(SurfaceModule):
 
         def settle() -> None:
             tilt.confine(self._embedded(thinned(train, _CONFINING_ROWS)) if self.embed else train)
-            some = self._embedded(val[:_TEMPERING_ROWS])
+            some = prepare(val[:_TEMPERING_ROWS], 0)
             tilt.temper(some, density.quadrature(self._known(some)))
 
         surface = self.surface_phase(tilt.surface, self.pushed, loss, settle, 4, prepare)
@@ -184,13 +213,16 @@ class ConditionalDensity(SurfaceModule):
         metrics["log_likelihood"].update(log_down + added)
         metrics["down_log_likelihood"].update(log_down)
         if self.trainer.state.fn != "fit":  # It would cost more than a round of training.
-            ranks = self.ranks(batch.x)
+            ranks = self.ranks(batch.x[~batch.x[:, self._given :].isnan().any(1)])
             metrics["rank_gap"].update(ranks[:, :-1])
             for name, level in _COVERAGES.items():
                 metrics[name].update(ranks[:, -1] <= level)
 
     def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
-        judge_density(verdict, train.x, val.x, self._given, strict=True)
+        if isinstance(down := self.density.down, pso.MaskedTable):
+            judge_table(verdict, down.log_marginals(self.scaled(val.x)))
+        else:
+            judge_density(verdict, train.x, val.x, self._given, strict=True)
 
     def probe_samples(self, count: int) -> tuple[Tensor, Tensor]:
         up = self.scaled(self.data.split("train").x[:count])

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -18,21 +18,30 @@ from lit_pso.core.spec import as_factory
 from lit_pso.data import Batch, Schema
 from lit_pso.data.bounding import modelled_bounds
 from lit_pso.data.datamodule import Split
-from lit_pso.data.scaling import DensityScaling
+from lit_pso.data.frames import with_columns
+from lit_pso.data.scaling import DensityScaling, Warp, typical_rows
+from lit_pso.data.schema import Coding
 from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import LSQR, EffectiveSampleSize, LogLikelihood, LogNormaliser, RowMean
-from lit_pso.modules.judging import judge_density
+from lit_pso.modules import mixed
+from lit_pso.modules.drawing import DrawingModule
+from lit_pso.modules.imputing import Imputed, imputed
+from lit_pso.modules.judging import judge_density, judge_table
 from lit_pso.modules.optimizer import AdamW
 from lit_pso.modules.surface import SurfaceModule
 from lit_pso.nets import BlockDiagonalSurface
 from lit_pso.pso import LDE
+from lit_pso.pso.completing import CANDIDATES, Completer
+from lit_pso.pso.tilted_table import TiltedTable
 
 _BLOCK = 2**15  # Down samples are drawn this many at a time, which is far cheaper than by batch.
 _NORMALISING_BLOCKS = 8
 _BLURRED_ROWS = 20_000
+_TABLE_CELLS, _TABLE_REUSES = 2**19, 4  # A mixed table's draws cost more, so blocks are used again.
+_PROPOSAL_ROWS = 10_000
 
 
-class Density(SurfaceModule):
+class Density(DrawingModule):
     """The density P^D(x) exp(d(x)) / Z, in the data's own units.
 
     A fit has three parts: the down density P^D; the surface d, which PSO trains on up samples from
@@ -45,6 +54,8 @@ class Density(SurfaceModule):
             standard deviations, for N rows. It smooths the surface, and not the down density.
         blur: Learn the density of the rows plus Gaussian noise of so many standard deviations,
             added after an asinh of each column. It lowers the likelihood, and ranks outliers well.
+        table: Makes the down density of a mixed table, in place of `down`. A table is mixed if it
+            has categories or empty cells or, unless `down` is chosen, few values or a large spike.
     """
 
     adjustable = SurfaceModule.adjustable | {"down_per_up", "smoothing"}
@@ -69,43 +80,94 @@ class Density(SurfaceModule):
         down_per_up: int = 1,
         smoothing: float = 0.16,
         blur: float = 0.0,
+        table: Callable[[Sequence], pso.MaskedTable] = pso.MaskedTable,
         **kwargs: Any,
     ) -> None:
         super().__init__(surface, instance, optimizer, steps, epochs, **kwargs)
         require_positive(down_per_up=down_per_up, blur=blur or None)
         self._make_down, self.down_per_up, self.smoothing = as_factory(down), down_per_up, smoothing
-        self.blur = blur
+        self.blur, self._make_table = blur, table
+        self._smooth = (
+            bool(blur) or isinstance(surface, nn.Module) or not mixed.is_default(down, pso.Blend)
+        )
+        self._completer: Completer | None = None
         self._blocks: dict[str, tuple[int, Tensor]] = {}
 
+    def coding(self, schema: Schema) -> Coding:
+        return "cells" if mixed.is_mixed(schema, self._smooth) else "numbers"
+
     def build(self, schema: Schema) -> None:
-        self.require_columns(schema)
-        self.scaling = DensityScaling(d := schema.features, bounds=modelled_bounds(schema))
-        self.density = pso.TiltedDensity(self._make_down(d), self._make_surface(d))
-        self.pushed = copy.deepcopy(self.density.tilt.surface)
+        super().build(schema)
+        self._completer = None
+        if self.is_mixed:
+            down = self._make_table(mixed.axes_of(schema))
+            surface = mixed.surface_on_cells(down, self._make_surface)
+            self.scaling = mixed.KeptCells()
+            self.density: pso.TiltedDensity = TiltedTable(down, surface)
+            self.pushed = surface.copy()
+        else:
+            self.scaling = DensityScaling(d := schema.features, bounds=modelled_bounds(schema))
+            self.density = pso.TiltedDensity(self._make_down(d), self._make_surface(d))
+            self.pushed = copy.deepcopy(self.density.tilt.surface)
 
     def initialise(self, train: Batch) -> None:
-        self.require_spread(train.x)
-        self.scaling.fit(train.x, gently=bool(self.blur))
+        super().initialise(train)
+        if isinstance(self.density, TiltedTable):
+            self.density.down.fit_scores(train.x)
+            self.density.tilt.strength.zero_()
+        else:
+            self.require_spread(train.x)
+            self.scaling.fit(train.x, gently=bool(self.blur))
         self.check_instance(train.x)
 
     def log_prob(self, x: Tensor | ArrayLike) -> Tensor:
         """The log-densities of (..., d) points in the data's units, differentiable in `x`.
 
-        They come in float64 for float64 points, and otherwise in the model's precision.
+        A discrete value counts by its mass, and a cell that is NaN is integrated out. They come in
+        float64 for float64 points, and otherwise in the model's precision.
         """
         x = self.rows(x, self.schema.feature_names)
-        rows = x.reshape(-1, x.shape[-1])
-        log_prob = self.density.log_prob(self.scaled(rows)) + self.scaling.log_det(rows)
-        log_prob = log_prob.masked_fill(rows.isnan().any(1), math.nan).reshape(x.shape[:-1])
+        log_prob = sum(self._parts(x.reshape(-1, x.shape[-1]))).reshape(x.shape[:-1])
         return log_prob if x.dtype == torch.float64 else log_prob.to(self.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.log_prob(x)
 
-    def sample(self, count: int) -> Tensor:
-        """Draw (count, d) points in the data's units, in float64."""
+    def sample(self, count: int, given: Tensor | ArrayLike | None = None) -> Tensor:
+        """Draw (count, d) points in the data's units, in float64.
+
+        For (N, d) rows that are `given` with NaN in the cells to draw, it gives (N, count, d). A
+        dataframe may leave out columns.
+        """
         require_positive(count=count)
-        return self.scaling.inverse(self.density.sample(count))
+        if given is None and self.is_mixed:
+            return self.density.sample(count)
+        if given is None:
+            return self.within_limits(lambda n: self.scaling.inverse(self.density.sample(n)), count)
+        x = self._partial(given)
+        if isinstance(self.density, TiltedTable):
+            return self.density.complete(x.repeat_interleave(count, 0)).unflatten(0, (-1, count))
+        each = -(-count * 32 // CANDIDATES)  # Pools for each row, so that few draws repeat.
+        draws = []
+        for rows in x.split(max(1, 1024 // each)):
+            pools = self._candidates(rows.repeat_interleave(each, 0), fresh=True)
+            points, log_weights = (t.unflatten(0, (-1, each)).flatten(1, 2) for t in pools)
+            picks = log_weights.softmax(1).multinomial(count, replacement=True)
+            draws.append(points.take_along_dim(picks[..., None], 1))
+        return torch.cat(draws)
+
+    @torch.no_grad()
+    def impute(self, x: Tensor | ArrayLike) -> Imputed:
+        """Fill the cells of (N, d) rows that are NaN, and say how sure each value is."""
+        parts = []
+        for rows in self._partial(x).split(1024):
+            if isinstance(self.density, TiltedTable):
+                laws = self.density.down.laws(rows)
+            else:
+                points, log_weights = self._candidates(rows)
+                laws = [(values, log_weights.softmax(1)) for values in points.unbind(2)]
+            parts.append(imputed(rows, laws, self.schema.inputs))
+        return Imputed(*map(torch.cat, zip(*parts, strict=True)))
 
     def score(self, x: Tensor | ArrayLike) -> Tensor:
         """The score, grad log p, at (..., d) points in the data's units."""
@@ -127,31 +189,37 @@ class Density(SurfaceModule):
 
     def training_input(self, batch: Batch) -> Tensor:
         x = self.scaled(batch.x)
-        return x + self.blur * torch.randn_like(x) if self.blur else x
+        return x + self.blur * torch.randn_like(x) if self.blur and not self.is_mixed else x
 
     def phases(self) -> list[Phase]:
         train, val = self._fitted_rows("train"), self._fitted_rows("val")
         tilt = self.density.tilt
         jitter = self.smoothing * len(train) ** (-2 / (self.schema.features + 4))
+        reuses = _TABLE_REUSES if self.is_mixed else 1
 
         def with_down(up: Tensor, index: int) -> tuple[Tensor, Tensor]:
             size = self.data.batch_size * self.down_per_up
             batch = index * self.trainer.accumulate_grad_batches + self.shard // self.team.size
-            block, place = divmod(batch, max(1, _BLOCK // size))
-            return up, self._down_samples("push", block, max(size, _BLOCK))[place * size :][:size]
+            block, place = divmod(batch, max(1, self._block // size))
+            down = self._down_samples("push", block // reuses, max(size, self._block))
+            return self._whole(up), down[place * size :][:size]
 
         def loss(samples: tuple[Tensor, Tensor], index: int) -> Tensor:
             points = torch.cat(samples)
-            heights = self.pushed(points + jitter * torch.randn_like(points)).flatten()
+            noise = 0 if self.is_mixed else jitter * torch.randn_like(points)
+            heights = self.pushed(points + noise).flatten()
             return self.force_loss(heights, points, len(samples[0]))
 
         def settle() -> None:
             tilt.confine(train)
-            tilt.temper(val, self._down_samples("temper", 0, _BLOCK // 2, shared=True)[None])
+            down = self._down_samples("temper", 0, self._block // 2, shared=True)
+            tilt.temper(self._whole(val), down[None])
             self._normalise(blocks=1)
 
         surface = self.surface_phase(tilt.surface, self.pushed, loss, settle, prepare=with_down)
-        normaliser = Phase("normaliser", 1, lambda *_: self._normalise(_NORMALISING_BLOCKS))
+        normaliser = Phase(
+            "normaliser", 1, lambda *_: self._normalise(_NORMALISING_BLOCKS // reuses)
+        )
         return [*self.density.down.phases(train, val), surface, normaliser]
 
     def make_metrics(self) -> dict[str, Metric]:
@@ -164,9 +232,8 @@ class Density(SurfaceModule):
         }
 
     def evaluate(self, batch: Batch, metrics: dict[str, Metric]) -> None:
-        density, x = self.density, self.scaled(batch.x)
-        log_down = density.down.log_prob(x) + self.scaling.log_det(batch.x)
-        log_prob = log_down + density.tilt(x) - density.log_z
+        density, (log_down, added) = self.density, self._parts(batch.x)
+        log_prob = log_down + added
         metrics["log_likelihood"].update(log_prob)
         metrics["down_log_likelihood"].update(log_down)
         metrics["log_z"].update(density.log_z)
@@ -175,11 +242,13 @@ class Density(SurfaceModule):
             metrics["lsqr"].update(log_prob, batch.truth)
 
     def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
-        # Blur lowers the likelihood on purpose.
-        judge_density(verdict, train.x, val.x, given=0, strict=not self.blur)
+        if isinstance(self.density, TiltedTable):
+            judge_table(verdict, self.density.down.log_marginals(self.scaled(val.x)))
+        else:  # Blur lowers the likelihood on purpose.
+            judge_density(verdict, train.x, val.x, given=0, strict=not self.blur)
 
     def probe_samples(self, count: int) -> tuple[Tensor, Tensor]:
-        up = self.scaled(self.data.split("train").x[:count])
+        up = self._whole(self.scaled(self.data.split("train").x[:count]))
         return up, self.density.down.sample(len(up))
 
     def probed(self, inputs: Tensor) -> tuple[nn.Module, float, Tensor | None]:
@@ -191,13 +260,50 @@ class Density(SurfaceModule):
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
-        self._blocks = {}
+        self._blocks, self._completer = {}, None
+
+    @property
+    def _block(self) -> int:
+        return min(_BLOCK, _TABLE_CELLS // self.schema.features) if self.is_mixed else _BLOCK
+
+    def _parts(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Log P^D at rows in the data's units, and what the surface adds."""
+        gaps = None if self.is_mixed or not (empty := x.isnan().any(1)).any() else empty
+        scaled = self.scaled(whole := x if gaps is None else x.nan_to_num())
+        log_down = self.log_down(scaled) + self.scaling.log_det(whole)
+        added = self.density.log_tilt(scaled)
+        if gaps is None:
+            return log_down, added
+        pools = (self._candidates(rows)[1] for rows in x[gaps].detach().double().split(1024))
+        marginal = torch.cat([w.logsumexp(1) for w in pools]) - math.log(CANDIDATES)
+        return log_down.index_put((gaps,), marginal.to(log_down)), added.masked_fill(gaps, 0)
+
+    def _partial(self, x: Tensor | ArrayLike) -> Tensor:
+        names = self.schema.feature_names
+        return torch.atleast_2d(self.rows(with_columns(x, names), names)).double()
+
+    def _candidates(self, x: Tensor, fresh: bool = False) -> tuple[Tensor, Tensor]:
+        """Weighted completions under a smooth density."""
+        if self._completer is None or self._completer.means.device != x.device:
+            with seeded(self.device, "proposal"), torch.no_grad():
+                draws = self.scaling.inverse(self.density.down.sample(_PROPOSAL_ROWS))
+            draws, warp = typical_rows(draws), Warp(x.shape[1]).to(self.device)
+            # A warp would bend an exact linear relation, which the proposal must follow.
+            (warp.after if self.scaling.unmixing.triu(1).any() else warp).fit(draws)
+            self._completer = Completer(self.log_prob, draws, warp)
+        points, log_weights = self._completer.candidates(x, fresh)
+        return points.clamp(*self.limits()).where(x[:, None].isnan(), points), log_weights
+
+    def _whole(self, x: Tensor) -> Tensor:
+        """Up samples, with their empty cells drawn from the down density."""
+        down = self.density.down
+        return down.complete(x, only_gaps=True) if isinstance(down, pso.MaskedTable) else x
 
     def _fitted_rows(self, name: Split) -> Tensor:
         """A scaled split. If it is blurred, a small one is repeated, with other noise each time."""
         x = self.data.split(name).x
         with seeded(self.device, self.progress.seed, "blur", name):
-            repeats = math.ceil(_BLURRED_ROWS / len(x)) if self.blur else 1
+            repeats = math.ceil(_BLURRED_ROWS / len(x)) if self.blur and not self.is_mixed else 1
             return self.training_input(Batch(x.repeat(repeats, 1)))
 
     def _down_samples(self, purpose: str, block: int, count: int, shared: bool = False) -> Tensor:
@@ -212,7 +318,7 @@ class Density(SurfaceModule):
     def _normalise(self, blocks: int) -> None:
         """Estimate Z and its effective sample size, each device drawing a share."""
         log_z, ess = LogNormaliser().to(self.device), EffectiveSampleSize().to(self.device)
-        tilt, count = self.density.tilt, _BLOCK // self.trainer.world_size
+        tilt, count = self.density.tilt, self._block // self.trainer.world_size
         for block in range(blocks):
             heights = tilt(self._down_samples("normalise", block, count))
             log_z.update(heights)

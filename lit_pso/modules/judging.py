@@ -32,6 +32,13 @@ def judge_density(verdict: Verdict, train: Tensor, val: Tensor, given: int, stri
         verdict.must_match(name, gains[name], y.shape[1])
 
 
+def judge_table(verdict: Verdict, independent: Tensor) -> None:
+    """Beside the log-likelihoods that each column's own distribution gives the rows."""
+    verdict.baselines["independent columns"] = {"log_likelihood": float(independent.mean())}
+    gain = verdict.metrics["log_likelihood"] - float(independent.mean())
+    verdict.must_match("independent columns", gain)
+
+
 def judge_regression(
     verdict: Verdict,
     train: Batch,

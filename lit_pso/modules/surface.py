@@ -18,6 +18,7 @@ from lit_pso.core.seeding import seeded
 from lit_pso.core.spec import as_factory
 from lit_pso.data import Schema
 from lit_pso.loop.phased import PhasedModule
+from lit_pso.modules.mixed import KeptCells
 from lit_pso.modules.optimizer import new_optimizer
 from lit_pso.ntk import KernelProbe
 
@@ -84,6 +85,11 @@ class SurfaceModule(PhasedModule):
     def probe_samples(self, count: int) -> tuple[Tensor, Tensor]:
         """As many scaled up as down samples, `count` at most, on which to watch the kernel."""
 
+    @property
+    def is_mixed(self) -> bool:
+        """Whether it takes a table cell by cell, with masses for its discrete values."""
+        return self.schema.coding == "cells"
+
     def log_down(self, scaled: Tensor) -> Tensor | float:
         """Log P^D at scaled points, where it is known."""
         return 0.0
@@ -104,7 +110,8 @@ class SurfaceModule(PhasedModule):
 
     def scaled(self, x: Tensor) -> Tensor:
         """Points in the coordinates that the network works in."""
-        return self.scaling(x.to(self.device)).to(self.dtype)
+        scaled = self.scaling(x.to(self.device))
+        return scaled if isinstance(self.scaling, KeptCells) else scaled.to(self.dtype)
 
     def surface_column(self, log_ratio: Tensor, at: pso.Points) -> dict[str, Tensor | list[str]]:
         """The instance's own surface, for predictions, unless it is a logarithm that they hold."""

@@ -17,6 +17,7 @@ from lit_pso.pso.flow import Flow
 from lit_pso.pso.forces import force_loss
 from lit_pso.pso.independent import IndependentComponents
 from lit_pso.pso.instance import Instance, LogInstance, Logistic, Points
+from lit_pso.pso.masked import MaskedTable
 from lit_pso.pso.mixture import GaussianMixture
 from lit_pso.pso.own_instances import InverseTarget, Magnitudes, Target
 from lit_pso.pso.ratio import TelescopedRatio
@@ -50,6 +51,7 @@ __all__ = [
     "LogInstance",
     "Logistic",
     "Magnitudes",
+    "MaskedTable",
     "Points",
     "Target",
     "TelescopedRatio",

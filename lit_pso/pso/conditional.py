@@ -9,6 +9,7 @@ from torch.quasirandom import SobolEngine
 
 from lit_pso.pso.autoregressive import Autoregressive
 from lit_pso.pso.density import Tilt
+from lit_pso.pso.masked import MaskedTable
 
 _POINTS = 2**15  # Down samples that exist at once.
 
@@ -25,7 +26,7 @@ class TiltedConditional(nn.Module):
         draws: The down samples behind each Z(y), and behind each draw.
     """
 
-    def __init__(self, down: Autoregressive, surface: nn.Module, draws: int) -> None:
+    def __init__(self, down: Autoregressive | MaskedTable, surface: nn.Module, draws: int) -> None:
         super().__init__()
         self.down, self.tilt = down, Tilt(surface, down.features)
         self.draws = math.ceil(draws / down.members)  # From each member.
@@ -35,13 +36,14 @@ class TiltedConditional(nn.Module):
         return self.down.log_prob(points) + self.log_tilt(points)
 
     def log_tilt(self, points: Tensor) -> Tensor:
-        """What the surface adds to the down density's logarithm: d - log Z."""
+        """What the surface adds to the down density's logarithm: d - log Z. Nothing, at a gap."""
         if not self.tilt.strength:
             return points.new_zeros(len(points))
         with torch.no_grad():
             given = self._chunks(points[:, : self.down.given])
             log_sums = torch.cat([self._heights(self.quadrature(y)).logsumexp(1) for y in given])
-        return self.tilt(points) - log_sums + math.log(self.draws * self.down.members)
+        added = self.tilt(points) - log_sums + math.log(self.draws * self.down.members)
+        return added.masked_fill(points[:, self.down.given :].isnan().any(1), 0)
 
     def quadrature(self, given: Tensor) -> Tensor:
         """The fixed (N, draws, features) down samples for N rows of conditions."""

@@ -47,7 +47,7 @@ class Tilt(nn.Module):
     @torch.no_grad()
     def confine(self, train: Tensor) -> None:
         """Set the box, and a ceiling one nat above the highest of the training points."""
-        low, high = train.aminmax(dim=0)
+        low, high = train.nan_to_num(math.inf).amin(0), train.nan_to_num(-math.inf).amax(0)
         self.low.copy_(low - 0.1 * (high - low))
         self.high.copy_(high + 0.1 * (high - low))
         self.ceiling.copy_(self._heights(thinned(train, _CHUNK)).max() + 1)
@@ -100,7 +100,11 @@ class TiltedDensity(nn.Module):
 
     def log_prob(self, x: Tensor) -> Tensor:
         """The (N,) normalised log-densities, differentiable in `x`."""
-        return self.down.log_prob(x) + self.tilt(x) - self.log_z
+        return self.down.log_prob(x) + self.log_tilt(x)
+
+    def log_tilt(self, x: Tensor) -> Tensor:
+        """What the surface adds to the down density's logarithm: d - log Z."""
+        return self.tilt(x) - self.log_z
 
     @torch.no_grad()
     def sample(self, count: int) -> Tensor:

@@ -1,0 +1,76 @@
+"""Draws of mixed tables: how well boosted trees tell them from a held-out fifth of the rows.
+
+python -m benchmarks.table_draws [--config density] [--keep FOLDER] [TABLE ...]
+
+`--keep` leaves each table's training and held-out rows there, for `benchmarks.table_peer`.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from benchmarks.fitting import DATA, fit, tested
+from datamodules import Table
+from lit_pso.data.coding import decode
+from lit_pso.metrics.draws import draws_auc
+
+TABLES: dict[str, dict[str, Any]] = {
+    "adult": {},
+    "taxis": {"exclude": ["pickup", "dropoff", "pickup_zone", "dropoff_zone"]},
+    "randhie": {},
+}
+_REPEATS = 3
+
+
+def invalid_rows(draws: pd.DataFrame, real: pd.DataFrame) -> int:
+    """Those with a label that the file lacks, a fraction among whole numbers, or a value out of range."""
+    bad = np.zeros(len(draws), bool)
+    for name, column in real.items():
+        own = draws[name]
+        if pd.api.types.is_numeric_dtype(column):
+            valid = own.between(column.min(), column.max()) & (
+                (own % 1 == 0) | (column % 1 > 0).any()
+            )
+        else:
+            valid = own.isin(column.str.strip())
+        bad |= ~valid.fillna(False).where(own.notna(), column.isna().any()).to_numpy(bool)
+    return int(bad.sum())
+
+
+def measure(name: str, config: str, keep: Path | None) -> None:
+    """Print one table's figures, with the surface and without."""
+    path = DATA / f"tables/{name}.csv"
+    data = Table(path, missing="keep", test_fraction=0.2, val_fraction=0.08, **TABLES.get(name, {}))
+    model, seconds = fit(config, data, 0)
+    real, schema = data.split("test").x, model.schema
+    labels = [0 < len(column.categories or ()) < 256 for column in schema.inputs]
+    samplers = {"ours": model.sample} | (
+        {"down density": model.density.down.sample} if config == "density" else {}
+    )
+    print(f"{name}, {seconds:.0f} s:", {k: round(v, 3) for k, v in tested(model, data).items()})
+    for label, sample in samplers.items():
+        draws = [model.with_gaps(sample(len(real))) for _ in range(_REPEATS)]
+        auc = np.mean([draws_auc(real, each, labels) for each in draws])
+        file = pd.read_csv(path)[[column.name for column in schema.inputs]]
+        print(
+            f"  {label}: AUC {auc:.3f}, {invalid_rows(decode(torch.cat(draws), schema), file)} invalid rows",
+            flush=True,
+        )
+    if keep:
+        train = torch.cat([data.split("train").x, data.split("val").x])
+        for part, rows in ("train", train), ("test", real):
+            decode(rows, schema).to_csv(keep / f"{name}_{part}.csv", index=False)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", default=list(TABLES))
+    parser.add_argument("--config", default="density")
+    parser.add_argument("--keep", type=Path)
+    arguments = parser.parse_args()
+    for table in arguments.tables:
+        measure(table, arguments.config, arguments.keep)

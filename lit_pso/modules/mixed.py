@@ -1,0 +1,75 @@
+"""When a model takes a table cell by cell, and what it then needs of the schema."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.special import ndtr, ndtri
+
+from lit_pso import pso
+from lit_pso.data import Column, Schema
+from lit_pso.nets import BlockDiagonalSurface, DenseSurface
+from lit_pso.pso.cells import Axis, CellScores
+from lit_pso.pso.tilted_table import OnCells
+
+
+def is_mixed(schema: Schema, smooth_parts: bool = False) -> bool:
+    """Whether the modelled columns need masses. A user's own smooth parts can take coarse ones."""
+    return any(c.categories or c.gaps or (c.coarse and not smooth_parts) for c in schema.modelled)
+
+
+def is_default(factory: Any, usual: type) -> bool:
+    """Whether an argument was left as it is, though a config may have wrapped it."""
+    return getattr(factory, "func", factory) is usual and not getattr(factory, "keywords", None)
+
+
+def axes_of(schema: Schema) -> list[Axis]:
+    """What a density of cells may assume of each column."""
+    return [_axis(column) for column in schema.inputs]
+
+
+def _axis(column: Column) -> Axis:
+    if column.categories:
+        return Axis(range(len(column.categories)), closed=True, ordered=False, gaps=column.gaps)
+    low, high = column.bounds or (None, None)
+    bounds = -math.inf if low is None else low, math.inf if high is None else high
+    if column.kind == "levels":
+        return Axis(column.spikes, closed=True, bounds=bounds, gaps=column.gaps)
+    whole = column.kind == "count" or (column.kind == "date" and column.step == 1)
+    return Axis(column.spikes, column.step, whole, bounds=bounds, gaps=column.gaps)
+
+
+def surface_on_cells(down: pso.MaskedTable, make: Callable[[int], nn.Module]) -> OnCells:
+    """A surface for a table. Its features are many and already bent, so a dense one is the default."""
+    make = DenseSurface if is_default(make, BlockDiagonalSurface) else make
+    return OnCells(down.surface_input, make(down.surface_features))
+
+
+class KeptCells(nn.Module):
+    """In place of a scaling, for a density that takes cells as they are."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.double()
+
+    inverse = forward
+
+    def log_det(self, x: Tensor) -> float:
+        """Nothing is stretched."""
+        return 0.0
+
+
+class NormalScores(CellScores):
+    """Cells as standard normal numbers, each drawn from the stretch that its value owns."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        cells = self.encode(self.relative(x))
+        low, high = (ndtr(cells.score + side * cells.width / 2) for side in (-1, 1))
+        level = torch.rand_like(low)
+        return ndtri(low.lerp(high, level).where(cells.known, level).clamp(1e-7, 1 - 1e-7))
+
+    def inverse(self, z: Tensor) -> Tensor:
+        """The valid cells that own these scores."""
+        values = self.values(z)
+        return self.absolute(values, torch.full_like(values, math.nan)).clamp(*self.extent[0])

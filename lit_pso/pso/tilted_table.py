@@ -1,0 +1,76 @@
+"""The density that PSO fits to a mixed table."""
+
+import copy
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.quasirandom import SobolEngine
+
+from lit_pso.pso.density import TiltedDensity
+from lit_pso.pso.masked import MaskedTable
+
+_CANDIDATES, _POINTS = 16, 2**16
+
+
+class OnCells(nn.Module):
+    """A surface on the features that a table's down density makes of its cells."""
+
+    def __init__(self, features: Callable[[Tensor], Tensor], surface: nn.Module) -> None:
+        super().__init__()
+        self._features, self.surface = features, surface
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.surface(self._features(x))
+
+    def copy(self) -> "OnCells":
+        """Another surface on the same features."""
+        return OnCells(self._features, copy.deepcopy(self.surface))
+
+
+class TiltedTable(TiltedDensity):
+    """A `TiltedDensity` on cells. The density of a row with gaps is that of its other cells.
+
+    It is P^D of those, times the mean of exp(d) over a fixed quasi-random set of completions.
+    """
+
+    down: MaskedTable
+
+    def log_tilt(self, x: Tensor) -> Tensor:
+        if not self.tilt.strength:
+            return x.new_zeros(len(x)) - self.log_z
+        heights, gaps = self.tilt(x), x.isnan().any(1)
+        if gaps.any():
+            rows = x[gaps].detach().split(_POINTS // _CANDIDATES)
+            heights = heights.index_put((gaps,), torch.cat([self._mean_tilt(r) for r in rows]))
+        return heights - self.log_z
+
+    @torch.no_grad()
+    def sample(self, count: int) -> Tensor:
+        if not self.tilt.strength:
+            return self.down.sample(count)
+        candidates = min(math.ceil(_CANDIDATES / 2 / float(self.efficiency)), 4 * _CANDIDATES)
+        size = _POINTS // candidates
+        return torch.cat(
+            [self._resample(min(size, count - i), candidates) for i in range(0, count, size)]
+        )
+
+    @torch.no_grad()
+    def complete(self, x: Tensor) -> Tensor:
+        """Draw the cells of each row that are NaN, given its others."""
+        if not self.tilt.strength:
+            return self.down.complete(x)
+        chosen = []
+        for rows in x.split(_POINTS // _CANDIDATES):
+            pool = self.down.complete(rows.repeat_interleave(_CANDIDATES, 0))
+            picks = self.tilt(pool).view(len(rows), -1).softmax(1).multinomial(1)
+            chosen.append(pool.unflatten(0, (len(rows), -1)).take_along_dim(picks[..., None], 1))
+        return torch.cat(chosen)[:, 0]
+
+    def _mean_tilt(self, x: Tensor) -> Tensor:
+        with torch.device("cpu"):
+            noise = SobolEngine(2 * x.shape[1], scramble=True, seed=0).draw(_CANDIDATES)
+        noise = noise.to(x).view(_CANDIDATES, -1, 2).repeat(len(x), 1, 1)
+        pool = self.down.fill(x.repeat_interleave(_CANDIDATES, 0), noise, self.down.orders[0])
+        return self.tilt(pool).view(len(x), -1).logsumexp(1) - math.log(_CANDIDATES)
