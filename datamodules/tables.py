@@ -19,7 +19,7 @@ from lit_pso.data.encoding import cells_like, holds_text
 from lit_pso.data.inspection import name_row_counters, rows_to_learn_from
 from lit_pso.data.kinds import log_kinds, with_kinds
 from lit_pso.data.splitting import record_keys, row_hashes, split_rows, without
-from lit_pso.data.weighting import normalised
+from lit_pso.data.weighting import normalised, resampled
 from lit_pso.io.tables.reading import Sheet, read_sheet
 
 MIN_ROWS = 10
@@ -164,6 +164,10 @@ class Table(_Table):
     def make_split(self, name: Split) -> Batch:
         rows = self._noiseless[name] = super().make_split(name)
         return dequantise(rows, self.schema, generator(self.seed, "dequantise", name))
+
+    def noiseless(self, name: Split) -> Batch:
+        self.split(name)
+        return resampled(self._noiseless[name])
 
     def training_batch(self, rows: torch.Tensor, noise: torch.Generator) -> Batch:
         return dequantise(self.resident(self._noiseless["train"])[rows], self.schema, noise)

@@ -1,4 +1,4 @@
-"""A fitted `GPRegression` as a BoTorch model. It needs the extra: pip install 'lit-pso[botorch]'."""
+"""A fitted `GPRegression` as a BoTorch model. It needs the `botorch` extra."""
 
 from typing import Any
 

@@ -42,7 +42,7 @@ class GPFigures(Figures):
             return
         assert held_out.y is not None
         rows = module.counted(
-            module.regressed(module.training_input(module.data.split("train")[:_ROWS]))
+            module.regressed(module.scaled_rows(module.data.split("train")[:_ROWS]))
         )
         if 1 < len(module.schema.inputs) <= _MOST_INPUTS:
             yield "gp/relevance", relevance_figure(*relevance(module, rows))

@@ -110,6 +110,11 @@ def build(spec: Spec, kind: type | None = None, /, **given: Any) -> Any:
     return _factory(spec | {"init_args": stored}, kind)(**given)
 
 
+def is_default(factory: Any, usual: type) -> bool:
+    """Whether an argument is that class with its own defaults, however a config has wrapped it."""
+    return bool(describe(factory) == describe(usual))
+
+
 def as_factory(argument: Any) -> Any:
     """A factory as it is. A live module gives itself once, and then copies of how it came."""
     if not isinstance(argument, nn.Module):

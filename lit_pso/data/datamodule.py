@@ -153,6 +153,10 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
             self._resampled[name] = resampled(rows)
         return self._resampled[name]
 
+    def noiseless(self, name: Split) -> Batch:
+        """A split without any dequantising noise."""
+        return self.split(name)
+
     def by_weight(self, rows: torch.Tensor, noise: torch.Generator | None) -> torch.Tensor:
         """Turn evenly drawn training rows into ones drawn by weight; without noise, as `split`."""
         if (weight := self._made("train").weight) is None:

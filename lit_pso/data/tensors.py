@@ -29,7 +29,7 @@ from lit_pso.data.kinds import with_kinds
 from lit_pso.data.schema import Column, Schema
 from lit_pso.data.splitting import record_keys, row_hashes, split_rows, without
 from lit_pso.data.two_samples import TwoSamples
-from lit_pso.data.weighting import normalised
+from lit_pso.data.weighting import normalised, resampled
 from lit_pso.io.tables.labels import category_indices
 
 
@@ -102,6 +102,9 @@ class TensorData(InMemoryDataModule):
         if not len(rows := normalised(self._rows[self._shares[name]])):
             raise UserError(f"There are no {name} rows. Give more rows, or a larger fraction.")
         return dequantise(rows, self.schema, generator(self.seed, "dequantise", name))
+
+    def noiseless(self, name: Split) -> Batch:
+        return resampled(normalised(self._rows[self._shares[name]]))
 
     def training_batch(self, rows: Tensor, noise: torch.Generator) -> Batch:
         if not self.dequantise:

@@ -16,6 +16,7 @@ from lit_pso.gp.objectives import gaussian_log_density
 
 LEAST_NOISE = 1e-6
 _CLUSTERS = 12
+_LARGEST_ALPHA = 300  # Beyond it, a rational quadratic kernel is an RBF that only loses digits.
 _LEFT_OUT = 1e8  # The variance of a row that does not count.
 
 
@@ -106,8 +107,12 @@ class Exact(nn.Module):
                 moved, torch.autograd.grad(-total, moved, materialize_grads=True), strict=True
             ):
                 parameter.grad = gradient
-            optimizer.step()
+            with torch.device("cpu"):  # Where it keeps its count of the steps.
+                optimizer.step()
             keep_within_priors(self.kernel)
+            for name, parameter in self.kernel.named_parameters():
+                if name.endswith("raw_alpha") and parameter.requires_grad:
+                    parameter.data.clamp_(max=math.log(_LARGEST_ALPHA))
         for parameter, value in zip(moved, best, strict=True):
             parameter.data, parameter.grad = value, None
         return history[-1]

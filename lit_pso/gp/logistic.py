@@ -16,7 +16,7 @@ def linear_logits(weights: Tensor, x: Tensor) -> Tensor:
 
 @torch.enable_grad()
 def fit_logistic(train: Labelled, val: Labelled, classes: int) -> Tensor:
-    """The weights under the ridge that suits held-out rows best, each fit starting from the last."""
+    """The weights under the ridge that suits held-out rows best, from a path of fits."""
     x, labels = train[0].float(), train[1]
     weights, found = x.new_zeros(x.shape[1] + 1, classes).requires_grad_(), []
     for ridge in _RIDGES:

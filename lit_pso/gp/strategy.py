@@ -125,7 +125,7 @@ class SolveVariationalStrategy(_VariationalStrategy):
         """Split the prior at the inputs x, with shape (..., N, D), between the blocks."""
         prior = self.model.forward(x, **kwargs)
         crosses = [self.cross_covariance(points, x, **kwargs) for points in self.point_blocks]
-        features = _substitute(self._factors(kwargs), crosses)
+        features = _substitute(self._factors(**kwargs), crosses)
         residual = prior.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1)
         residual = residual - sum(part.square().sum(-2) for part in features)
         return Projection(prior.mean, tuple(features), residual.clamp(min=0))
@@ -161,7 +161,7 @@ class SolveVariationalStrategy(_VariationalStrategy):
         covariance = SumLinearOperator(*terms).expand(*mean.shape, mean.shape[-1])
         return MultivariateNormal(mean, covariance)
 
-    def _factors(self, kwargs: dict[str, Any]) -> list[_Factor]:
+    def _factors(self, /, **kwargs: Any) -> list[_Factor]:
         """Return the factorisation, reusing the last one if no gradient has to flow through it.
 
         It is kept beside a copy of the values that it came from. So, unlike GPyTorch's cache, it

@@ -83,7 +83,7 @@ def read(path: str | Path | IO[bytes], weights_only: bool = True) -> dict[str, A
             "Upgrade lit_pso."
         )
     model = checkpoint[KEY]["model"]
-    if earlier := _EARLIER.get(model.get("class_path")):
+    if isinstance(model, dict) and (earlier := _EARLIER.get(model.get("class_path", ""))):
         model["init_args"] = earlier | model["init_args"]
     return checkpoint
 

@@ -2,6 +2,7 @@
 
 from lit_pso.core.phase import Phase
 from lit_pso.loop.phased import PhasedModule
+from lit_pso.modules.anomaly import Anomaly
 from lit_pso.modules.backbone import BackboneGPClassification, BackboneGPRegression
 from lit_pso.modules.conditional_density import ConditionalDensity
 from lit_pso.modules.conv_gp import ConvGP
@@ -23,6 +24,7 @@ __all__ = [
     "MIGE",
     "AdamW",
     "AdversarialAdam",
+    "Anomaly",
     "BackboneGPClassification",
     "BackboneGPRegression",
     "ConditionalDensity",

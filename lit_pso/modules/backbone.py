@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from lit_pso.data import Batch, InMemoryDataModule, Schema
 from lit_pso.data.datamodule import Split
 from lit_pso.data.sampling import Round
 from lit_pso.gp.exact import Rows
+from lit_pso.loop.modes import all_in_eval
 from lit_pso.modules.gp import GPModule
 from lit_pso.modules.gp_classification import GPClassification
 from lit_pso.modules.gp_regression import GPRegression
@@ -95,27 +97,22 @@ class OnBackbone(GPModule):
         super().start_afresh()
 
     def build(self, schema: Schema) -> None:
-        self.backbone, self._features = self._make_backbone().eval(), []
+        self.backbone, self._features = self._make_backbone(), []
         self._trained = [name for name, p in self.backbone.named_parameters() if p.requires_grad]
         with torch.no_grad():
             width = self.embed(torch.zeros(2, *schema.image_shape or [schema.features])).shape[1]
         super().build(dataclasses.replace(Schema.numbered(width), targets=schema.targets))
 
-    def train(self, mode: bool = True) -> Any:
-        super().train(mode)
-        if self.is_built:
-            self.backbone.eval()
-        return self
-
     def embed(self, x: Tensor | ArrayLike) -> Tensor:
-        """The (N, features) outputs of the backbone. Feature maps are averaged over their places."""
+        """The (N, features) outputs of the backbone. A feature map gives its channels' means."""
         if self.schema.image_shape:
             self.require_image_shape(x := as_tensor(x))
         else:
             x = self.rows(x, self.schema.feature_names)
         like = next(self.backbone.parameters(), torch.zeros((), device=self.device))
         x = x.to(like) / (1 if x.is_floating_point() else 255)
-        features = self.backbone(x)
+        with all_in_eval(self.backbone) if self.backbone.training else nullcontext():
+            features = self.backbone(x)
         if not isinstance(features, Tensor):
             raise UserError(
                 f"The backbone must return one tensor, not a {type(features).__name__}."
@@ -126,9 +123,9 @@ class OnBackbone(GPModule):
         parts = x.split(_CHUNK) if isinstance(x, Tensor) else [x]
         return self.scaling(torch.cat([self.embed(part) for part in parts])).to(self.placed.dtype)
 
-    def training_input(self, batch: Batch) -> Rows:
+    def scaled_rows(self, batch: Batch) -> Rows:
         if not isinstance(batch, _Embedded):
-            return super().training_input(batch)
+            return super().scaled_rows(batch)
         assert batch.y is not None
         rows = batch.to(self.device)
         return Rows(
@@ -141,12 +138,13 @@ class OnBackbone(GPModule):
         source = super().data
         train = source.split("train")
 
-        def draw(rows: Rows, index: int) -> Batch:
+        def draw(rows: object, index: int) -> Batch:
+            self.backbone.eval()
             return train[torch.randint(len(train), (_TUNING_ROWS,), device="cpu")].to(self.device)
 
         def step(batch: Batch, index: int) -> Tensor:
             self.report(
-                {"elbo": (elbo := self.elbo(*self.training_input(batch)[:2], len(train))).detach()}
+                {"elbo": (elbo := self.elbo(*self.scaled_rows(batch)[:2], len(train))).detach()}
             )
             return -elbo
 

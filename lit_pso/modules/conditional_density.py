@@ -14,7 +14,7 @@ from torchmetrics import Metric
 from lit_pso import pso
 from lit_pso.core.errors import UserError, require_positive
 from lit_pso.core.phase import Phase
-from lit_pso.core.spec import as_factory
+from lit_pso.core.spec import as_factory, is_default
 from lit_pso.core.tensors import as_tensor, thinned
 from lit_pso.data import Batch, Schema
 from lit_pso.data.bounding import modelled_bounds
@@ -75,9 +75,7 @@ class ConditionalDensity(SurfaceModule):
         require_positive(draws=draws)
         self._make_down, self.draws = as_factory(down), draws
         self._make_embedding, self._make_table = as_factory(embedding), table
-        self._smooth = isinstance(surface, nn.Module) or not mixed.is_default(
-            down, pso.Autoregressive
-        )
+        self._smooth = isinstance(surface, nn.Module) or not is_default(down, pso.Autoregressive)
 
     def coding(self, schema: Schema) -> Coding:
         is_mixed = self._make_embedding is None and mixed.is_mixed(schema, self._smooth)

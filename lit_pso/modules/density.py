@@ -14,7 +14,7 @@ from lit_pso import pso
 from lit_pso.core.errors import require_positive
 from lit_pso.core.phase import Phase
 from lit_pso.core.seeding import seeded
-from lit_pso.core.spec import as_factory
+from lit_pso.core.spec import as_factory, is_default
 from lit_pso.data import Batch, Schema
 from lit_pso.data.bounding import modelled_bounds
 from lit_pso.data.datamodule import Split
@@ -88,7 +88,7 @@ class Density(DrawingModule):
         self._make_down, self.down_per_up, self.smoothing = as_factory(down), down_per_up, smoothing
         self.blur, self._make_table = blur, table
         self._smooth = (
-            bool(blur) or isinstance(surface, nn.Module) or not mixed.is_default(down, pso.Blend)
+            bool(blur) or isinstance(surface, nn.Module) or not is_default(down, pso.Blend)
         )
         self._completer: Completer | None = None
         self._blocks: dict[str, tuple[int, Tensor]] = {}

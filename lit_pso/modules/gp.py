@@ -1,6 +1,7 @@
 """What the GP models share: their parts, and the phases that fit them."""
 
 import copy
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from torch.optim import Adam, Optimizer
 from lit_pso import gp
 from lit_pso.core.errors import UserError, require_positive
 from lit_pso.core.phase import Phase
-from lit_pso.core.spec import as_factory
+from lit_pso.core.spec import as_factory, is_default
 from lit_pso.core.tensors import register_optional
 from lit_pso.data import Batch, Schema
 from lit_pso.data.scaling import InputScaling
@@ -104,10 +105,8 @@ class GPModule(PhasedModule):
         self._make_kernel, self._float64, self.placement = as_factory(kernel), float64, placement
         self.hyper_steps, self.hyper_rows, self.hyper_lr = hyper_steps, hyper_rows, hyper_lr
         self.steps, self.lr, self.natural_lr, self.calibrate = steps, lr, natural_lr, calibrate
-        is_default = getattr(kernel, "func", kernel) is RQKernel and not getattr(
-            kernel, "keywords", 0
-        )
-        self.search, self._structured, self._replicated = search, search and is_default, False
+        self.search, self._structured = search, search and is_default(kernel, RQKernel)
+        self._replicated = False
 
     @abstractmethod
     def elbo(self, x: Tensor, y: Tensor, rows: int) -> Tensor:
@@ -175,22 +174,24 @@ class GPModule(PhasedModule):
         return self._start(copy.deepcopy(self.exact), self.data.split("train"))
 
     def adopt(self, model: Exact) -> None:
-        """Take a model's prior and noise."""
-        self.gp.covar_module, self.gp.mean_module = model.kernel, model.mean
-        self.log_noise = model.log_noise
+        """Take a model's prior and noise. A user's own kernel stays the one that is trained."""
+        self.gp.mean_module, self.log_noise = model.mean, model.log_noise
         if isinstance(model.kernel, StructuredKernel):
+            self.gp.covar_module = model.kernel
             self.structure = self.structure.new_tensor(model.kernel.structure)
+        else:
+            self.gp.covar_module.load_state_dict(model.kernel.state_dict())
         self._use_points(self._sketch_points(self.data.split("train")))
 
     def counted(self, rows: Rows) -> Rows:
-        """The rows for an exact GP. A copy counts once, or it would prove that there is no noise."""
+        """The rows for an exact GP. A copy counts once, or it would seem to rule out noise."""
         return rows._replace(mask=None if self._replicated else first_copies(rows.x, rows.y))
 
     @torch.no_grad()
     def fit_sketch(self) -> None:
         """Make the model usable before its points are placed, from a sample of the rows."""
         rows, strategy = (
-            self.training_input(self.data.split("train")[:_SAMPLE_ROWS]),
+            self.scaled_rows(self.data.split("train")[:_SAMPLE_ROWS]),
             self.gp.variational_strategy,
         )
         rows, projection, f = self.regressed(rows), strategy.project(rows.x), None
@@ -221,7 +222,11 @@ class GPModule(PhasedModule):
         mean, variance = (torch.cat(part, -1).movedim(-1, 0) for part in zip(*parts, strict=True))
         return mean, variance
 
-    def training_input(self, batch: Batch) -> Rows:
+    def training_input(self, batch: Batch) -> tuple[Any, ...]:
+        return self.scaled_rows(batch)[: 2 if batch.weight is None else 3]
+
+    def scaled_rows(self, batch: Batch) -> Rows:
+        """A batch on this device, with its inputs scaled."""
         assert batch.y is not None
         weight = None if batch.weight is None else batch.weight.to(self.device)
         return Rows(self.scaled(batch.x), batch.y.to(self.device), weight)
@@ -229,7 +234,7 @@ class GPModule(PhasedModule):
     def phases(self) -> list[Phase]:
         train, wanted = self.data.split("train"), sum(self.inducing)
         count = min(wanted, len(train.x[: max(_SAMPLE_ROWS, 4 * wanted)].unique(dim=0)))
-        self._replicated = has_replicates(*self.training_input(train[:_SAMPLE_ROWS])[:2])
+        self._replicated = has_replicates(*self.scaled_rows(train[:_SAMPLE_ROWS])[:2])
         return [
             *([search_phase(self, train)] if self.search or self.wanted_law != "gaussian" else []),
             self._hyperparameter_phase(train),
@@ -260,7 +265,8 @@ class GPModule(PhasedModule):
                 )
 
         @torch.no_grad()
-        def add(rows: Rows, index: int) -> None:
+        def add(batch: tuple[Any, ...], index: int) -> None:
+            rows = Rows(*batch)
             projection, f = self.gp.variational_strategy.project(rows.x), None
             if (mean := sums.state.get("mean")) is not None:
                 f = (projection.prior_mean + mean.to(rows.x) @ torch.cat(projection.features)).T
@@ -292,10 +298,11 @@ class GPModule(PhasedModule):
     def _hyperparameter_phase(self, train: Batch) -> Phase:
         pool: list[Rows] = []
 
-        def subset(rows: Rows, index: int) -> Rows:
+        def subset(batch: tuple[Any, ...], index: int) -> Rows:
             """The batch, unless the kernel has parts that only near neighbours show."""
+            rows = Rows(*batch)
             if getattr(self.gp.covar_module, "extras", None) or train.weight is not None:
-                pool[:] = pool or [self.training_input(train[:POOL_ROWS])]
+                pool[:] = pool or [self.scaled_rows(train[:POOL_ROWS])]
                 rows = pool[0].take(neighbourly(self.exact, pool[0], self.hyper_rows))
             return self.counted(self.regressed(rows))
 
@@ -308,14 +315,12 @@ class GPModule(PhasedModule):
         def optimizers() -> list[Optimizer]:
             return [Adam(self.exact.parameters(), self.hyper_lr, betas=(0.8, 0.95), fused=True)]
 
+        # On all the rows the steps have no noise to average out, and the search began them.
+        share = 3 if self._structured and len(train) <= self.hyper_rows else 1
         searched_all = self._structured and len(train) <= min(SEARCH_ROWS, self.hyper_rows)
         return Phase(
             "hyperparameters",
-            # On all the rows the steps have no noise to average out, and the search began them.
-            -(
-                -self.hyper_steps
-                // (3 if self._structured and len(train) <= self.hyper_rows else 1)
-            ),
+            math.ceil(self.hyper_steps / share),
             step,
             optimizers,
             _hold_then_fall,
@@ -331,18 +336,18 @@ class GPModule(PhasedModule):
     def _placement_phase(self, train: Batch, count: int) -> Phase:
         rounds = self.placement.rounds(count)
 
-        def place(_: Rows, index: int) -> None:
+        def place(_: object, index: int) -> None:
             done, size = sum(rounds[:index]), rounds[index]
             rows = torch.randperm(len(train), device="cpu")[: self.placement.rows(count)]
             self.placed[done : done + size] = self.placement.extend(
-                self.gp.covar_module, self.training_input(train[rows]).x, size, self.placed[:done]
+                self.gp.covar_module, self.scaled_rows(train[rows]).x, size, self.placed[:done]
             )
 
         return Phase("inducing points", len(rounds), place, shared_noise=True)
 
     def _gradient_phase(self, rows: int) -> Phase:
-        def step(batch: Rows, index: int) -> Tensor:
-            elbo = self.elbo(batch.x, batch.y, rows)
+        def step(batch: tuple[Tensor, ...], index: int) -> Tensor:
+            elbo = self.elbo(batch[0], batch[1], rows)
             self.report({"elbo": elbo.detach()})
             return -elbo - self.exact.log_prior() / rows
 
@@ -367,13 +372,13 @@ class GPModule(PhasedModule):
             self.recalibrate(self.data.split("val")[:_SAMPLE_ROWS].to(self.device))
 
     def _start(self, model: Exact, train: Batch) -> Exact:
-        rows = self.regressed(self.training_input(train[:_SAMPLE_ROWS]))
+        rows = self.regressed(self.scaled_rows(train[:_SAMPLE_ROWS]))
         gp.initialize_kernel(model.kernel, rows.x, model.law.targets(rows.y).to(rows.x))
         model.log_noise.data.fill_((0.1 * model.kernel.outputscale.detach()).log())
         return model
 
     def _sketch_points(self, train: Batch) -> Tensor:
-        return self.training_input(train[: min(_SKETCH_POINTS, self.inducing[0])]).x
+        return self.scaled_rows(train[: min(_SKETCH_POINTS, self.inducing[0])]).x
 
     def _move_to(self, points: Tensor) -> None:
         """Use these points. If the law's sites depend on f, keep its mean as the sketch has it."""

@@ -82,7 +82,7 @@ class GPClassification(Classifier, GPModule):
     def refinements(self) -> list[Phase]:
         def fit(batch: object, index: int) -> None:
             splits = self.data.split("train"), self.data.split("val")
-            train, val = (self.training_input(rows[:POOL_ROWS])[:2] for rows in splits)
+            train, val = (self.scaled_rows(rows[:POOL_ROWS])[:2] for rows in splits)
             self.linear = fit_logistic(train, val, len(self.classes)).to(self.linear)
             self.linear_share = self.linear_share.new_tensor([0.5])
 
@@ -90,7 +90,7 @@ class GPClassification(Classifier, GPModule):
         return [Phase("linear part", 1, fit, settle=self._calibrate)] if wide else []
 
     def recalibrate(self, held_out: Batch) -> None:
-        x, labels, *_ = self.training_input(held_out)
+        x, labels, *_ = self.scaled_rows(held_out)
         shares = torch.linspace(0, 1, 11 if len(self.linear) else 1, device=x.device).to(x)
         each = self.team.map(
             lambda rows: self._mixed(rows, shares).movedim(0, 1), x, chunk=256

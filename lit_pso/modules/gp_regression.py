@@ -172,7 +172,7 @@ class GPRegression(GPModule):
         return gp.gaussian_elbo(self.gp, x, targets, noise, rows, self.tighter)
 
     def recalibrate(self, held_out: Batch) -> None:
-        x, y, weight, _ = self.training_input(held_out)
+        x, y, weight, _ = self.scaled_rows(held_out)
         law, (mean, variance) = self.law, self.marginals(x)
         noise = self.noise if weight is None else self.noise / weight[:, None]
         if law.dof or law.counts:
@@ -196,7 +196,7 @@ class GPRegression(GPModule):
         @torch.no_grad()
         def refit_spread(batch: object, index: int) -> None:
             """The errors of the whole model are not those of the subset's."""
-            x, y, *_ = self.training_input(val)
+            x, y, *_ = self.scaled_rows(val)
             marginals = self.marginals(x)
             self._keep(self.law.varying(x, y, *marginals, self.noise)[0])
 

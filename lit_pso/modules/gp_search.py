@@ -27,7 +27,7 @@ def search_phase(module: "GPModule", train: Batch) -> Phase:
     times, is_series = time_axes(module.inputs, pool.x)
 
     def search(near: bool = is_series) -> Search:
-        rows, steps = module.regressed(module.training_input(pool)), module.hyper_steps
+        rows, steps = module.regressed(module.scaled_rows(pool)), module.hyper_steps
         with seeded(module.device, module.progress.seed, "subset"):
             some = rows.take(neighbourly(module.exact, rows, count) if near else slice(count))
         return Search(module.counted(some), rows, times, is_series, module.wanted_law, steps)

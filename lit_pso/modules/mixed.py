@@ -1,8 +1,8 @@
 """When a model takes a table cell by cell, and what it then needs of the schema."""
 
+import inspect
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,6 @@ from torch.special import ndtr, ndtri
 
 from lit_pso import pso
 from lit_pso.data import Column, Schema
-from lit_pso.nets import BlockDiagonalSurface, DenseSurface
 from lit_pso.pso.cells import Axis, CellScores
 from lit_pso.pso.tilted_table import OnCells
 
@@ -18,11 +17,6 @@ from lit_pso.pso.tilted_table import OnCells
 def is_mixed(schema: Schema, smooth_parts: bool = False) -> bool:
     """Whether the modelled columns need masses. A user's own smooth parts can take coarse ones."""
     return any(c.categories or c.gaps or (c.coarse and not smooth_parts) for c in schema.modelled)
-
-
-def is_default(factory: Any, usual: type) -> bool:
-    """Whether an argument was left as it is, though a config may have wrapped it."""
-    return getattr(factory, "func", factory) is usual and not getattr(factory, "keywords", None)
 
 
 def axes_of(schema: Schema) -> list[Axis]:
@@ -42,9 +36,9 @@ def _axis(column: Column) -> Axis:
 
 
 def surface_on_cells(down: pso.MaskedTable, make: Callable[[int], nn.Module]) -> OnCells:
-    """A surface for a table. Its features are many and already bent, so a dense one is the default."""
-    make = DenseSurface if is_default(make, BlockDiagonalSurface) else make
-    return OnCells(down.surface_input, make(down.surface_features))
+    """A surface for a table. Its features are many and already bent, so it gets no periodic ones."""
+    plain = {"frequencies": ()} if "frequencies" in inspect.signature(make).parameters else {}
+    return OnCells(down.surface_input, make(down.surface_features, **plain))
 
 
 class KeptCells(nn.Module):

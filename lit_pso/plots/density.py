@@ -2,15 +2,31 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import numpy as np
+from matplotlib.axis import Axis
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from lit_pso.plots.colours import BLUE, ORANGE
 
 UP_COLOUR, DOWN_COLOUR, _DATA = ORANGE, BLUE, "0.8"
-_MAX_PANELS = 16
+_MAX_PANELS, _NAMED_TICKS = 16, 8
+
+# For some columns, by their places: the names of their categories, or the word "date".
+Labels = Mapping[int, Sequence[str] | Literal["date"]]
+
+
+def name_ticks(axis: Axis, labels: Sequence[str] | None) -> None:
+    """Show days as dates, and the indices of a few categories as their names."""
+    if labels == "date":
+        axis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=4))
+        axis.set_major_formatter(ConciseDateFormatter(locator, show_offset=False))
+    elif labels and len(labels) <= _NAMED_TICKS:
+        shown = [label[: max(3, 30 // len(labels))] for label in labels]
+        axis.set_ticks(range(len(labels)), shown, parse_math=False, fontsize=7)
 
 
 def surface_figure(
@@ -55,7 +71,7 @@ def scatter_figure(data: Tensor, draws: Tensor, names: Sequence[str]) -> Figure:
         panel.scatter(*points.numpy().T, s=5, color=colour, alpha=0.5, linewidths=0)
         panel.set_title(title)
         panel.set_xlabel(names[0], parse_math=False)
-    low, high = np.quantile(data.numpy(), [0.002, 0.998], axis=0)
+    low, high = np.nanquantile(data.numpy(), [0.002, 0.998], axis=0)
     margin = 0.1 * (high - low) + (high == low)
     across, upwards = zip(low - margin, high + margin, strict=True)
     panels[0].set(xlim=across, ylim=upwards)
@@ -69,6 +85,7 @@ def marginals_figure(
     weights: Mapping[str, Tensor],
     names: Sequence[str],
     label: str = "data",
+    labels: Labels | None = None,
 ) -> Figure:
     """Histograms of the data and of draws under one or two named weightings, for 16 columns."""
     count = min(len(names), _MAX_PANELS)
@@ -82,8 +99,11 @@ def marginals_figure(
     for index in range(count):
         panel = figure.add_subplot(grid[index])
         column = data[:, index].numpy()
-        low, high = np.quantile(column, [0.002, 0.998])
+        low, high = np.nanquantile(column, [0.002, 0.998])
         edges = low + (high - low or 1) * np.linspace(-0.05, 1.05, bins + 1)
+        if not np.nan_to_num(column % 1).any():  # Each bin holds as many whole numbers.
+            step = math.ceil((high - low + 1) / bins)
+            edges = np.arange(math.floor(low) - 0.5, high + step + 0.5, step)
         observed = np.histogram(column, edges)[0] / len(column)
         panel.stairs(observed, edges, fill=True, color=_DATA, label=label)
         colours = [DOWN_COLOUR, UP_COLOUR][-len(weights) :]
@@ -94,6 +114,7 @@ def marginals_figure(
         panel.set_xlabel(names[index][:30], parse_math=False)
         panel.set_yticks([])
         panel.locator_params("x", nbins=3)
+        name_ticks(panel.xaxis, (labels or {}).get(index))
     figure.legend(*panel.get_legend_handles_labels(), loc="upper center", ncols=3, frameon=False)
     return figure
 

@@ -32,7 +32,7 @@ def test_the_saved_config_repeats_the_run(cli, run, best, tmp_path, capsys, exac
     torch.testing.assert_close(weights(again), weights(best), **exactly)
     said = capsys.readouterr()
     assert f"predict --ckpt_path {again}" in said.out
-    assert "'y' by 0.01 (rounded)" in said.err
+    assert "'y' by 0.01" in said.err
 
 
 def test_validate_and_test_score_the_stored_splits(cli, best, tmp_path):

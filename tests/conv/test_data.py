@@ -129,8 +129,7 @@ def test_an_archive_and_a_folder_give_the_same_images(tmp_path, channels):
     with pytest.raises(UserError, match="not directly inside a class's folder"):
         Images(tmp_path).split("train")
     Image.new("L", (5, 5)).save(tmp_path / "folder/2/odd.png")
-    with pytest.raises(UserError, match=r"odd.png is 5 x 5"):
-        Images(tmp_path / "folder").split("train")
+    assert Images(tmp_path / "folder").schema.image_shape == [channels, 8, 8]
     (tmp_path / "folder/2/odd.png").write_text("not an image")
     with pytest.raises(UserError, match=r"Cannot read the image .*odd.png"):
         Images(tmp_path / "folder").split("train")

@@ -72,6 +72,10 @@ FAMILIES = {
     "density": Family(
         partial(modules.Density, _SURFACE, _DOWN, steps=6), _table(datamodules.Table, "ab")
     ),
+    "anomaly": Family(
+        partial(modules.Anomaly, _DENSE, steps=6, table=partial(pso.MaskedTable, width=4, steps=3)),
+        _table(datamodules.Table, ["a", "side"]),
+    ),
     "conditional_density": Family(
         partial(modules.ConditionalDensity, _DENSE, _NETWORK, steps=6, draws=8),
         _table(datamodules.Table, "c", given=["a", "side"]),
@@ -117,7 +121,7 @@ FAMILIES = {
         partial(modules.GPRegression, **_GP), _table(datamodules.RegressionTable, "ab", target="c")
     ),
     "gp_classification": Family(
-        partial(modules.GPClassification, **_GP),
+        partial(modules.GPClassification, search=False, **_GP),
         _table(datamodules.ClassificationTable, "ab", target="side"),
     ),
     "backbone_gp": Family(
@@ -125,7 +129,8 @@ FAMILIES = {
             modules.BackboneGPClassification,
             backbone=partial(Conv2d, in_channels=1, out_channels=2, kernel_size=8),
             tuning_steps=8,
-            **_GP | {"steps": 0, "search": False},
+            search=False,
+            **_GP,
         ),
         _IMAGES,
         "new.npz",

@@ -24,7 +24,8 @@ def descendants(cls):
 def test_the_table_has_every_family():
     ours = {c for c in descendants(modules.PhasedModule) if c.__module__.startswith("lit_pso.")}
     listed = {type(family.model()) for family in FAMILIES.values()}
-    assert {cls for cls in ours if not inspect.isabstract(cls)} == listed
+    composed = {modules.BackboneGPRegression}  # It has no code of its own.
+    assert {cls for cls in ours if not inspect.isabstract(cls)} == listed | composed
 
 
 def test_a_fit_stopped_in_every_phase_ends_as_an_unbroken_one(name, unbroken, exactly, tmp_path):

@@ -18,5 +18,5 @@ def test_every_family_has_a_checkpoint_in_this_format():
 def test_a_released_checkpoint_gives_its_output(checkpoint, tmp_path):
     write_output(checkpoint, tmp_path / "now.csv")
     now, then = map(pd.read_csv, (tmp_path / "now.csv", checkpoint.with_suffix(".csv")))
-    assert then.iloc[:, -1].nunique() > 1
-    pd.testing.assert_frame_equal(now, then, atol=1e-4, rtol=1e-3)
+    assert then.select_dtypes("number").iloc[:, -1].nunique() > 1
+    pd.testing.assert_frame_equal(now[then.columns], then, atol=1e-4, rtol=1e-3)

@@ -135,7 +135,7 @@ def test_a_constant_input_and_a_constant_target_work():
     ids=["natural", "adam", "odvgp", "three greedy blocks", "float32"],
 )
 def test_gradient_steps_improve_on_the_closed_form(options):
-    (x, y), settings = table(), SMALL | {"inducing": [5, 5]} | options
+    (x, y), settings = table(), SMALL | {"inducing": [5, 5], "search": False} | options
     start, refined = (fit(GPRegression(**settings, steps=steps), x, y) for steps in (0, 40))
     before, after = (m.elbo(m.scaled(x), y.reshape(-1, 1), len(x)) for m in (start, refined))
     assert after > before
@@ -228,7 +228,7 @@ def outputs(cli, tmp_path):
 def test_regression_from_the_command_line(cli, tmp_path):
     cli(*fit_arguments(tmp_path, "regression", "y"), "--data.columns", "[a]")
     metrics, scores, tags = outputs(cli, tmp_path)
-    assert list(scores) == ["y", "side", "mean", "std", "latent_std"]
+    assert list(scores) == ["y", "side", "mean", "std", "latent_std", "lower", "upper"]
     assert metrics["test/rmse"] == pytest.approx((scores["mean"] - scores["y"]).std(), rel=0.2)
     assert set(metrics) == {"test/rmse", "test/log_likelihood", "test/coverage"}
     assert set(tags) == {"gp/calibration", "gp/posterior"}
@@ -245,7 +245,7 @@ def test_text_labels_from_the_command_line(cli, tmp_path):
     assert list(scores) == ["y", "side", "label", "p_$west$", "p_east", "p_north"]
     assert (scores["label"] == scores["side"]).mean() > 0.93
     assert metrics["test/accuracy"] > 0.85
-    assert tags == ["gp/calibration"]
+    assert tags == ["gp/relevance", "gp/calibration"]
 
 
 def test_a_composite_kernel_from_yaml_is_rebuilt_by_its_checkpoint(cli, tmp_path):

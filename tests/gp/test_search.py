@@ -71,9 +71,9 @@ def test_a_yearly_season_is_found_in_dates_and_forecast(cli, tmp_path, capsys):
 
 
 def test_a_random_walk_has_no_season():
-    walks = np.random.default_rng(0).normal(size=(30, 500)).cumsum(1)
-    found = [strongest_frequency(np.arange(500.0), y, np.empty((500, 0)))[0] for y in walks]
-    assert np.count_nonzero(found) <= 2
+    time, walks = np.arange(200.0), np.random.default_rng(0).normal(size=(30, 200)).cumsum(1)
+    tempting = next(y for y in walks if strongest_frequency(time, y, np.empty((200, 0)))[0])
+    assert not fitted(time[:, None], tempting).gp.covar_module.structure.seasons
 
 
 def test_gross_outliers_leave_the_curve_alone():

@@ -35,7 +35,7 @@ def fit(model, data):
         ("density", "ten decades"),
         ("ratio", "wild input"),
         ("score", "many codes"),
-        *(("gp_regression", mess) for mess in sweep.MESSES if mess != "heavy noise"),
+        *(("gp_regression", mess) for mess in sweep.MESSES),
     ],
 )
 def test_a_messy_table_gives_the_right_result(family, mess):
@@ -49,7 +49,6 @@ def test_a_messy_table_gives_the_right_result(family, mess):
     [
         ("score", "spike", "'a' has a spike"),
         ("score", "few values", "'a' has few values"),
-        ("gp_regression", "heavy noise", "outliers"),
     ],
 )
 def test_a_table_that_does_not_suit_the_model_is_named(family, mess, said):
