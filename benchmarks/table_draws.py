@@ -1,8 +1,8 @@
 """Draws of mixed tables: how well boosted trees tell them from a held-out fifth of the rows.
 
-python -m benchmarks.table_draws [--config density] [--keep FOLDER] [TABLE ...]
+python -m benchmarks.table_draws [--config density] [TABLE ...]
 
-`--keep` leaves each table's training and held-out rows there, for `benchmarks.table_peer`.
+Each table's training and held-out rows stay in runs/tables, for `benchmarks.table_peer`.
 """
 
 import argparse
@@ -41,10 +41,15 @@ def invalid_rows(draws: pd.DataFrame, real: pd.DataFrame) -> int:
     return int(bad.sum())
 
 
-def measure(name: str, config: str, keep: Path | None) -> None:
+def measure(name: str, config: str, folder: Path) -> None:
     """Print one table's figures, with the surface and without."""
     path = DATA / f"tables/{name}.csv"
-    data = Table(path, missing="keep", test_fraction=0.2, val_fraction=0.08, **TABLES.get(name, {}))
+    file = pd.read_csv(path).drop(columns=TABLES.get(name, {}).get("exclude", []))
+    file = file.sample(frac=1, random_state=0)
+    files = {part: folder / f"{name}_{part}.csv" for part in ("train", "test")}
+    file[len(file) // 5 :].to_csv(files["train"], index=False)
+    file[: len(file) // 5].to_csv(files["test"], index=False)
+    data = Table(files["train"], test_path=files["test"], missing="keep")
     model, seconds = fit(config, data, 0)
     real, schema = data.split("test").x, model.schema
     labels = [0 < len(column.categories or ()) < 256 for column in schema.inputs]
@@ -55,22 +60,18 @@ def measure(name: str, config: str, keep: Path | None) -> None:
     for label, sample in samplers.items():
         draws = [model.with_gaps(sample(len(real))) for _ in range(_REPEATS)]
         auc = np.mean([draws_auc(real, each, labels) for each in draws])
-        file = pd.read_csv(path)[[column.name for column in schema.inputs]]
         print(
             f"  {label}: AUC {auc:.3f}, {invalid_rows(decode(torch.cat(draws), schema), file)} invalid rows",
             flush=True,
         )
-    if keep:
-        train = torch.cat([data.split("train").x, data.split("val").x])
-        for part, rows in ("train", train), ("test", real):
-            decode(rows, schema).to_csv(keep / f"{name}_{part}.csv", index=False)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=list(TABLES))
     parser.add_argument("--config", default="density")
-    parser.add_argument("--keep", type=Path)
+    parser.add_argument("--folder", type=Path, default=Path("runs/tables"))
     arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
     for table in arguments.tables:
-        measure(table, arguments.config, arguments.keep)
+        measure(table, arguments.config, arguments.folder)

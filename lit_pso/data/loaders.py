@@ -14,6 +14,7 @@ from lit_pso.core.wild import wild_cells
 from lit_pso.data.batch import Batch
 from lit_pso.data.collating import TWO_SAMPLES, Keys, as_batch, one_side, parts_of
 from lit_pso.data.datamodule import InMemoryDataModule, Split
+from lit_pso.data.kinds import with_kinds
 from lit_pso.data.loader_rows import HELD_OUT_ROWS, LoaderRows
 from lit_pso.data.sampling import Round
 from lit_pso.data.schema import Column, Schema
@@ -65,7 +66,9 @@ class LoaderData(InMemoryDataModule):
             targets = [Column("y", [str(i) for i in range(last + 1)])]
         if train.x.ndim == 4:
             return Schema([], targets, image_shape=list(train.x.shape[1:]))
-        return Schema(list(map(Column, names)), targets, given=self._given)
+        schema = Schema(list(map(Column, names)), targets, given=self._given)
+        modelled = train.y is None and train.x.ndim == 2 and not train.x.isnan().any()
+        return with_kinds(schema, torch.cat([train.x, val.x]).double()) if modelled else schema
 
     def make_split(self, name: Split) -> Batch:
         if name not in self._sides:

@@ -124,8 +124,8 @@ class StructuredKernel(ScaleKernel):
 
     def grown(self, features: int, **changes: Any) -> "StructuredKernel":
         """A copy with another structure, in which the parts that stay keep their values."""
-        kernel = StructuredKernel(features, self.structure._replace(**changes))
-        kernel.to(self.raw_outputscale.device)
+        with self.raw_outputscale.device:
+            kernel = StructuredKernel(features, self.structure._replace(**changes))
         for parameter in kernel.parameters():
             parameter.data = parameter.data.to(self.raw_outputscale.dtype)
         own = kernel.state_dict()

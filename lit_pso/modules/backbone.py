@@ -164,6 +164,10 @@ class OnBackbone(GPModule):
         )
         return [*super().phases(), tuning]
 
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._features = []  # They came from other weights.
+
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
         self._features = []

@@ -17,6 +17,7 @@ from lit_pso.pso.down import DownDensity
 from lit_pso.pso.likelihood import Descent, likelihood_phase
 
 _BUMPS, _REACH, _QUANTILES = 8, 2.4, 32
+_NEXT = 0.6
 _BASIS = 2 + _BUMPS
 _NEVER, _CHUNK, _SCORED_ROWS, _SHOWN_ATOMS = -1e4, 4096, 8192, 24
 
@@ -51,7 +52,7 @@ class MaskedTable(DownDensity):
         self,
         axes: Sequence[Axis],
         given: int = 0,
-        members: int = 2,
+        members: int = 1,
         width: int = 256,
         depth: int = 3,
         components: int = 6,
@@ -238,11 +239,12 @@ class MaskedTable(DownDensity):
     def _log_likelihood(self, cells: Cells) -> Tensor:
         """That of the cells that a random mask hides, scaled to a whole row.
 
-        Half of the masks are the starts of the members' orders, and the rest are any subsets.
+        Half of the masks are any subsets. The rest are the starts of the members' orders, and there
+        the next column counts most, since it is the one that densities and draws ask for.
         """
         rows, modelled = len(cells.known), self.features - self.given
         draws = self.start.new_empty(rows, self.features + 2).uniform_()
-        draws[:, 2 : 2 + self.given] = -1
+        draws[:, 2 : 2 + self.given].fill_(-1)
         member = (2 * self.members * draws[:, 0]).long()
         own = self.ranks[member.clamp(max=self.members - 1)]
         ranks = own.where(member[:, None] < self.members, draws[:, 2:].argsort(1).argsort(1))
@@ -254,7 +256,12 @@ class MaskedTable(DownDensity):
         each = self._log_masses(
             hidden, cells._replace(log_factor=cells.log_factor.clamp(min=-100)), ALL
         )
-        return each.where(cells.known & ~shown, 0).sum(1) * modelled / (modelled - count[:, 0])
+        even = (~shown).to(each) / (modelled - count)
+        weights = even.lerp(
+            (ranks == self.given + count).to(each),
+            _NEXT * (member[:, None] < self.members).to(each),
+        )
+        return modelled * (weights * each.where(cells.known & ~shown, 0)).sum(1)
 
     def _log_probs(self, cells: Cells) -> Tensor:
         """The (members, N) log-densities. A cell that is not known is passed over."""
@@ -331,7 +338,7 @@ def _log_sum(terms: Tensor) -> Tensor:
 
 
 def _orders(axes: Sequence[Axis], given: int, members: int) -> list[list[int]]:
-    """The columns with the fewest values first, then the reverse, then rotations of those."""
-    order = sorted(range(given, len(axes)), key=lambda j: (not axes[j].closed, len(axes[j].atoms)))
+    """The columns with the most values first, then the reverse, then rotations of those."""
+    order = sorted(range(given, len(axes)), key=lambda j: (axes[j].closed, -len(axes[j].atoms)))
     turns = (m // 2 * 2 * len(order) // members for m in range(members))
     return [(order[turn:] + order[:turn])[:: (-1) ** m] for m, turn in enumerate(turns)]

@@ -38,12 +38,12 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         self.val_fraction, self.random_state = val_fraction, random_state
         self.model_options, self.trainer_options = model_options, trainer_options
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        """Learn the targets from the rows."""
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Learn the targets from the rows. A weight is a row's relative precision."""
         checks = {"multi_output": True, "y_numeric": True, "ensure_min_samples": FEWEST_ROWS}
         X, y = validate_data(self, X, y, dtype=np.float64, **checks)
         self._target_shape = np.shape(y)[1:]
-        data = partial(TensorData, X, np.asarray(y, np.float64))
+        data = partial(TensorData, X, np.asarray(y, np.float64), weight=sample_weight)
         self._fit(GPRegression, data, inducing=self.inducing, steps=self.steps)
         return self
 
@@ -85,14 +85,14 @@ class GPClassifier(ClassifierMixin, Estimator):
         self.val_fraction, self.random_state = val_fraction, random_state
         self.model_options, self.trainer_options = model_options, trainer_options
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Learn the labels from the rows."""
         X, y = validate_data(self, X, y, dtype=np.float64, ensure_min_samples=FEWEST_ROWS)
         check_classification_targets(y)
         self.classes_, indices = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise UserError("y has only one class, and a classifier needs two or more.")
-        data = partial(TensorData, X, indices)
+        data = partial(TensorData, X, indices, weight=sample_weight)
         self._fit(GPClassification, data, inducing=self.inducing, steps=self.steps)
         return self
 

@@ -39,10 +39,10 @@ class DensityEstimator(DensityMixin, Estimator):
         self.val_fraction, self.random_state = val_fraction, random_state
         self.model_options, self.trainer_options = model_options, trainer_options
 
-    def fit(self, X: ArrayLike, y: None = None) -> Self:
+    def fit(self, X: ArrayLike, y: None = None, sample_weight: ArrayLike | None = None) -> Self:
         """Learn the density of the rows."""
         X = validate_data(self, X, dtype=np.float64, ensure_min_samples=FEWEST_ROWS)
-        data = partial(TensorData, X, dequantise=self.dequantise)
+        data = partial(TensorData, X, dequantise=self.dequantise, weight=sample_weight)
         self._fit(Density, data, steps=self.steps, smoothing=self.smoothing, blur=self.blur)
         return self
 

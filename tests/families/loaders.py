@@ -1,5 +1,7 @@
 """A family's rows as a user's own loaders would give them."""
 
+from dataclasses import replace
+
 import torch
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, IterableDataset
@@ -11,6 +13,7 @@ from tests.families.table import FAMILIES
 def columns(name, split):
     """A split's tensors, under the keys that the model looks for."""
     data, keys = make_data(name), FAMILIES[name].model.func.batch_keys
+    data.schema = replace(data.schema, coding=FAMILIES[name].model().coding(data.schema))
     rows, given = data.split(split), data.schema.conditions.features
     if "given" in keys:
         return {"x": rows.x[:, given:], "given": rows.x[:, :given]}
