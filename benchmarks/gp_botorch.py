@@ -66,12 +66,8 @@ def from_many() -> None:
 if __name__ == "__main__":
     warnings.simplefilter("ignore")  # BoTorch's advice on its own optimiser.
     for name, fit in {"ours": lit_pso.botorch.fit, "SingleTaskGP": single_task}.items():
-        start, found = (
-            time.process_time(),
-            torch.tensor([best_found(fit, seed) for seed in range(5)]),
-        )
-        print(
-            f"{name}: {found.mean():.2f} from {found.round(decimals=2)}, {time.process_time() - start:.0f} s",
-            flush=True,
-        )
+        start = time.process_time()
+        found = [round(best_found(fit, seed), 2) for seed in range(5)]
+        seconds = time.process_time() - start
+        print(f"{name}: {sum(found) / 5:.2f} from {found}, {seconds:.0f} s", flush=True)
     from_many()

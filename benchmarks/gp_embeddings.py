@@ -18,7 +18,7 @@ from torch.nn.functional import interpolate
 
 from benchmarks.fitting import DATA, fit, tested
 from datamodules import CIFAR10
-from lit_pso.data import TensorData
+from lit_pso.data import Batch, TensorData
 
 IMAGES, KEPT = 6000, Path("runs/dinov2_features.pt")
 
@@ -46,11 +46,8 @@ if __name__ == "__main__":
     data = TensorData(*features(), val_fraction=0.07, test_fraction=1 / 3, batch_size=1024)
     model, seconds = fit("gp_classification", data, 0)
     print(f"ours, {seconds:.0f} s:", tested(model, data), model.verdict.notes, flush=True)
-    train, test, start = (
-        type(rows := data.split("train")).cat([rows, data.split("val")]),
-        data.split("test"),
-        time.process_time(),
-    )
+    train, test = Batch.cat([data.split("train"), data.split("val")]), data.split("test")
+    start = time.process_time()
     peer = make_pipeline(
         StandardScaler(),
         LogisticRegressionCV(
@@ -58,7 +55,6 @@ if __name__ == "__main__":
         ),
     )
     peer.fit(train.x, train.y)
-    fit_of = -log_loss(test.y, peer.predict_proba(test.x))
-    print(
-        f"logistic regression, {time.process_time() - start:.0f} s: {peer.score(test.x, test.y):.4f}, {fit_of:.4f}"
-    )
+    seconds, accuracy = time.process_time() - start, peer.score(test.x, test.y)
+    log_likelihood = -log_loss(test.y, peer.predict_proba(test.x))
+    print(f"logistic regression, {seconds:.0f} s: {accuracy:.4f}, {log_likelihood:.4f}")

@@ -3,8 +3,8 @@
 python -m benchmarks.gp_tables [--peers] [TABLE ...]
 
 All get the same rows and features. A GP peer shares our CPU time, or 10 s if that is more, between
-two learning rates, and validation picks one. Each line has the test RMSE, the log-likelihood and the
-coverage of the 95% intervals.
+two learning rates, and validation picks one. Each line has the test RMSE, the log-likelihood and
+the coverage of the 95% intervals.
 """
 
 import argparse
@@ -132,21 +132,15 @@ def peers(data: RegressionTable, seconds: float) -> None:
             for lr in rates
         ]
         law = max(tried, key=lambda predict: predict(val[0]).log_prob(val[1]).mean())(x)
-        rmse, fit = (
-            (y - law.mean).square().mean().sqrt() * unit,
-            law.log_prob(y).mean() - unit.log(),
-        )
-        print(
-            f"  {name}: {rmse:.4g}, {fit:.3f}, {((y - law.mean).abs() < 1.96 * law.stddev).double().mean():.0%}",
-            flush=True,
-        )
+        rmse, fit = (y - law.mean).square().mean().sqrt(), law.log_prob(y).mean()
+        covered = ((y - law.mean).abs() < 1.96 * law.stddev).double().mean()
+        print(f"  {name}: {rmse * unit:.4g}, {fit - unit.log():.3f}, {covered:.0%}", flush=True)
     error, coverage = boosted(train, (x, y))
     print(f"  boosting: {error * unit:.4g}, {coverage:.0%}")
     if (whole.y == whole.y.round()).all() and whole.y.min() == 0:
         rates = torch.tensor(PoissonRegressor(alpha=1e-4).fit(train[0], whole.y[:, 0]).predict(x))
-        print(
-            f"  Poisson regression: {Poisson(rates).log_prob((y * unit + shift).round()).mean():.3f}"
-        )
+        fit = Poisson(rates).log_prob((y * unit + shift).round()).mean()
+        print(f"  Poisson regression: {fit:.3f}")
 
 
 def ours(name: str, data: RegressionTable, **changes: Any) -> float:
@@ -157,8 +151,10 @@ def ours(name: str, data: RegressionTable, **changes: Any) -> float:
     fifths = ((out["lower"] <= y) & (y <= out["upper"])).double()[out["mean"].argsort()].chunk(5)
     print(
         f"{name}: {figures['test/rmse']:.4g}, {figures['test/log_likelihood']:.3f}, "
-        f"{figures['test/coverage']:.0%} in {seconds:.0f} s; by fifth {[round(float(f.mean()), 3) for f in fifths]}; "
-        f"least lower end {out['lower'].min():.3g}. {model.verdict.notes[-1:] + model.verdict.doubts}",
+        f"{figures['test/coverage']:.0%} in {seconds:.0f} s; "
+        f"by fifth {[round(float(f.mean()), 3) for f in fifths]}; "
+        f"least lower end {out['lower'].min():.3g}. "
+        f"{model.verdict.notes[-1:] + model.verdict.doubts}",
         flush=True,
     )
     return seconds

@@ -27,7 +27,7 @@ _REPEATS = 3
 
 
 def invalid_rows(draws: pd.DataFrame, real: pd.DataFrame) -> int:
-    """Those with a label that the file lacks, a fraction among whole numbers, or a value out of range."""
+    """Those with a new label, a fraction among whole numbers, or a value out of range."""
     bad = np.zeros(len(draws), bool)
     for name, column in real.items():
         own = draws[name]
@@ -60,10 +60,8 @@ def measure(name: str, config: str, folder: Path) -> None:
     for label, sample in samplers.items():
         draws = [model.with_gaps(sample(len(real))) for _ in range(_REPEATS)]
         auc = np.mean([draws_auc(real, each, labels) for each in draws])
-        print(
-            f"  {label}: AUC {auc:.3f}, {invalid_rows(decode(torch.cat(draws), schema), file)} invalid rows",
-            flush=True,
-        )
+        invalid = invalid_rows(decode(torch.cat(draws), schema), file)
+        print(f"  {label}: AUC {auc:.3f}, {invalid} invalid rows", flush=True)
 
 
 if __name__ == "__main__":

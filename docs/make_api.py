@@ -11,6 +11,7 @@ from typing import Any
 import lit_pso
 
 PAGE = Path(__file__).resolve().with_name("api.md")
+_SINGLE_FILES = "lit_pso.botorch", "lit_pso.priors", "lit_pso.training"
 _HEAD = """# API reference
 
 Every public name, with its arguments. Each links to its source, whose docstring explains the
@@ -21,7 +22,7 @@ arguments, as `help()` does. `make api` writes this page, and a test keeps it up
 def public_modules() -> list[ModuleType]:
     """The modules whose `__all__` is the public interface."""
     packages = [m.name for m in pkgutil.walk_packages(lit_pso.__path__, "lit_pso.") if m.ispkg]
-    names = ["lit_pso", *sorted([*packages, "lit_pso.priors", "lit_pso.training"]), "datamodules"]
+    names = ["lit_pso", *sorted([*packages, *_SINGLE_FILES]), "datamodules"]
     return [module for module in map(importlib.import_module, names) if module.__all__]
 
 

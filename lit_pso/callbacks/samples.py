@@ -26,7 +26,7 @@ def labels_of(columns: list[Column]) -> Labels:
 
 
 class SampleFigures(Figures):
-    """A model's draws beside the data, by one column and by two; and at the end, its draws' report."""
+    """A model's draws beside the data, by one column and by two, and at the end a report."""
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if isinstance(pl_module, DrawingModule) and (boards := writers(trainer)):

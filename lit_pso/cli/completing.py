@@ -130,7 +130,7 @@ def _partial(command: Command) -> Iterator[tuple[Tensor, pd.DataFrame]]:
 
 
 def _filled(command: Command, own: pd.DataFrame, x: Tensor, cells: Tensor) -> pd.DataFrame:
-    """The file's columns, and after them those of the model that it lacks. Known cells stay exact."""
+    """The file's columns, then those of the model that it lacks. Known cells stay exact."""
     schema, table = command.model.schema, own.copy()
     for column, known, values in zip(
         schema.inputs, x.T.numpy(), cells.T.numpy(force=True), strict=True

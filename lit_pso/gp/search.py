@@ -212,7 +212,7 @@ class Search:
         return changed
 
     def _tails(self, model: Exact) -> tuple[float, Noise, float]:
-        """The best fit of Student-t noise to the errors, its law, and the factor on its variance."""
+        """The best fit of Student-t noise, its law, and the factor on its variance."""
         rows, marginals = self._counted(model)
         tried = [
             (_log_likelihood(law, rows, marginals, factor * model.noise.detach()), law, factor)

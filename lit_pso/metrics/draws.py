@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def draws_auc(real: Tensor, draws: Tensor, categorical: list[bool]) -> float:
-    """The cross-validated AUC of boosted trees at telling two samples of cells apart. 0.5 is best."""
+    """The 3-fold AUC of boosted trees at telling two samples of cells apart. 0.5 is best."""
     x = torch.cat([real, draws]).numpy(force=True)
     trees = HistGradientBoostingClassifier(categorical_features=categorical, random_state=0)
     folds, labels = (

@@ -31,7 +31,7 @@ from lit_pso.modules.optimizer import AdamW
 from lit_pso.modules.surface import SurfaceModule
 from lit_pso.nets import BlockDiagonalSurface
 from lit_pso.pso import LDE
-from lit_pso.pso.completing import CANDIDATES, Completer
+from lit_pso.pso.completing import Completer
 from lit_pso.pso.tilted_table import TiltedTable
 
 _BLOCK = 2**15  # Down samples are drawn this many at a time, which is far cheaper than by batch.
@@ -90,7 +90,7 @@ class Density(DrawingModule):
         self._smooth = (
             bool(blur) or isinstance(surface, nn.Module) or not is_default(down, pso.Blend)
         )
-        self._completer: Completer | None = None
+        self._proposing: Completer | None = None
         self._blocks: dict[str, tuple[int, Tensor]] = {}
 
     def coding(self, schema: Schema) -> Coding:
@@ -98,7 +98,7 @@ class Density(DrawingModule):
 
     def build(self, schema: Schema) -> None:
         super().build(schema)
-        self._completer = None
+        self._proposing = None
         if self.is_mixed:
             down = self._make_table(mixed.axes_of(schema))
             surface = mixed.surface_on_cells(down, self._make_surface)
@@ -144,29 +144,13 @@ class Density(DrawingModule):
             return self.density.sample(count)
         if given is None:
             return self.within_limits(lambda n: self.scaling.inverse(self.density.sample(n)), count)
-        x = self._partial(given)
-        if isinstance(self.density, TiltedTable):
-            return self.density.complete(x.repeat_interleave(count, 0)).unflatten(0, (-1, count))
-        each = -(-count * 32 // CANDIDATES)  # Pools for each row, so that few draws repeat.
-        draws = []
-        for rows in x.split(max(1, 1024 // each)):
-            pools = self._candidates(rows.repeat_interleave(each, 0), fresh=True)
-            points, log_weights = (t.unflatten(0, (-1, each)).flatten(1, 2) for t in pools)
-            picks = log_weights.softmax(1).multinomial(count, replacement=True)
-            draws.append(points.take_along_dim(picks[..., None], 1))
-        return torch.cat(draws)
+        return self._completer().complete(self._partial(given), count)
 
     @torch.no_grad()
     def impute(self, x: Tensor | ArrayLike) -> Imputed:
         """Fill the cells of (N, d) rows that are NaN, and say how sure each value is."""
-        parts = []
-        for rows in self._partial(x).split(1024):
-            if isinstance(self.density, TiltedTable):
-                laws = self.density.down.laws(rows)
-            else:
-                points, log_weights = self._candidates(rows)
-                laws = [(values, log_weights.softmax(1)) for values in points.unbind(2)]
-            parts.append(imputed(rows, laws, self.schema.inputs))
+        laws, columns = self._completer().laws, self.schema.inputs
+        parts = [imputed(rows, laws(rows), columns) for rows in self._partial(x).split(1024)]
         return Imputed(*map(torch.cat, zip(*parts, strict=True)))
 
     def score(self, x: Tensor | ArrayLike) -> Tensor:
@@ -260,7 +244,7 @@ class Density(DrawingModule):
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
-        self._blocks, self._completer = {}, None
+        self._blocks, self._proposing = {}, None
 
     @property
     def _block(self) -> int:
@@ -274,25 +258,26 @@ class Density(DrawingModule):
         added = self.density.log_tilt(scaled)
         if gaps is None:
             return log_down, added
-        pools = (self._candidates(rows)[1] for rows in x[gaps].detach().double().split(1024))
-        marginal = torch.cat([w.logsumexp(1) for w in pools]) - math.log(CANDIDATES)
+        marginal = self._proposals().log_marginal(x[gaps].detach().double())
         return log_down.index_put((gaps,), marginal.to(log_down)), added.masked_fill(gaps, 0)
 
     def _partial(self, x: Tensor | ArrayLike) -> Tensor:
         names = self.schema.feature_names
         return torch.atleast_2d(self.rows(with_columns(x, names), names)).double()
 
-    def _candidates(self, x: Tensor, fresh: bool = False) -> tuple[Tensor, Tensor]:
-        """Weighted completions under a smooth density."""
-        if self._completer is None or self._completer.means.device != x.device:
+    def _completer(self) -> TiltedTable | Completer:
+        return self.density if isinstance(self.density, TiltedTable) else self._proposals()
+
+    def _proposals(self) -> Completer:
+        """What completes rows under a smooth density. It is made on first use."""
+        if self._proposing is None or self._proposing.means.device != self.device:
             with seeded(self.device, "proposal"), torch.no_grad():
                 draws = self.scaling.inverse(self.density.down.sample(_PROPOSAL_ROWS))
-            draws, warp = typical_rows(draws), Warp(x.shape[1]).to(self.device)
+            draws, warp = typical_rows(draws), Warp(self.schema.features).to(self.device)
             # A warp would bend an exact linear relation, which the proposal must follow.
             (warp.after if self.scaling.unmixing.triu(1).any() else warp).fit(draws)
-            self._completer = Completer(self.log_prob, draws, warp)
-        points, log_weights = self._completer.candidates(x, fresh)
-        return points.clamp(*self.limits()).where(x[:, None].isnan(), points), log_weights
+            self._proposing = Completer(self.log_prob, draws, warp, self.limits())
+        return self._proposing
 
     def _whole(self, x: Tensor) -> Tensor:
         """Up samples, with their empty cells drawn from the down density."""

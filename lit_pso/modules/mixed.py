@@ -36,7 +36,7 @@ def _axis(column: Column) -> Axis:
 
 
 def surface_on_cells(down: pso.MaskedTable, make: Callable[[int], nn.Module]) -> OnCells:
-    """A surface for a table. Its features are many and already bent, so it gets no periodic ones."""
+    """A surface for a table. Its features are already bent, so it gets no periodic ones."""
     plain = {"frequencies": ()} if "frequencies" in inspect.signature(make).parameters else {}
     return OnCells(down.surface_input, make(down.surface_features, **plain))
 

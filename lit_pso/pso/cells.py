@@ -133,7 +133,7 @@ class CellScores(nn.Module):
         return x.where(~x.isnan(), filled)
 
     def encode(self, x: Tensor, columns: slice = ALL) -> Cells:
-        """Relative (N, columns) cells as stretches. It is differentiable where there is a density."""
+        """Relative (N, columns) cells as stretches, differentiably where there is a density."""
         step, whole, _, count, first, low, high = self.settings[columns].T
         known, x = ~x.isnan(), x.double().nan_to_num(0, _FAR / 2, -_FAR / 2)
         unit, gridded = step.where(step > 0, 1), step > 0

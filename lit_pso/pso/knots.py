@@ -12,7 +12,7 @@ _TAIL_KNOTS, _TAIL_RISE = 24, 0.7
 def score_knots(
     values: np.ndarray, jumps: np.ndarray, counts: np.ndarray, gridded: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The places and the normal scores of a piecewise-linear map. A jump has two knots in one place.
+    """The places and normal scores of a piecewise-linear map. A jump has two knots in one place.
 
     Args:
         values: The training values that are at no jump.
@@ -40,7 +40,7 @@ def score_knots(
 
 
 def _histogram(values: np.ndarray, gridded: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Edges at even steps of the normal score, and more where the density breaks; and the counts."""
+    """Edges at even steps of the normal score, more where the density breaks, and the counts."""
     distinct, counts = np.unique(values, return_counts=True)
     if not len(distinct):
         return distinct, distinct

@@ -134,7 +134,7 @@ class MaskedTable(DownDensity):
         return torch.stack([self.fill(*member) for member in each])
 
     def complete(self, x: Tensor, only_gaps: bool = False) -> Tensor:
-        """Draw the modelled cells that are NaN, or only those in columns that had gaps in the fit."""
+        """Draw the modelled cells that are NaN, or only in columns that had gaps in the fit."""
         orders = [
             [j for j in order if self.scores.axes[j].gaps or not only_gaps] for order in self.orders
         ]
@@ -149,7 +149,7 @@ class MaskedTable(DownDensity):
     @without_autocast
     @torch.no_grad()
     def fill(self, x: Tensor, noise: Tensor, order: Iterable[int]) -> Tensor:
-        """The same in one order, from (N, columns, 2) uniform noise that picks a part and a quantile."""
+        """The same in one order, from (N, columns, 2) noise that picks a part and a quantile."""
         if len(x) > _CHUNK and x.is_cpu:
             parts = zip(x.split(_CHUNK), noise.split(_CHUNK), strict=True)
             return torch.cat([self.fill(*part, order) for part in parts])
@@ -175,7 +175,7 @@ class MaskedTable(DownDensity):
     @without_autocast
     @torch.no_grad()
     def laws(self, x: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """For each column, the (N, M) values and probabilities of its law, given the known cells."""
+        """The (N, M) values and probabilities of each column's law, given the known cells."""
         relative = self.scores.relative(x)
         hidden = self._hidden(self.start + self._embedded(self.scores.encode(relative)))
         steps = ((torch.arange(_QUANTILES, device=x.device) + 0.5) / _QUANTILES).logit()
@@ -295,7 +295,7 @@ class MaskedTable(DownDensity):
         return silu(hidden)
 
     def _heads(self, hidden: Tensor, columns: slice) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The mixtures' (N, columns, components) logits, means and log-precisions; atoms' logits."""
+        """The (N, columns, components) logits, means and log-precisions, and the atoms' logits."""
         first, last, _ = columns.indices(self.features)
         size, atoms = 3 * self.components, self.scores.first_atoms
         heads = (

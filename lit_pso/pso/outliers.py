@@ -53,7 +53,7 @@ class NeighbourDetector(nn.Module):
 
     @full_precision
     def fit(self, x: Tensor, widths: Tensor) -> None:
-        """Keep (N, d) rows, NaN where unknown. A column of so many `widths` counts as one in all."""
+        """Keep (N, d) rows, NaN where unknown. A column of so many `widths` counts as one."""
         x = thinned(x, min(_MOST_ROWS, _MOST_CELLS // x.shape[1])).to(self.units)
         mean = x.nanmean(0).nan_to_num()
         std = (x - mean).square().nanmean(0).sqrt().nan_to_num()

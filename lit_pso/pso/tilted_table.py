@@ -57,16 +57,21 @@ class TiltedTable(TiltedDensity):
         )
 
     @torch.no_grad()
-    def complete(self, x: Tensor) -> Tensor:
-        """Draw the cells of each row that are NaN, given its others."""
+    def complete(self, x: Tensor, count: int) -> Tensor:
+        """(N, count, d) draws of the cells that are NaN, given each row's others."""
+        x = x.repeat_interleave(count, 0)
         if not self.tilt.strength:
-            return self.down.complete(x)
+            return self.down.complete(x).unflatten(0, (-1, count))
         chosen = []
         for rows in x.split(_POINTS // _CANDIDATES):
             pool = self.down.complete(rows.repeat_interleave(_CANDIDATES, 0))
             picks = self.tilt(pool).view(len(rows), -1).softmax(1).multinomial(1)
             chosen.append(pool.unflatten(0, (len(rows), -1)).take_along_dim(picks[..., None], 1))
-        return torch.cat(chosen)[:, 0]
+        return torch.cat(chosen)[:, 0].unflatten(0, (-1, count))
+
+    def laws(self, x: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """The down density's laws of single cells, which one pass gives without sampling noise."""
+        return self.down.laws(x)
 
     def _mean_tilt(self, x: Tensor) -> Tensor:
         with torch.device("cpu"):
