@@ -22,7 +22,7 @@ from torch import Tensor
 
 import lit_pso.botorch
 
-OBJECTIVE = Hartmann(negate=True)
+OBJECTIVE: Any = Hartmann(negate=True)
 
 
 def single_task(x: Tensor, y: Tensor) -> Any:
@@ -35,7 +35,7 @@ def single_task(x: Tensor, y: Tensor) -> Any:
 def proposed(model: Any, y: Tensor) -> Tensor:
     """The next four points."""
     gain = qLogExpectedImprovement(model, y.max(), SobolQMCNormalSampler(torch.Size([128])))
-    options = {"maxiter": 40}
+    options: dict[str, Any] = {"maxiter": 40}
     return torch.as_tensor(optimize_acqf(gain, OBJECTIVE.bounds, 4, 4, 256, options)[0])
 
 
@@ -65,7 +65,8 @@ def from_many() -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")  # BoTorch's advice on its own optimiser.
-    for name, fit in {"ours": lit_pso.botorch.fit, "SingleTaskGP": single_task}.items():
+    fits: dict[str, Any] = {"ours": lit_pso.botorch.fit, "SingleTaskGP": single_task}
+    for name, fit in fits.items():
         start = time.process_time()
         found = [round(best_found(fit, seed), 2) for seed in range(5)]
         seconds = time.process_time() - start

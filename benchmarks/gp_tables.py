@@ -138,8 +138,8 @@ def peers(data: RegressionTable, seconds: float) -> None:
     error, coverage = boosted(train, (x, y))
     print(f"  boosting: {error * unit:.4g}, {coverage:.0%}")
     if (whole.y == whole.y.round()).all() and whole.y.min() == 0:
-        rates = torch.tensor(PoissonRegressor(alpha=1e-4).fit(train[0], whole.y[:, 0]).predict(x))
-        fit = Poisson(rates).log_prob((y * unit + shift).round()).mean()
+        means = torch.tensor(PoissonRegressor(alpha=1e-4).fit(train[0], whole.y[:, 0]).predict(x))
+        fit = Poisson(means).log_prob((y * unit + shift).round()).mean()
         print(f"  Poisson regression: {fit:.3f}")
 
 

@@ -51,7 +51,7 @@ class SolveGP(Model, FantasizeMixin):
     def batch_shape(self) -> torch.Size:
         return torch.Size() if self.rows is None else self.rows[1].shape[:-2]
 
-    def posterior(
+    def posterior(  # type: ignore[override]
         self,
         X: Tensor,
         output_indices: list[int] | None = None,
@@ -121,10 +121,11 @@ def fit(X: Tensor, Y: Tensor, **options: Any) -> SolveGP:
     Nothing is held out, since a search's best rows are too precious, and too unlike the others, to
     calibrate on. `options` are arguments of `GPRegression`.
     """
-    model = GPRegression(**{"likelihood": "gaussian", "calibrate": False} | options)
+    options = {"likelihood": "gaussian", "calibrate": False} | options
+    model = GPRegression(**options)
     with quiet_lightning(), torch.enable_grad():
         make_trainer(enable_progress_bar=False, devices=1).fit(model, _AllRows(X, Y.double()))
-    model.trainer = None  # type: ignore[assignment]
+    model.trainer = None
     return SolveGP(model.to(X.device))
 
 

@@ -113,8 +113,8 @@ class Exact(nn.Module):
             for name, parameter in self.kernel.named_parameters():
                 if name.endswith("raw_alpha") and parameter.requires_grad:
                     parameter.data.clamp_(max=math.log(_LARGEST_ALPHA))
-        for parameter, value in zip(moved, best, strict=True):
-            parameter.data, parameter.grad = value, None
+        for parameter, kept in zip(moved, best, strict=True):
+            parameter.data, parameter.grad = kept, None
         return history[-1]
 
     @torch.no_grad()

@@ -201,14 +201,9 @@ class Search:
             # Heavy tails move the mean towards the mode, which only gross outliers make up for.
             gross = changed.law.dof <= 2 and self._held_out(changed)[0] - before > 0.3 * count
             if not gross and self._held_out(changed)[1] > 1.005 * self._held_out(model)[1]:
-                varying_only = [
-                    law for fit, law in options if not law.dof and fit - before > least / 2
-                ]
-                return (
-                    self._with_law(model, *varying_only, keep_scaling=True)
-                    if varying_only
-                    else model
-                )
+                light = (law for fit, law in options if not law.dof and fit - before > least / 2)
+                other = next(light, None)
+                return self._with_law(model, other, keep_scaling=True) if other else model
         return changed
 
     def _tails(self, model: Exact) -> tuple[float, Noise, float]:

@@ -101,7 +101,8 @@ class OnBackbone(GPModule):
         self._trained = [name for name, p in self.backbone.named_parameters() if p.requires_grad]
         with torch.no_grad():
             width = self.embed(torch.zeros(2, *schema.image_shape or [schema.features])).shape[1]
-        super().build(dataclasses.replace(Schema.numbered(width), targets=schema.targets))
+        features = dataclasses.replace(Schema.numbered(width), targets=schema.targets)
+        super().build(features)  # type: ignore[safe-super]
 
     def embed(self, x: Tensor | ArrayLike) -> Tensor:
         """The (N, features) outputs of the backbone. A feature map gives its channels' means."""

@@ -74,7 +74,7 @@ class ConditionalDensity(SurfaceModule):
         super().__init__(surface, instance, optimizer, steps, epochs, **kwargs)
         require_positive(draws=draws)
         self._make_down, self.draws = as_factory(down), draws
-        self._make_embedding, self._make_table = as_factory(embedding), table
+        self._make_embedding, self._make_table = as_factory(embedding), as_factory(table)
         self._smooth = isinstance(surface, nn.Module) or not is_default(down, pso.Autoregressive)
 
     def coding(self, schema: Schema) -> Coding:

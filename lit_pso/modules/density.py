@@ -86,7 +86,7 @@ class Density(DrawingModule):
         super().__init__(surface, instance, optimizer, steps, epochs, **kwargs)
         require_positive(down_per_up=down_per_up, blur=blur or None)
         self._make_down, self.down_per_up, self.smoothing = as_factory(down), down_per_up, smoothing
-        self.blur, self._make_table = blur, table
+        self.blur, self._make_table = blur, as_factory(table)
         self._smooth = (
             bool(blur) or isinstance(surface, nn.Module) or not is_default(down, pso.Blend)
         )
@@ -127,7 +127,7 @@ class Density(DrawingModule):
         float64 for float64 points, and otherwise in the model's precision.
         """
         x = self.rows(x, self.schema.feature_names)
-        log_prob = sum(self._parts(x.reshape(-1, x.shape[-1]))).reshape(x.shape[:-1])
+        log_prob = torch.add(*self._parts(x.reshape(-1, x.shape[-1]))).reshape(x.shape[:-1])
         return log_prob if x.dtype == torch.float64 else log_prob.to(self.dtype)
 
     def forward(self, x: Tensor) -> Tensor:

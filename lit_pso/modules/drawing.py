@@ -87,7 +87,6 @@ class DrawingModule(SurfaceModule):
 
     def on_test_epoch_end(self) -> None:
         super().on_test_epoch_end()
-        report = self.trainer.strategy.broadcast(
-            self.trainer.is_global_zero and self.draws_report("test")
-        )
+        report = self.draws_report("test") if self.trainer.is_global_zero else {}
+        report = self.trainer.strategy.broadcast(report)
         self._log_metrics({f"test/{name}": value for name, value in report.items()})

@@ -145,7 +145,7 @@ class Generator(DrawingModule):
             return critic + softplus(-uphill).mean()
 
         phase = self.surface_phase(self.network, self.climbing, loss, lambda: None, prepare=prepare)
-        rows = map(self._fitted_rows, ("train", "val"))
+        rows = self._fitted_rows("train"), self._fitted_rows("val")
         return [*(self.start.phases(*rows) if self.start else []), phase]
 
     def make_metrics(self) -> dict[str, Metric]:

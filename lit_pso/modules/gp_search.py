@@ -1,7 +1,7 @@
 """The phase in which a GP on a table finds its structure, and the words for what it found."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -103,7 +103,8 @@ def described(model: Exact, schema: Schema, scaling: InputScaling) -> str:
         return ", ".join([names[i] for i in order if scales[0, i] < 10 * scales.min()][:4])
 
     words = [f"smooth in {along(kernel.base_kernel.lengthscale)}"]
-    for name, part in kernel.extras.items():
+    extras: dict[str, Any] = dict(kernel.extras)
+    for name, part in extras.items():
         if name.startswith("season"):
             period = float(scaling.std[time] / part.base_kernel.frequency)
             unit = " days" * any(c.date_format and c.name == names[time] for c in schema.inputs)

@@ -18,7 +18,7 @@ def pairs_figure(data: Tensor, draws: Tensor, names: Sequence[str], labels: Labe
     likeness = np.triu(
         pd.DataFrame(data[:, :_COLUMNS].numpy()).rank().corr().abs().fillna(0) + 1e-9, 1
     )
-    pairs = []
+    pairs = list[list[np.intp]]()
     while len(pairs) < _PAIRS and likeness.any():
         pairs.append(pair := list(np.unravel_index(likeness.argmax(), likeness.shape)))
         likeness[pair[0], pair[1]] = 0

@@ -159,13 +159,13 @@ class CellScores(nn.Module):
     def values(self, scores: Tensor, columns: slice = ALL) -> Tensor:
         """The valid relative cells that own some (N, columns) scores."""
         step, _, closed = self.settings[columns].T[:3]
-        x = _interpolated(scores.double(), *self.knots[:, columns].flip(0), False)[0]
+        x = _interpolated(scores.double(), self.knots[1, columns], self.knots[0, columns], False)[0]
         x = x.where(step == 0, x.round() * step).clamp(*self.extent[1, :, columns])
         _, nearest, matched = self._nearest_atom(x, columns)
         return nearest.where(matched | (closed > 0), x)
 
     def _map(self, places: Tensor, columns: slice, right: bool = False) -> tuple[Tensor, Tensor]:
-        return _interpolated(places, *self.knots[:, columns], right)
+        return _interpolated(places, self.knots[0, columns], self.knots[1, columns], right)
 
     def _nearest_atom(self, x: Tensor, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
         """Its index and value, and whether the cell is that atom, to float32's precision."""

@@ -1,5 +1,7 @@
 """SOLVE-GP with inducing points in patch space."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -29,10 +31,10 @@ class PatchVariationalStrategy(SolveVariationalStrategy):
             )
         return kernel
 
-    def inducing_covariance(self, points: Tensor, others: Tensor) -> Tensor:
+    def inducing_covariance(self, points: Tensor, others: Tensor, **kwargs: Any) -> Tensor:
         return self.kernel.inducing_covariance(points, others)
 
-    def cross_covariance(self, points: Tensor, x: Tensor) -> Tensor:
+    def cross_covariance(self, points: Tensor, x: Tensor, **kwargs: Any) -> Tensor:
         return self.kernel.cross_covariance(points, x)
 
 
@@ -52,8 +54,8 @@ class GridVariationalStrategy(PatchVariationalStrategy):
         return solve_lower(by_patch, cross.T).T.unflatten(0, (len(by_position), len(x)))
 
     @full_precision
-    def project(self, x: Tensor) -> Projection:
-        prior, features = self.model.forward(x), self.features(x)
+    def project(self, x: Tensor, **kwargs: Any) -> Projection:
+        prior, features = self.model.forward(x, **kwargs), self.features(x)
         variance = prior.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1)
         residual = variance - features.square().sum((0, 2))
         return Projection(prior.mean, tuple(features.mT), residual.clamp(min=0))
@@ -62,7 +64,7 @@ class GridVariationalStrategy(PatchVariationalStrategy):
         size = self.q.sizes[0]
         return self.inducing_points[:size, :-2], self.inducing_points[::size, -2:]
 
-    def _factorise(self, sources: dict[str, Tensor]) -> list[_Factor]:
+    def _factorise(self, sources: dict[str, Tensor], /, **kwargs: Any) -> list[_Factor]:
         patches, positions = self._grid()
         precise = patches.double()
         matrices = (
