@@ -2,7 +2,7 @@
 
 python -m benchmarks.table_imputing [TABLE ...]
 
-Both see only the table with its gaps. The peer takes categories one-hot, and the largest wins.
+Both see only the table with its gaps.
 Each line has the numbers' mean RMSE in standard deviations, and the categories' mean error rate.
 """
 
@@ -12,7 +12,8 @@ import warnings
 
 import numpy as np
 import pandas as pd
-from sklearn.ensemble import RandomForestRegressor
+from sklearn.base import BaseEstimator
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.impute import IterativeImputer
 
@@ -20,7 +21,7 @@ from benchmarks.fitting import DATA, fit
 from lit_pso.data import TensorData
 from lit_pso.data.coding import decode
 
-_ROWS = 8000  # The peer takes minutes even so.
+_MARK = 0.125  # Added to the indices of labels, so that a forest can tell them from numbers.
 
 
 def errors(filled: pd.DataFrame, truth: pd.DataFrame, removed: pd.DataFrame) -> str:
@@ -33,29 +34,39 @@ def errors(filled: pd.DataFrame, truth: pd.DataFrame, removed: pd.DataFrame) -> 
     return f"{((misses**2).mean() ** 0.5).mean():.3f}, {np.mean(wrong):.1%}"
 
 
+class Forest(BaseEstimator):
+    """A forest of the kind that suits its target, as in MissForest (Stekhoven and Buhlmann)."""
+
+    def fit(self, x: np.ndarray, y: np.ndarray) -> "Forest":
+        self.mark_ = _MARK * (y % 1 == _MARK).all()
+        kind = RandomForestClassifier if self.mark_ else RandomForestRegressor
+        self.forest_ = kind(40, min_samples_leaf=2, max_features=0.4, random_state=0)
+        self.forest_.fit(x, y - self.mark_)
+        return self
+
+    def predict(self, x: np.ndarray) -> np.ndarray:
+        return np.asarray(self.forest_.predict(x) + self.mark_)
+
+
 def by_forests(gappy: pd.DataFrame) -> pd.DataFrame:
-    """Three rounds of 30 trees. Labels with under 1% of the rows are not predicted, for speed."""
-    labels = [name for name in gappy if not pd.api.types.is_numeric_dtype(gappy[name])]
-    hot = {
-        name: pd.get_dummies(gappy[name], dtype=float).mask(gappy[name].isna(), axis=0)
-        for name in labels
+    """Four rounds of 40 trees."""
+    labels = {
+        name: gappy[name].astype("category").cat for name in gappy.select_dtypes(exclude="number")
     }
-    hot = {name: part.loc[:, part.mean() > 0.01] for name, part in hot.items()}
-    wide = pd.concat({"numbers": gappy.drop(columns=labels), **hot}, axis=1)
-    forest = RandomForestRegressor(30, min_samples_leaf=2, max_features=0.4, random_state=0)
+    table = gappy.assign(
+        **{name: c.codes.where(c.codes >= 0) + _MARK for name, c in labels.items()}
+    )
+    table = table.astype(float)
     with warnings.catch_warnings(action="ignore"):
-        wide[:] = IterativeImputer(forest, max_iter=3, random_state=0).fit_transform(
-            wide.to_numpy()
-        )
-    return wide["numbers"].assign(**{name: wide[name].idxmax(axis=1) for name in labels})
+        table[:] = IterativeImputer(Forest(), max_iter=4, tol=0).fit_transform(table.to_numpy())
+    return table.assign(
+        **{name: c.categories[table[name].astype(int)] for name, c in labels.items()}
+    )
 
 
 def compare(name: str) -> None:
     """Print both methods' figures on one table."""
-    truth = pd.read_csv(DATA / f"tables/{name}.csv", skipinitialspace=True).sample(
-        frac=1, random_state=0
-    )[:_ROWS]
-    truth = truth.reset_index(drop=True)
+    truth = pd.read_csv(DATA / f"tables/{name}.csv", skipinitialspace=True)
     removed = truth.notna() & (np.random.default_rng(0).random(truth.shape) < 0.2)
     gappy = truth.mask(removed)
     model, seconds = fit("density", TensorData(gappy, missing="keep"), 0)

@@ -1,11 +1,12 @@
 """A down density for tables of any columns, in which any of them can be given."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, logsigmoid, pad, silu
+from torch.nn.functional import dropout, linear, logsigmoid, pad, silu
 
 from lit_pso.core.errors import require_positive
 from lit_pso.core.phase import Phase
@@ -17,7 +18,8 @@ from lit_pso.pso.down import DownDensity
 from lit_pso.pso.likelihood import Descent, likelihood_phase
 
 _BUMPS, _REACH, _QUANTILES = 8, 2.4, 32
-_NEXT = 0.6
+_NEXT, _MARGIN = 0.6, 2.0
+_MOST_NOISE, _NOISY_ROWS = 0.2, 60  # Small tables need noise, and it harms large ones.
 _BASIS = 2 + _BUMPS
 _NEVER, _CHUNK, _SCORED_ROWS, _SHOWN_ATOMS = -1e4, 4096, 8192, 24
 
@@ -220,27 +222,36 @@ class MaskedTable(DownDensity):
         return torch.cat([self._basis(cells, ALL).flatten(1), atoms], 1)
 
     def phases(self, train: Tensor, val: Tensor) -> list[Phase]:
+        noise, state = min(_MOST_NOISE, _NOISY_ROWS / len(train)), {"done": 0.0}
+
         def loss(batch: Tensor) -> Tensor:
-            return -self._log_likelihood(self._cells(batch)).mean()
+            return -self._log_likelihood(self._cells(batch), noise).mean()
+
+        def prepare(batch: Tensor, index: int) -> Tensor:
+            state["done"] = index / phase.steps
+            return batch
 
         def score() -> float:
+            """A few rows often prefer an early round by chance, so later ones get a margin."""
             with seeded(val.device, "masks"):
                 rows = thinned(val, _SCORED_ROWS).repeat(math.ceil(_SCORED_ROWS / 2 / len(val)), 1)
-                return float(self._log_likelihood(self._cells(rows)).mean())
+                fit = float(self._log_likelihood(self._cells(rows)).mean())
+            return fit + _MARGIN * state["done"] / math.sqrt(len(val))
 
         phase = likelihood_phase("table", self, loss, train, val, self.descent)
-        phase.score = score
+        phase = dataclasses.replace(phase, score=score, prepare=prepare, state=state)
         return [phase]
 
     def _cells(self, x: Tensor) -> Cells:
         return self.scores.encode(self.scores.relative(x))
 
     @without_autocast
-    def _log_likelihood(self, cells: Cells) -> Tensor:
+    def _log_likelihood(self, cells: Cells, noise: float = 0.0) -> Tensor:
         """That of the cells that a random mask hides, scaled to a whole row.
 
         Half of the masks are any subsets. The rest are the starts of the members' orders, and there
-        the next column counts most, since it is the one that densities and draws ask for.
+        the next column counts most, since it is the one that densities and draws ask for. `noise` is
+        added to the scores that are seen, and is the rate of dropout.
         """
         rows, modelled = len(cells.known), self.features - self.given
         draws = self.start.new_empty(rows, self.features + 2).uniform_()
@@ -250,18 +261,14 @@ class MaskedTable(DownDensity):
         ranks = own.where(member[:, None] < self.members, draws[:, 2:].argsort(1).argsort(1))
         count = (modelled * draws[:, 1:2]).long().clamp(max=modelled - 1)
         shown = ranks < self.given + count
-        hidden = self._hidden(
-            self.start + self._embedded(cells._replace(known=cells.known & shown))
-        )
-        each = self._log_masses(
-            hidden, cells._replace(log_factor=cells.log_factor.clamp(min=-100)), ALL
-        )
-        even = (~shown).to(each) / (modelled - count)
-        weights = even.lerp(
-            (ranks == self.given + count).to(each),
-            _NEXT * (member[:, None] < self.members).to(each),
-        )
-        return modelled * (weights * each.where(cells.known & ~shown, 0)).sum(1)
+        score = cells.score + noise * torch.randn_like(cells.score)
+        seen = self._embedded(cells._replace(known=cells.known & shown, score=score))
+        hidden = self._hidden(self.start + seen, noise if noise > _MOST_NOISE / 10 else 0)
+        finite = cells._replace(log_factor=cells.log_factor.clamp(min=-100))
+        each = self._log_masses(hidden, finite, ALL).where(cells.known & ~shown, 0)
+        even, following = (~shown).to(each) / (modelled - count), ranks == self.given + count
+        weights = even.lerp(following.to(each), _NEXT * (member[:, None] < self.members).to(each))
+        return modelled * (weights * each).sum(1)
 
     def _log_probs(self, cells: Cells) -> Tensor:
         """The (members, N) log-densities. A cell that is not known is passed over."""
@@ -289,10 +296,10 @@ class MaskedTable(DownDensity):
         atoms = nn.functional.embedding(cells.atom * cells.known, self.from_atoms)
         return smooth + (atoms * (cells.known & (cells.atom > 0))[..., None]).sum(1)
 
-    def _hidden(self, hidden: Tensor) -> Tensor:
+    def _hidden(self, hidden: Tensor, dropped: float = 0.0) -> Tensor:
         for layer in self.inner:
-            hidden = hidden + layer(silu(hidden))
-        return silu(hidden)
+            hidden = hidden + layer(dropout(silu(hidden), dropped))
+        return dropout(silu(hidden), dropped)
 
     def _heads(self, hidden: Tensor, columns: slice) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The (N, columns, components) logits, means and log-precisions, and the atoms' logits."""
