@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from sklearn.linear_model import LogisticRegressionCV
-from sklearn.metrics import log_loss
+from sklearn.metrics import accuracy_score, log_loss
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
@@ -55,6 +55,6 @@ if __name__ == "__main__":
         ),
     )
     peer.fit(train.x, train.y)
-    seconds, accuracy = time.process_time() - start, peer.score(test.x, test.y)
+    seconds, accuracy = time.process_time() - start, accuracy_score(test.y, peer.predict(test.x))
     log_likelihood = -log_loss(test.y, peer.predict_proba(test.x))
     print(f"logistic regression, {seconds:.0f} s: {accuracy:.4f}, {log_likelihood:.4f}")
