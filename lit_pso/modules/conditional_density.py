@@ -146,7 +146,7 @@ class ConditionalDensity(SurfaceModule):
 
     @torch.no_grad()
     def ranks(self, points: Tensor) -> Tensor:
-        """The (N, d + 1) ranks of (N, c + d) whole rows among random draws for their conditions.
+        """The (N, d + 1) ranks of (N, c + d) whole rows among draws for their conditions.
 
         There is one for each modelled column, and a last by falling density in the model's own
         scaling. All are uniform on [0, 1] if the model is calibrated.

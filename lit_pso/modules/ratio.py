@@ -201,6 +201,9 @@ class Ratio(LogRatioModule):
 
         def labelled(split: Batch) -> Labelled:
             rows = Batch.cat(_parted(split, _TESTED_ROWS))
+            # In an order that the rows themselves set, so that no loader's changes a p-value.
+            flat = rows.x.flatten(1).double()
+            rows = rows[(flat @ torch.ones_like(flat[0]).cumsum(0).sqrt()).argsort(stable=True)]
             return Labelled(rows.x, torch.as_tensor(rows.y == 1), rows.weight)
 
         columns = {c.name: len(self.schema.names_of(c)) for c in self.schema.inputs}

@@ -70,14 +70,12 @@ class TiltedConditional(nn.Module):
 
     @torch.no_grad()
     def beside_draws(self, points: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Chunks of (n, 1 + draws, features) points, each followed by down samples for its y.
+        """Chunks of (n, 1 + draws, features) points, each followed by its `quadrature`.
 
         With them come their log-weights d, and their log-densities up to each row's log Z.
         """
-        count = self.draws * self.down.members
         for rows in self._chunks(points):
-            pool = self.down.sample_given(rows[:, : self.down.given].repeat_interleave(count, 0))
-            pool = torch.cat([rows[:, None], pool.unflatten(0, (len(rows), count))], 1)
+            pool = torch.cat([rows[:, None], self.quadrature(rows[:, : self.down.given])], 1)
             log_down = self.down.log_prob(pool.flatten(0, 1)).reshape(pool.shape[:2])
             heights = self._heights(pool) if self.tilt.strength else torch.zeros_like(log_down)
             yield pool, heights, log_down + heights

@@ -129,6 +129,7 @@ class CrossFittedRatio(TelescopedRatio):
         if forced or 2 * softplus(-sign * heights) @ weight / weight.sum() < _APART:
             self.use_bridges(self._most)
             self.coefficients.copy_(form)
+            self.factors.zero_()
 
     @torch.no_grad()
     def fixed_parts(self, samples: Samples) -> Tensor:
