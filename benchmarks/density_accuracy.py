@@ -70,7 +70,7 @@ def measure(name: str) -> str:
         data = spec.build(checkpoint.read(path)[checkpoint.KEY]["data"])
     test = data.split("test")
     ours = model.log_prob(test.x)
-    added = model.density.tilt(model.scaled(test.x)).mean() - model.density.log_z
+    added = model.density.heights(model.scaled(test.x)).mean() - model.density.log_z
     line = f"{name}: {seconds:.0f} s, log-likelihood {ours.mean():.3f}, surface adds {added:.3f}"
     peer = mixture_log_probs(*(data.split(part).x.numpy() for part in ("train", "val", "test")))
     gain = ours.numpy() - peer

@@ -5,7 +5,7 @@ each table, each peer's setting is chosen on the first seed's validation rows, a
 time. Name tables to run only those.
 """
 
-import sys
+import argparse
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -44,10 +44,10 @@ def peer_scores(
     ]
 
 
-def contest(name: str) -> None:
+def contest(name: str, seeds: int, peers: list[str]) -> None:
     """Print each seed's test log-likelihoods, and then their means and our lead over each peer."""
-    scores, settings = defaultdict(list), dict(PEERS)
-    for seed in range(3):
+    scores, settings = defaultdict(list), {peer: PEERS[peer] for peer in peers}
+    for seed in range(seeds):
         data = Table(DATA / TABLES[name][0], exclude=[TABLES[name][1]], seed=seed)
         model, seconds = fit("density", data, seed)
         metrics = tested(model, data)
@@ -62,9 +62,9 @@ def contest(name: str) -> None:
             name, seed, *(f"{key} {values[-1]:.3f}" for key, values in scores.items()), flush=True
         )
     print(f"{name}: {np.mean(scores.pop('seconds')):.0f} s, ours {np.mean(scores['ours']):.2f}")
-    for key in ("down", *PEERS):
+    for key in ("down", *peers):
         lead = np.subtract(scores["ours"], scores[key])
-        error = lead.std(ddof=1) / np.sqrt(len(lead))
+        error = lead.std(ddof=1) / np.sqrt(seeds) if seeds > 1 else np.nan
         print(
             f"  {key} {np.mean(scores[key]):.2f}, lead {lead.mean():+.2f} +- {error:.2f}",
             flush=True,
@@ -73,5 +73,10 @@ def contest(name: str) -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for table in sys.argv[1:] or TABLES:
-        contest(table)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", default=list(TABLES))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    args = parser.parse_args()
+    for table in args.tables:
+        contest(table, args.seeds, args.peers)

@@ -33,6 +33,24 @@ def columns() -> None:
         _lsqr(f"rotated Columns {d}-D", "density", RotatedColumns(d))
 
 
+def block_diagonal() -> None:
+    """Columns 20-D from a box, by the block-diagonal surface."""
+    _twenty_columns("lit_pso.nets.BlockDiagonalSurface")
+
+
+def dense() -> None:
+    """The same by a dense surface with its depth and periodic features, and as many weights."""
+    _twenty_columns("lit_pso.nets.DenseSurface", depth=4, frequencies=list(range(2, 17, 2)))
+
+
+def _twenty_columns(surface: str, **shape: object) -> None:
+    data, net = (
+        Columns(20, rows=1_000_000, batch_size=512),
+        {"class_path": surface, "init_args": shape},
+    )
+    _lsqr(f"Columns 20-D, {surface}", "examples/columns", data, surface=net, steps=20_000)
+
+
 def ring() -> None:
     """The share of a generator's draws within three standard deviations of each mode."""
     for seed in range(3):
@@ -63,7 +81,7 @@ def conditional() -> None:
     print(f"mass {min(masses):.3f} to {max(masses):.3f}, LSQR {error:.4f}, {seconds:.0f} s")
 
 
-TOYS = {toy.__name__: toy for toy in (spiral, columns, ring, conditional)}
+TOYS = {toy.__name__: toy for toy in (spiral, columns, block_diagonal, dense, ring, conditional)}
 
 if __name__ == "__main__":
     torch.set_num_threads(1)

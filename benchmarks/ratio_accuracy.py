@@ -66,7 +66,9 @@ def rmse() -> None:
             errors = (_error(own.log_ratio(x), pair, x) for own in (model, start_alone(model)))
             rows.append([*errors, seconds])
         ours, start, seconds = np.mean(rows, 0)
-        print(f"{make.__name__} {d}-D: {ours:.3f} in {seconds:.0f} s, start {start:.3f}", flush=True)
+        print(
+            f"{make.__name__} {d}-D: {ours:.3f} in {seconds:.0f} s, start {start:.3f}", flush=True
+        )
 
 
 def peers() -> None:

@@ -35,6 +35,10 @@ def contest(name: str) -> None:
     ours = classifier_accuracy(reference, model.sample(DRAWS, observed).float())
     print(f"  ours {ours.mean():.3f}, {seconds:.0f} s")
     print(" ", *(f"{key} {value:.3f}" for key, value in tested(model, data).items()), flush=True)
+    if model.density.tilt.strength:
+        model.density.tilt.strength.zero_()
+        alone = classifier_accuracy(reference, model.sample(DRAWS, observed).float())
+        print(f"  our down density alone {alone.mean():.3f}", flush=True)
 
     if importlib.util.find_spec("sbi"):
         draws, seconds = spline_flow(problem, *problem.pairs(SIMULATIONS, seed=0), observed, DRAWS)

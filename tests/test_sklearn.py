@@ -27,7 +27,12 @@ CASES = {
         None,
         stats.norm.logpdf(X).sum(1).mean() - 0.05,
     ),
-    "RatioEstimator": ({"steps": 20}, modules.Ratio, NOISY > 0, -0.7),
+    "RatioEstimator": (
+        {"steps": 20, "model_options": {"folds": 2, "trees": 10}},
+        modules.Ratio,
+        NOISY > 0,
+        -0.7,
+    ),
     "GPRegressor": (GP, modules.GPRegression, NOISY, 0.85),
     "GPClassifier": (
         GP | {"steps": 5},
@@ -75,6 +80,16 @@ def test_a_search_over_a_pipeline_prefers_the_sharp_density():
     first, second = (search.best_estimator_[-1].sample(3, random_state=1) for _ in range(2))
     assert first.shape == (3, 2)
     np.testing.assert_array_equal(first, second)
+
+
+def test_sample_weights_turn_a_wide_numerator_into_a_standard_one():
+    rng, y = np.random.default_rng(1), np.arange(8000) < 4000
+    x = rng.normal(size=(8000, 2)) * np.where(y, 2, 1)[:, None] + np.where(y, 0, 0.5)[:, None]
+    weight = np.where(y, np.exp(-3 * np.square(x).sum(1) / 8), 7.0)
+    ratio = estimators.RatioEstimator(20, model_options={"folds": 2, "trees": 10}).fit(x, y, weight)
+    truth = 0.25 - 0.5 * X.to_numpy().sum(1)
+    assert np.sqrt(np.square(ratio.predict(X.to_numpy()) - truth).mean()) < 0.12
+    assert ratio.score(x, y, weight) > ratio.score(x, y)
 
 
 def test_a_regressor_gives_deviations_for_several_targets_and_writes_where_asked(tmp_path):

@@ -27,7 +27,7 @@ class DensityFigures(SampleFigures):
         scaled = density.down.sample(int(5 * _SAMPLES / max(float(density.efficiency), 0.3)))
         down, at_down = (
             module.with_gaps(module.scaling.inverse(scaled)).cpu(),
-            density.tilt(scaled).cpu(),
+            density.heights(scaled).cpu(),
         )
         weights = {"model": at_down.softmax(0)}
         yield "density/marginals", marginals_figure(data, down, weights, names, labels=labels)
@@ -36,7 +36,7 @@ class DensityFigures(SampleFigures):
             yield "density/pairs", pairs_figure(data[:_SAMPLES], draws, names, labels)
 
         up = module.scaled(module.data.split("val").x[: 5 * _SAMPLES])
-        if (at_up := density.tilt(up)).any():
+        if (at_up := density.heights(up)).any():
             pushes = module.magnitudes(at_up, up)[0], module.magnitudes(at_down.to(up), scaled)[1]
             yield "density/forces", forces_figure(at_up.cpu(), at_down, *(p.cpu() for p in pushes))
 

@@ -28,6 +28,7 @@ _EARLIER: dict[str, dict[str, Any]] = {
     "lit_pso.modules.GPClassification": {"search": False},
     "lit_pso.modules.GPRegression": {"search": False, "likelihood": "gaussian"},
     "lit_pso.modules.Generator": {"start": None},
+    "lit_pso.modules.Density": {"pooling": False},
     "lit_pso.modules.Ratio": {"folds": 1},
     "lit_pso.modules.MutualInformation": {"folds": 1},
 }

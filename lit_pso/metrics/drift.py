@@ -104,7 +104,7 @@ def drift_report(
         log_ratio: The fitted log-ratio.
         test: Rows that the fit never saw.
         train: Other rows of the same two samples, if there are any.
-        columns: Each column's name, and the number of places that it fills in `x`. Images have none.
+        columns: Each column's name, and the number of places that it fills. Images have none.
         effective_rows: The effective size of the reweighted denominator.
     """
     widths = list(columns.values())

@@ -15,6 +15,7 @@ from lit_pso.core.errors import require_positive
 from lit_pso.core.phase import Phase
 from lit_pso.core.seeding import seeded
 from lit_pso.core.spec import as_factory, is_default
+from lit_pso.core.tensors import even_steps, thinned
 from lit_pso.data import Batch, Schema
 from lit_pso.data.bounding import modelled_bounds
 from lit_pso.data.datamodule import Split
@@ -35,7 +36,8 @@ from lit_pso.pso.completing import Completer
 from lit_pso.pso.tilted_table import TiltedTable
 
 _BLOCK = 2**15  # Down samples are drawn this many at a time, which is far cheaper than by batch.
-_NORMALISING_BLOCKS = 8
+_NORMALISING_BLOCKS, _POOLED_BLOCKS = 8, 2  # A pooled surface costs more, and has a ceiling.
+_POOLED_ROWS, _KEPT_CELLS = 10_000, 500_000
 _BLURRED_ROWS = 20_000
 _TABLE_CELLS, _TABLE_REUSES = 2**19, 4  # A mixed table's draws cost more, so blocks are used again.
 _PROPOSAL_ROWS = 10_000
@@ -56,6 +58,10 @@ class Density(DrawingModule):
             added after an asinh of each column. It lowers the likelihood, and ranks outliers well.
         table: Makes the down density of a mixed table, in place of `down`. A table is mixed if it
             has categories or empty cells or, unless `down` is chosen, few values or a large spike.
+        pooling: End with a surface over the network, the down density's parts and the distances to
+            training rows, which validation rows fit.
+        neighbours: The most training rows that it measures those distances to. Where they help,
+            the checkpoint holds them.
     """
 
     adjustable = SurfaceModule.adjustable | {"down_per_up", "smoothing"}
@@ -81,16 +87,19 @@ class Density(DrawingModule):
         smoothing: float = 0.16,
         blur: float = 0.0,
         table: Callable[[Sequence], pso.MaskedTable] = pso.MaskedTable,
+        pooling: bool = True,
+        neighbours: int = 40_000,
         **kwargs: Any,
     ) -> None:
         super().__init__(surface, instance, optimizer, steps, epochs, **kwargs)
-        require_positive(down_per_up=down_per_up, blur=blur or None)
+        require_positive(down_per_up=down_per_up, blur=blur or None, neighbours=neighbours or None)
         self._make_down, self.down_per_up, self.smoothing = as_factory(down), down_per_up, smoothing
         self.blur, self._make_table = blur, as_factory(table)
         self._smooth = (
             bool(blur) or isinstance(surface, nn.Module) or not is_default(down, pso.Blend)
         )
         self._proposing: Completer | None = None
+        self.pooling, self.neighbours = pooling, neighbours
         self._blocks: dict[str, tuple[int, Tensor]] = {}
 
     def coding(self, schema: Schema) -> Coding:
@@ -200,11 +209,24 @@ class Density(DrawingModule):
             tilt.temper(self._whole(val), down[None])
             self._normalise(blocks=1)
 
+        def pool(batch: Tensor, index: int) -> None:
+            most = min(self.neighbours, _KEPT_CELLS // train.shape[1])
+            down = self._down_samples("pool", 0, min(_BLOCK, 100 * len(val)), shared=True)
+            kept = train[even_steps(len(train), most, train.device)] if most else train[:0]
+            self.density.pool(kept, thinned(val, _POOLED_ROWS), down)
+
+        def normalise(batch: Tensor, index: int) -> None:
+            pooled = self.density.is_pooled
+            self._normalise(_POOLED_BLOCKS if pooled else _NORMALISING_BLOCKS // reuses)
+
         surface = self.surface_phase(tilt.surface, self.pushed, loss, settle, prepare=with_down)
-        normaliser = Phase(
-            "normaliser", 1, lambda *_: self._normalise(_NORMALISING_BLOCKS // reuses)
-        )
-        return [*self.density.down.phases(train, val), surface, normaliser]
+        pools = self.pooling and not self.blur and self.density.down.experts > 1
+        return [
+            *self.density.down.phases(train, val),
+            surface,
+            *[Phase("pooling", 1, pool, shared_noise=True)] * pools,
+            Phase("normaliser", 1, normalise),
+        ]
 
     def make_metrics(self) -> dict[str, Metric]:
         return {
@@ -254,8 +276,8 @@ class Density(DrawingModule):
         """Log P^D at rows in the data's units, and what the surface adds."""
         gaps = None if self.is_mixed or not (empty := x.isnan().any(1)).any() else empty
         scaled = self.scaled(whole := x if gaps is None else x.nan_to_num())
-        log_down = self.log_down(scaled) + self.scaling.log_det(whole)
-        added = self.density.log_tilt(scaled)
+        log_down, added = self.density.parts(scaled)
+        log_down = log_down + self.scaling.log_det(whole)
         if gaps is None:
             return log_down, added
         marginal = self._proposals().log_marginal(x[gaps].detach().double())
@@ -303,9 +325,9 @@ class Density(DrawingModule):
     def _normalise(self, blocks: int) -> None:
         """Estimate Z and its effective sample size, each device drawing a share."""
         log_z, ess = LogNormaliser().to(self.device), EffectiveSampleSize().to(self.device)
-        tilt, count = self.density.tilt, self._block // self.trainer.world_size
+        count = self._block // self.trainer.world_size
         for block in range(blocks):
-            heights = tilt(self._down_samples("normalise", block, count))
+            heights = self.density.heights(self._down_samples("normalise", block, count))
             log_z.update(heights)
             ess.update(heights)
         self.density.log_z.copy_(log_z.compute())

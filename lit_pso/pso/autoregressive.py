@@ -80,6 +80,7 @@ class Autoregressive(DownDensity):
         super().__init__(features)
         require_positive(members=members, width=width, depth=depth, components=components)
         self.given, self.members, self.components = given, members, components
+        self.experts = members
         self.descent = Descent(steps, epochs, learning_rate, weight_decay)
         d = features - given
         orders = [torch.randperm(d) for _ in range(members)]
@@ -105,8 +106,11 @@ class Autoregressive(DownDensity):
         start[:, :, 2] = 0.7
 
     def log_prob(self, x: Tensor) -> Tensor:
+        return self.with_experts(x)[0]
+
+    def with_experts(self, x: Tensor) -> tuple[Tensor, Tensor]:
         each = torch.cat([self._log_probs(rows) for rows in x.split(self._chunk)], 1)
-        return each.logsumexp(0) - math.log(self.members)
+        return each.logsumexp(0) - math.log(self.members), each.T
 
     def sample(self, count: int) -> Tensor:
         return self.sample_given(self.last.bias.new_empty(count, 0))

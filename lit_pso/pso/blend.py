@@ -45,10 +45,16 @@ class Blend(DownDensity):
         fitted = [make(features) for make in (independent, mixture, network) if make]
         self.parts = nn.ModuleList([Gaussian(features, spread=2.0), *fitted])
         self.register_buffer("weights", torch.eye(len(self.parts))[0].clone())
+        self.experts = sum(part.experts for part in fitted)
 
     def log_prob(self, x: Tensor) -> Tensor:
         in_use = self._parts()[: int(self.weights.count_nonzero())]
         return (_log_probs(in_use, x) + self.weights[: len(in_use)].log()).logsumexp(1)
+
+    def with_experts(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        parts, experts = zip(*(part.with_experts(x) for part in self._parts()), strict=True)
+        log_prob = (_finite(torch.stack(parts, 1)) + self.weights.log()).logsumexp(1)
+        return log_prob, _finite(torch.cat(experts, 1)[:, 1:])
 
     def sample(self, count: int) -> Tensor:
         chosen = torch.multinomial(self.weights, count, replacement=True)
@@ -74,6 +80,10 @@ class Blend(DownDensity):
 
 
 def _log_probs(parts: Sequence[DownDensity], x: Tensor) -> Tensor:
+    return _finite(torch.stack([part.log_prob(x) for part in parts], 1))
+
+
+def _finite(log_probs: Tensor) -> Tensor:
     """Far from the data a network can overflow, which counts as no density there."""
-    lowest = torch.finfo(x.dtype).min
-    return torch.stack([part.log_prob(x) for part in parts], 1).nan_to_num(lowest, lowest, lowest)
+    lowest = torch.finfo(log_probs.dtype).min
+    return log_probs.nan_to_num(lowest, lowest, lowest)

@@ -9,6 +9,7 @@ from lit_pso.core.solvers import cautious_choice
 from lit_pso.core.tensors import thinned
 from lit_pso.nets.layers import zero_output
 from lit_pso.pso.down import DownDensity
+from lit_pso.pso.pooling import Opinions, PooledSurface
 
 _CHUNK = 8192
 _POOL = 2**18  # Candidates that are resampled at once.
@@ -80,6 +81,10 @@ class TiltedDensity(nn.Module):
         down: The down density P^D.
         surface: The network behind d.
 
+    Attributes:
+        tilt: The network's part of d, and all of it until `pool`.
+        pooled: If it is in use, all of d, with the tilt among its features.
+
     Example:
         >>> from lit_pso.nets import DenseSurface
         >>> from lit_pso.pso import Gaussian
@@ -93,18 +98,42 @@ class TiltedDensity(nn.Module):
     def __init__(self, down: DownDensity, surface: nn.Module) -> None:
         super().__init__()
         self.down = down
-        self.tilt = Tilt(surface, down.features)
+        self.tilt, self.pooled = Tilt(surface, down.features), PooledSurface()
         self.register_buffer("log_z", torch.tensor(0.0))
         # The effective sample size of the weights exp(d), as a share of the down samples.
         self.register_buffer("efficiency", torch.tensor(1.0))
 
     def log_prob(self, x: Tensor) -> Tensor:
         """The (N,) normalised log-densities, differentiable in `x`."""
-        return self.down.log_prob(x) + self.log_tilt(x)
+        return torch.add(*self.parts(x))
 
     def log_tilt(self, x: Tensor) -> Tensor:
         """What the surface adds to the down density's logarithm: d - log Z."""
-        return self.tilt(x) - self.log_z
+        return self.heights(x) - self.log_z
+
+    def parts(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The (N,) values of log P^D and of `log_tilt`, for less than the cost of both."""
+        if not self.is_pooled:
+            return self.down.log_prob(x), self.log_tilt(x)
+        return (at := self._opinions(x)).log_down, self.pooled(at) - self.log_z
+
+    def heights(self, x: Tensor) -> Tensor:
+        """The (N,) values of d."""
+        return self.pooled(self._opinions(x)) if self.is_pooled else self.tilt(x)
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether d is more than the tilt."""
+        return len(self.pooled.weights) > 0
+
+    @torch.no_grad()
+    def pool(self, train: Tensor, val: Tensor, down: Tensor) -> None:
+        """Fit the pooled surface to held-out points and down samples. It may keep `train`."""
+        self.pooled.fit(train, self._opinions(val), at_down := self._opinions(down))
+        if self.is_pooled:
+            weights = (heights := self.pooled(at_down)).softmax(0)
+            self.log_z.copy_(heights.logsumexp(0) - math.log(len(down)))
+            self.efficiency.copy_(1 / weights.square().sum() / len(down))
 
     @torch.no_grad()
     def sample(self, count: int) -> Tensor:
@@ -115,10 +144,13 @@ class TiltedDensity(nn.Module):
         draws = [self._resample(min(size, count - i), candidates) for i in range(0, count, size)]
         return torch.cat([self._mala(x) for x in draws] if wanted > candidates else draws)
 
+    def _opinions(self, x: Tensor) -> Opinions:
+        return Opinions(x, self.tilt(x), *self.down.with_experts(x))
+
     def _resample(self, count: int, candidates: int) -> Tensor:
         """Choose without replacement, as the highest weights after adding Gumbel noise."""
         pool = self.down.sample(count * candidates)
-        heights = self.tilt(pool)
+        heights = self.heights(pool)
         keys = heights - torch.empty_like(heights).exponential_().log()
         return pool[keys.topk(count).indices[torch.randperm(count, device=pool.device)]]
 

@@ -15,7 +15,12 @@ class DownDensity(nn.Module, ABC):
 
     Args:
         features: The dimension d.
+
+    Attributes:
+        experts: The number of fitted densities that it averages.
     """
+
+    experts = 1
 
     def __init__(self, features: int) -> None:
         super().__init__()
@@ -24,6 +29,10 @@ class DownDensity(nn.Module, ABC):
     @abstractmethod
     def log_prob(self, x: Tensor) -> Tensor:
         """The (N,) log-densities, differentiable in `x`."""
+
+    def with_experts(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The (N,) log-densities, and the (N, experts) ones under those that it averages."""
+        return (log_prob := self.log_prob(x)), log_prob[:, None]
 
     @abstractmethod
     def sample(self, count: int) -> Tensor:

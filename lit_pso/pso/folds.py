@@ -18,7 +18,8 @@ class Sample(NamedTuple):
         x: The (N, d) scaled points.
         weight: Their (N,) float64 weights, which sum to the effective number of rows.
         fold: The (N,) replicas that leave each row out.
-        member: The (N,) networks that leave it out. It differs from `fold` for common values.
+        member: The (N,) networks that it judges. A network leaves out all rows of a value or none,
+            so a value's rows judge that one, unless they are too many to be overfitted.
     """
 
     x: Tensor
@@ -35,9 +36,11 @@ class Sample(NamedTuple):
         """
         _, group, counts = x.unique(dim=0, return_inverse=True, return_counts=True)
         values = (x.sort(0).values.diff(dim=0) != 0).sum(0).max()
-        common = counts[group] > (1 if values < len(x) / _MOST_COPIES else _MOST_COPIES)
-        member, by_place = fold_of(x, folds), fold_of(x.new_ones(len(x), 1).cumsum(0) + x, folds)
-        return cls(x, effective(x, weight), by_place.where(common, member), member)
+        common = counts[group] > _MOST_COPIES
+        by_chance = counts[group] > 1 if values < len(x) / _MOST_COPIES else common
+        by_value, by_place = fold_of(x, folds), fold_of(x.new_ones(len(x), 1).cumsum(0) + x, folds)
+        fold, member = (by_place.where(dealt, by_value) for dealt in (by_chance, common))
+        return cls(x, effective(x, weight), fold, member)
 
     def kept(self, folds: int) -> Tensor:
         """The (K, N) weights of the rows in each replica."""

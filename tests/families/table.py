@@ -81,7 +81,7 @@ FAMILIES = {
         _table(datamodules.Table, "c", given=["a", "side"]),
     ),
     "ratio": Family(
-        partial(modules.Ratio, surface=_DENSE, steps=6, bridges=2),
+        partial(modules.Ratio, surface=_DENSE, steps=6, bridges=2, folds=2),
         partial(
             datamodules.TwoTables,
             "table.csv",
@@ -91,7 +91,7 @@ FAMILIES = {
         ),
     ),
     "mutual_information": Family(
-        partial(modules.MutualInformation, _DENSE, steps=6),
+        partial(modules.MutualInformation, _DENSE, steps=6, folds=2, trees=30),
         _table(datamodules.Table, "b", given=["a"], val_fraction=0.4),
     ),
     "generator": Family(

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 
 import lit_pso
-from datamodules import TwoTables
+from benchmarks.ratio_problems import wavy
+from datamodules import Table, TwoTables
 from lit_pso import UserError, pso
 from lit_pso.data import TensorData, TwoTensors
 from lit_pso.data.splitting import split_together
@@ -22,7 +23,9 @@ from lit_pso.nets import ConvolutionalSurface, ShallowSurface
 from lit_pso.training import make_trainer
 
 SMALL = functools.partial(ShallowSurface, width=32)
-QUICK = ["--config", "configs/ratio.yaml", "--model.steps", 60, "--trainer.callbacks", "[]"]
+LIGHT = {"surface": SMALL, "folds": 2, "trees": 10}
+QUICK = ["--config=configs/ratio.yaml", "--model.steps=20", "--trainer.callbacks=[]"]
+QUICK += ["--model.folds=2", "--model.trees=25"]
 
 
 def fit(model, data):
@@ -111,33 +114,42 @@ def test_the_surface_alone_learns_a_known_log_ratio(instance):
 
 def test_two_samples_of_one_distribution_have_no_divergence():
     up, down = torch.randn(2, 3000, 5).exp()
-    model, metrics = fit(Ratio(surface=SMALL, steps=100), TwoTensors(up, down))
+    model, metrics = fit(Ratio(**LIGHT, steps=20), TwoTensors(up, down))
     assert abs(metrics["test/kl"]) < 0.02
     assert model.efficiency > 0.95
 
 
 def test_samples_that_interleave_finely_are_told_apart():
-    angles = (torch.randint(8, (2, 4000)) + torch.tensor([[0], [0.5]])) * math.pi / 4
-    up, down = 2 * torch.stack([angles.cos(), angles.sin()], 2) + 0.3 * torch.randn(2, 4000, 2)
-    _, metrics = fit(Ratio(), TwoTensors(up, down))
+    angles = (torch.randint(8, (2, 2000)) + torch.tensor([[0], [0.5]])) * math.pi / 4
+    up, down = 2 * torch.stack([angles.cos(), angles.sin()], 2) + 0.3 * torch.randn(2, 2000, 2)
+    _, metrics = fit(Ratio(**LIGHT, steps=20), TwoTensors(up, down))
     assert metrics["test/kl"] == pytest.approx(1.25, rel=0.3)  # By Monte Carlo on the densities.
+
+
+def test_the_mutual_information_of_a_wave_shows_in_500_rows():
+    x, y, truth = wavy(500)
+    _, metrics = fit(MutualInformation(SMALL, steps=20, trees=10), TensorData(y, given=x))
+    assert metrics["test/mutual_information"] == pytest.approx(truth, rel=0.2)
 
 
 def test_far_apart_samples_get_bridges_and_a_warning(caplog):
     data = TwoTensors(torch.randn(4000, 10) + 2, torch.randn(4000, 10))
-    model, metrics = fit(Ratio(surface=SMALL, steps=60), data)
+    model, metrics = fit(Ratio(**LIGHT, steps=20), data)
     assert model.ratio.bridges == 4
     assert metrics["test/kl"] == pytest.approx(20, rel=0.1)
     assert "overlap too poorly" in caplog.text
 
 
-def test_bridges_add_what_the_gaussians_of_far_apart_samples_miss():
+@pytest.mark.parametrize(
+    "settings", [{"folds": 1}, LIGHT | {"steps": 20}], ids=["bridges", "densities"]
+)
+def test_far_apart_samples_show_what_their_gaussians_miss(settings):
     up, down = torch.randn(2, 4000, 3)
     up[:, 0] += 6
     up[:, 1:] = 0.2 * up[:, 1:] + torch.randn(4000, 2).sign()
     two_modes = math.log(1 / 0.2) - math.log(2) + 0.2**2 / 2
-    model, _ = fit(Ratio(), TwoTensors(up, down))
-    gaussians = model.ratio.start(model.scaled(up)).mean()
+    model, _ = fit(Ratio(**settings), TwoTensors(up, down))
+    gaussians = pso.TelescopedRatio.start(model.ratio, model.scaled(up)).mean()
     assert float(model.log_ratio(up).mean() - gaussians) == pytest.approx(2 * two_modes, rel=0.2)
 
 
@@ -165,13 +177,39 @@ def test_wine_weights_close_a_mild_shift_and_a_wild_one_is_warned_of(real_data):
     )
     good, white, red = (t.drop(columns="quality") for t in (white[white.quality >= 7], white, red))
     data = TwoTensors(good, white, test_fraction=0.4)
-    model, _ = fit(Ratio(), data)
+    model, _ = fit(Ratio(**LIGHT, steps=60), data)
     up, down = model.sides(data.split("test"))
     weighted = model.weights(down) @ down / model.weights(down).sum()
     before, after = (((up.mean(0) - m) / down.std(0)).norm() for m in (down.mean(0), weighted))
     assert after < before / 2
     assert model.overlap_warning is None
-    assert fit(Ratio(steps=100), TwoTensors(red, white))[0].overlap_warning
+    assert fit(Ratio(**LIGHT, steps=20), TwoTensors(red, white))[0].overlap_warning
+
+
+def test_labels_dates_and_empty_cells_carry_a_ratio_and_information(cli, tmp_path, monkeypatch):
+    """Each of three columns is four times as likely to take one form in up.csv as in down.csv."""
+    monkeypatch.chdir(tmp_path)
+    rng, tables = np.random.default_rng(0), []
+    for name, share in (("up", 0.8), ("down", 0.2)):
+        label, late, empty = rng.random((3, 1000)) < share
+        days = pd.to_timedelta(rng.integers(100, size=1000) + 100 * late, "D")
+        table = pd.DataFrame(
+            {"kind": np.where(label, "p", "q"), "day": np.datetime64("2020") + days}
+        )
+        tables.append(table.assign(size=np.where(empty, np.nan, rng.normal(size=1000)), side=name))
+        tables[-1].to_csv(f"{name}.csv", index=False)
+    files = "--data.numerator=up.csv", "--data.denominator=down.csv", "--data.exclude=side"
+    cli("fit", *QUICK, *files, "--data.missing=keep")
+    Path("new.csv").write_text("kind,day,size\np,2020-06-01,\nq,2020-02-01,0.1\np,2020-06-01,0\n")
+    cli("predict", *BEST, "--input=new.csv", "--output=out.csv")
+    expected = [math.log(4) * votes for votes in (3, -3, 1)]
+    assert pd.read_csv("out.csv").log_ratio.tolist() == pytest.approx(expected, abs=0.7)
+
+    pd.concat(tables).to_csv("both.csv", index=False)
+    data = Table("both.csv", given=["day", "size"], exclude=["kind"], missing="keep")
+    truth = 0.68 * (math.log(2) - stats.entropy([0.64, 0.04]))  # Two votes that differ say nothing.
+    _, metrics = fit(MutualInformation(**LIGHT, steps=20), data)
+    assert metrics["test/mutual_information"] == pytest.approx(truth, abs=0.05)
 
 
 def test_a_convolutional_surface_tells_noisy_images_from_smooth_ones():
@@ -187,16 +225,16 @@ def test_a_convolutional_surface_tells_noisy_images_from_smooth_ones():
 
 @pytest.mark.parametrize(("nats", "tolerance"), [(0, 0.03), (1, 0.1), (4, 0.4)])
 def test_the_mutual_information_of_gaussians(nats, tolerance):
-    correlation, (x, noise) = math.sqrt(1 - math.exp(-nats / 5)), torch.randn(2, 20_000, 10)
+    correlation, (x, noise) = math.sqrt(1 - math.exp(-nats / 5)), torch.randn(2, 6000, 10)
     data = TensorData(correlation * x + math.sqrt(1 - correlation**2) * noise, given=x)
-    _, metrics = fit(MutualInformation(surface=SMALL, steps=20), data)
+    _, metrics = fit(MutualInformation(**LIGHT, steps=20), data)
     assert metrics["test/mutual_information"] == pytest.approx(nats, abs=tolerance)
 
 
 def test_the_mutual_information_of_a_label_that_no_correlation_shows():
-    x = torch.randn(6000, 1)
+    x = torch.randn(2000, 1)
     data = TensorData(x, given=(x.abs() > 0.6745).double())
-    _, metrics = fit(MutualInformation(surface=SMALL, steps=500), data)
+    _, metrics = fit(MutualInformation(**LIGHT, steps=20), data)
     assert metrics["test/mutual_information"] == pytest.approx(math.log(2), rel=0.15)
 
 

@@ -17,7 +17,7 @@ SURFACE = partial(DenseSurface, width=32, depth=2)
 MIXTURE = partial(pso.GaussianMixture, max_components=8)
 QUICK = {
     "density": {"down": spec.describe(MIXTURE), "surface": spec.describe(SURFACE), "steps": 60},
-    "ratio": {"steps": 100},
+    "ratio": {"steps": 20, "folds": 2, "trees": 25},
     "score": {"estimator": {"class_path": "lit_pso.score.SSGE", "init_args": {"width": 0.5}}},
     "gp_regression": {"inducing": [48], "hyper_steps": 30, "hyper_rows": 128},
 }
@@ -63,7 +63,7 @@ def test_a_dose_table_gives_each_doses_probability():
 
 
 def information(a, b):
-    model = fit(modules.MutualInformation(steps=200), TensorData(b, given=a, val_fraction=0.3))
+    model = fit(modules.MutualInformation(steps=40), TensorData(b, given=a, val_fraction=0.5))
     return model.progress.metrics["val/mutual_information"], " ".join(model.verdict.doubts)
 
 
@@ -89,7 +89,7 @@ def test_a_constant_column_has_no_information_and_is_named():
 def test_two_dice_have_their_kl():
     p, q = torch.tensor([0.1, 0.2, 0.3, 0.4]), torch.tensor([0.4, 0.3, 0.2, 0.1])
     data = TwoTensors(*(law.multinomial(4000, True) for law in (p, q)))
-    log_ratio = fit(modules.Ratio(steps=150), data).log_ratio(torch.arange(4)[:, None])
+    log_ratio = fit(modules.Ratio(steps=20), data).log_ratio(torch.arange(4)[:, None])
     assert float(p @ log_ratio) == pytest.approx(float(p @ (p / q).log()), abs=0.05)
 
 
