@@ -15,6 +15,7 @@ _FEW_VALUES, _MOST_SPIKES, _LEAST_COUNT = 20, 512, 5
 _STEPS = [base * 10.0**power for power in range(3, -7, -1) for base in (5, 2.5, 2, 1)]
 _DATE_STEPS = [1.0, *(seconds / SECONDS for seconds in (3600, 1800, 900, 300, 60, 1))]
 _ON_GRID = 0.99  # A few values, such as a mean filled in for a gap, may lie off the grid.
+_TIES = 15  # Fewer equal values may come from a coarser grid, such as seconds written as minutes.
 _NAMED = 30
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,8 @@ def _typed(column: Column, cells: np.ndarray) -> Column:
     spread = min(distance.mean(), 3 * np.median(distance[distance > 0])) if values[1:].size else 0
     few = len(values) <= min(_FEW_VALUES, len(cells) / _LEAST_COUNT)
     spiky = np.full(len(values), True) if few else _spikes(values, counts, step)
-    large = counts[spiky].max(initial=0) >= (0.02 if step < 0.01 * spread else 0.05) * len(cells)
+    share = 0.02 if step < 0.01 * spread else 0.05
+    large = counts[spiky].max(initial=0) >= max(share * len(cells), min(_TIES, len(cells) / 10))
     spiky &= large or counts[spiky].sum() >= 0.15 * len(cells)
     whole = step >= 1 and not column.date_format
     spiky |= whole & (counts >= max(_LEAST_COUNT, 0.1 * len(cells)))

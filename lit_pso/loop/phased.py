@@ -215,8 +215,8 @@ class PhasedModule(BaseModule):
             for _ in range(parts):
                 # Lightning counts `accumulate` batches to a step, also where the phase needs one.
                 yield from [next(source)] * (accumulate // parts)
-            if self._loader_data and self._loader_data.train_rows != progress.train_rows:
-                progress.train_rows = self._loader_data.train_rows
+            if self._loader_data and self.data.train_rows != progress.train_rows:
+                progress.train_rows = self.data.train_rows
                 self._plan()  # A pass has found the end of a stream.
             if self._cut_short or step + 1 >= self._phases[progress.phase].steps:
                 return

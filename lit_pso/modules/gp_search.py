@@ -34,7 +34,8 @@ def search_phase(module: "GPModule", train: Batch) -> Phase:
 
     def bend(model: Exact) -> Exact:
         """Straighten skewed inputs, such as sizes, whose ratios then become differences."""
-        before, bent = module.scaling, InputScaling(module.inputs.features).to(module.device)
+        with module.device:
+            before, bent = module.scaling, InputScaling(module.inputs.features)
         bent.fit(train.x.to(module.device), _SKEWED, spare=times if is_series else [])
         if len(before.mean) > WIDE or torch.equal(bent.mean, before.mean):
             return model

@@ -250,8 +250,8 @@ class MaskedTable(DownDensity):
         """That of the cells that a random mask hides, scaled to a whole row.
 
         Half of the masks are any subsets. The rest are the starts of the members' orders, and there
-        the next column counts most, since it is the one that densities and draws ask for. `noise` is
-        added to the scores that are seen, and is the rate of dropout.
+        the next column counts most, since it is the one that densities and draws ask for. `noise`
+        is added to the scores that are seen, and is the rate of dropout.
         """
         rows, modelled = len(cells.known), self.features - self.given
         draws = self.start.new_empty(rows, self.features + 2).uniform_()

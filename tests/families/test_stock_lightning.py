@@ -41,7 +41,7 @@ def test_a_loader_is_scored_and_predicted_for_as_our_datamodule_is(name, referen
     assert_close(theirs, ours, atol=1e-4, rtol=1e-4)
     if reference.predicts:
         ours, theirs = (stock_trainer().predict(reference, d) for d in (data, rows))
-        last = list(ours[0])[-1]
+        last = [name for name, column in ours[0].items() if torch.is_tensor(column)][-1]
         assert_close(
             *(torch.cat([b[last] for b in batches]) for batches in (theirs, ours)),
             atol=1e-4,

@@ -91,7 +91,7 @@ def test_every_gradient_and_the_weights_equal_one_processs(name, ranks):
 
 def test_a_fit_stopped_in_every_phase_ends_as_an_unbroken_one(ranks):
     for rank in ranks:
-        assert_close(rank["resumed"], rank["weights"], **ROUNDING)
+        assert_close(rank["resumed"], rank["weights"], atol=1e-5, rtol=1e-6)
 
 
 def test_metrics_and_predictions_on_an_odd_set_equal_one_processs(name, folder, ranks):

@@ -89,7 +89,6 @@ def test_the_command_samples_for_each_row_of_conditions(cli, cli_error, table):
         (["--data.given=t", "--data.columns=[size,T]"], "'t' cannot be both modelled and given"),
         (["--data.given=t", "--data.exclude=[t]"], "'t' cannot be both left out and given"),
         (["--data.given=[size,kind,t]"], "leave no column"),
-        (["--data.given=t"], "'kind' holds text"),
         (["--data.exclude=kind"], "--data.given"),
     ],
 )

@@ -65,7 +65,7 @@ def test_log_prob_is_differentiable_and_takes_arrays(trained):
     model, x = copy.deepcopy(trained[0]).double().eval(), banana(4).requires_grad_()
     assert torch.autograd.gradcheck(lambda z: model.log_prob(z * SCALES), x / SCALES, atol=1e-4)
     assert torch.equal(model.log_prob(x.tolist()), model.log_prob(x))
-    assert float(model.log_prob([0.0, np.nan])) == pytest.approx(np.log(1e3 * 0.3989), abs=0.1)
+    assert model.log_prob([0.0, np.nan]).item() == pytest.approx(np.log(1e3 * 0.3989), abs=0.1)
     with pytest.raises(UserError, match="columns x0, x1"):
         model.log_prob(torch.zeros(3, 5))
 

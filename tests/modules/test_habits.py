@@ -32,7 +32,7 @@ def test_fits_in_a_loop_differ_and_the_callers_stream_stays_theirs():
     x = torch.randn(100, 1)
 
     def member():
-        return fit(FAMILIES["generator"].model(), TensorData(x)).network(torch.ones(1, 5)).item()
+        return fit(FAMILIES["generator"].model(), TensorData(x)).progress.seed
 
     def seeded(seed, members):
         torch.manual_seed(seed)

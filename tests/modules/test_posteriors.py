@@ -1,7 +1,6 @@
 """Bounds, embeddings and calibration: what inference from simulations needs."""
 
 import math
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -15,7 +14,7 @@ from torch.testing import assert_close
 from lit_pso import nets, pso
 from lit_pso.callbacks import CalibrationFigures
 from lit_pso.core.errors import UserError
-from lit_pso.data import Schema, TensorData
+from lit_pso.data import TensorData
 from lit_pso.data.scaling import DensityScaling
 from lit_pso.metrics import RankGap
 from lit_pso.metrics.calibration import weighted_ranks
@@ -132,8 +131,9 @@ def test_an_embedding_of_ones_own_is_left_alone_after_its_phase():
     ],
 )
 def test_conditions_that_do_not_suit_the_embedding_are_refused(embedding, remedy):
+    rows = torch.randn(40, 601)
     with pytest.raises(UserError, match=remedy):
-        ConditionalDensity(embedding=embedding).build(replace(Schema.numbered(601), given=600))
+        fit(ConditionalDensity(embedding=embedding), TensorData(rows[:, :1], given=rows[:, 1:]))
 
 
 def test_the_commands_take_images_as_conditions(cli, tmp_path, monkeypatch):

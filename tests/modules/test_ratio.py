@@ -199,7 +199,7 @@ def test_labels_dates_and_empty_cells_carry_a_ratio_and_information(cli, tmp_pat
         tables.append(table.assign(size=np.where(empty, np.nan, rng.normal(size=1000)), side=name))
         tables[-1].to_csv(f"{name}.csv", index=False)
     files = "--data.numerator=up.csv", "--data.denominator=down.csv", "--data.exclude=side"
-    cli("fit", *QUICK, *files, "--data.missing=keep")
+    cli("fit", *QUICK, *files, "--data.missing=keep", "--model.folds=5")
     Path("new.csv").write_text("kind,day,size\np,2020-06-01,\nq,2020-02-01,0.1\np,2020-06-01,0\n")
     cli("predict", *BEST, "--input=new.csv", "--output=out.csv")
     expected = [math.log(4) * votes for votes in (3, -3, 1)]

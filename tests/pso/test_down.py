@@ -44,7 +44,7 @@ def fitted(make, rows=2000):
 
 def test_every_down_density_is_tested():
     shipped = {c for c in pso.DownDensity.__subclasses__() if c.__module__.startswith("lit_pso")}
-    assert shipped == set(DOWNS)
+    assert shipped == {*DOWNS, pso.MaskedTable}  # That one takes cells: see test_cells.py.
 
 
 @pytest.mark.parametrize("kind", DOWNS, ids=lambda kind: kind.__name__)

@@ -17,7 +17,7 @@ SURFACE = partial(DenseSurface, width=32, depth=2)
 MIXTURE = partial(pso.GaussianMixture, max_components=8)
 QUICK = {
     "density": {"down": spec.describe(MIXTURE), "surface": spec.describe(SURFACE), "steps": 60},
-    "ratio": {"steps": 20, "folds": 2, "trees": 25},
+    "ratio": {"steps": 100, "trees": 25},
     "score": {"estimator": {"class_path": "lit_pso.score.SSGE", "init_args": {"width": 0.5}}},
     "gp_regression": {"inducing": [48], "hyper_steps": 30, "hyper_rows": 128},
 }
@@ -63,7 +63,7 @@ def test_a_dose_table_gives_each_doses_probability():
 
 
 def information(a, b):
-    model = fit(modules.MutualInformation(steps=40), TensorData(b, given=a, val_fraction=0.5))
+    model = fit(modules.MutualInformation(steps=100), TensorData(b, given=a, val_fraction=0.5))
     return model.progress.metrics["val/mutual_information"], " ".join(model.verdict.doubts)
 
 
