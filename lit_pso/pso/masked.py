@@ -20,7 +20,8 @@ from lit_pso.pso.likelihood import Descent, likelihood_phase
 _BUMPS, _REACH, _QUANTILES = 8, 2.4, 32
 _NEXT, _MARGIN = 0.6, 2.0
 _MOST_NOISE, _NOISY_ROWS = 0.2, 60  # Small tables need noise, and it harms large ones.
-_BASIS = 2 + _BUMPS
+_RIPPLES = 5.0, 9.0, 16.0, 28.0  # Frequencies, for detail as fine as a coastline on a map.
+_COARSE, _BASIS = 2 + _BUMPS, 2 + _BUMPS + 2 * len(_RIPPLES)
 _NEVER, _CHUNK, _SCORED_ROWS, _SHOWN_ATOMS = -1e4, 4096, 8192, 24
 
 
@@ -49,6 +50,7 @@ class MaskedTable(DownDensity):
     unordered: Tensor
     shown: Tensor
     ranks: Tensor
+    ripples: Tensor
 
     def __init__(
         self,
@@ -78,6 +80,7 @@ class MaskedTable(DownDensity):
         ]
         constants = {
             "owners": owners,
+            "ripples": torch.tensor(_RIPPLES),
             "unordered": torch.tensor([not axis.ordered for axis in axes]),
             "shown": torch.tensor(shown, dtype=torch.long),
             "ranks": torch.tensor([[*range(given), *order] for order in self.orders]).argsort(1),
@@ -213,13 +216,13 @@ class MaskedTable(DownDensity):
     @property
     def surface_features(self) -> int:
         """The width of `surface_input`."""
-        return self.features * _BASIS + len(self.shown)
+        return self.features * _COARSE + len(self.shown)
 
     def surface_input(self, x: Tensor) -> Tensor:
         """Cells as numbers that a plain network can take: scores, bumps on them, and atoms."""
         cells = self._cells(x)
         atoms = cells.atom[:, self.owners[self.shown]] == self.shown
-        return torch.cat([self._basis(cells, ALL).flatten(1), atoms], 1)
+        return torch.cat([self._basis(cells, ALL)[..., :_COARSE].flatten(1), atoms], 1)
 
     def phases(self, train: Tensor, val: Tensor) -> list[Phase]:
         noise, state = min(_MOST_NOISE, _NOISY_ROWS / len(train)), {"done": 0.0}
@@ -287,7 +290,11 @@ class MaskedTable(DownDensity):
         z = cells.score.clamp(-6, 6).to(self.start)[..., None]
         centres = torch.linspace(-_REACH, _REACH, _BUMPS, dtype=z.dtype, device=z.device)
         bumps = (-((z - centres) * (_BUMPS - 1) / (2 * _REACH)).square().clamp(max=20)).exp()
-        smooth = torch.cat([z, bumps], 2) * ~self.unordered[columns, None]
+        angles = z * self.ripples.to(z)
+        smooth = (
+            torch.cat([z, bumps, angles.sin() / 2, angles.cos() / 2], 2)
+            * ~self.unordered[columns, None]
+        )
         return pad(smooth, (1, 0), value=1.0) * cells.known[..., None]
 
     def _embedded(self, cells: Cells, columns: slice = ALL) -> Tensor:
