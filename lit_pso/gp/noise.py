@@ -16,7 +16,7 @@ from lit_pso.gp.predictive import Continuous, Counts, unwarp, warp
 
 _BUMPS, _REACH, _WIDEST = 9, 2.4, 40
 _RIDGES = 0.5, 3.0, 20.0
-_LIGHT_TAILS = 10.0
+_LIGHT_TAILS, _HEAVY_TAILS = 10.0, (6.0, 3.0)
 
 
 @dataclass(frozen=True)
@@ -120,6 +120,24 @@ class Noise:
             found.append((fit - price if math.isfinite(fit) else -math.inf, price, law))
         _, price, law = max(found, key=lambda entry: entry[0])
         return law, price
+
+    def refitted(
+        self, x: Tensor, y: Tensor, mean: Tensor, variance: Tensor, noise: Tensor, tails: bool
+    ) -> Self:
+        """The law with the `spread`, and perhaps the heavier `tails`, that held-out errors pay for.
+
+        This is for a finished model: it changes the intervals, and leaves f as it is.
+        """
+
+        def fit(law: Self) -> float:
+            return float(law.predictive(x, mean, variance, noise).log_prob(y).nan_to_num().sum())
+
+        toll = 4 + 0.01 * len(x)  # In nats, for each thing that the law gains.
+        options = [(fit(self) + toll * (self.spread is None), self)]
+        for dof in (self.dof, *_HEAVY_TAILS * (tails and not self.dof and not self.knee)):
+            law, price = replace(self, dof=dof).varying(x, y, mean, variance, noise)
+            options.append((fit(law) - price - toll * (dof != self.dof), law))
+        return max(options, key=lambda option: option[0])[1]
 
     def __str__(self) -> str:
         if self.counts:

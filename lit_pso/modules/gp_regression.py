@@ -191,17 +191,17 @@ class GPRegression(GPModule):
         return [self.closed_form_phase(wanted=unsettled) for _ in range(refits)]
 
     def phases(self) -> list[Phase]:
-        val = self.data.split("val")[: _NOISE_ROWS.stop]
+        val, is_free = self.data.split("val")[: _NOISE_ROWS.stop], self.wanted_law == "auto"
 
         @torch.no_grad()
         def refit_spread(batch: object, index: int) -> None:
             """The errors of the whole model are not those of the subset's."""
             x, y, *_ = self.scaled_rows(val)
-            marginals = self.marginals(x)
-            self._keep(self.law.varying(x, y, *marginals, self.noise)[0])
+            self._keep(self.law.refitted(x, y, *self.marginals(x), self.noise, tails=is_free))
 
         def varies() -> bool:
-            return self.law.spread is not None and len(val) >= _NOISE_ROWS.start
+            may_vary = (is_free and not self.law.counts) or self.law.spread is not None
+            return may_vary and val.weight is None and len(val) >= _NOISE_ROWS.start
 
         noise = Phase("noise", 1, refit_spread, settle=self._calibrate, wanted=varies)
         # Minibatches leave q noisy, and one more pass gives the best q for the new points.

@@ -87,9 +87,7 @@ def sound_layers(net: Function, x: Tensor, layers: Mapping[str, nn.Module]) -> F
         sizes[name] = terms.abs().sum()
     eps, whole = torch.finfo(values.dtype).eps, sum(sizes.values())
     # NaN agrees with anything: a diverged network gains nothing from a slower route.
-    return {
-        n: f for n, f in forms.items() if not errors[n] > eps ** (2 / 3) * sizes[n] + eps * whole
-    }
+    return {n: f for n, f in forms.items() if not errors[n] > eps**0.5 * sizes[n] + eps * whole}
 
 
 def mirrored(upper: Tensor) -> Tensor:

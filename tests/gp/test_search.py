@@ -175,3 +175,17 @@ def test_leaving_a_row_out_in_closed_form_equals_refitting():
         [part[:1] for part in exact.left_out(rows)],
         list(exact.marginals(rows.take(slice(1, None)), x[:1])),
     )
+
+
+@pytest.mark.parametrize("dof", [0, 3])
+def test_validation_rows_find_tails_and_spread_only_where_they_are(dof):
+    x, zero = inputs(2000), torch.zeros(2000, 1, dtype=torch.float64)
+    y = (
+        torch.tensor(stats.t.rvs(dof, size=(2000, 1), random_state=0)) * (x / 2).exp()
+        if dof
+        else torch.randn_like(x)
+    )
+    law = Noise().refitted(x, y, zero, zero, y.var(0), tails=True)
+    assert law.dof == dof
+    variances = law.factor(GRID[[12, 37]], zero[:2])[:, 0]
+    assert float(variances[1] / variances[0]) == pytest.approx(math.exp(2 * (dof > 0)), rel=0.3)
