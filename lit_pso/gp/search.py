@@ -188,8 +188,10 @@ class Search:
         noise, options = model.noise.detach(), list[tuple[float, Noise]]()
         # Where a large table's subset errs mostly for want of rows, the "noise" is the function's
         # own detail, and weights against it would blur the mean. Validation rows judge it later.
-        too_few = len(self.all_rows.x) > 8 * count and marginals[1].mean() > 3 * noise.mean()
-        if law.spread is None and wanted != "student_t" and not (wanted == "auto" and too_few):
+        is_sparse = len(self.all_rows.x) > 8 * count and marginals[1].mean() > 3 * noise.mean()
+        if wanted == "auto" and is_sparse:
+            return model
+        if law.spread is None and wanted != "student_t":
             varying, price = law.varying(rows.x, rows.y, *marginals, noise)
             options.append((_log_likelihood(varying, rows, marginals, noise) - price, varying))
         if not law.knee and wanted != "heteroscedastic":
