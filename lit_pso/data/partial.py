@@ -1,5 +1,6 @@
 """Rows of which only some cells are known."""
 
+import difflib
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,6 +30,7 @@ def read_partial(path: Path, form: Format, schema: Schema) -> Iterator[tuple[Ten
     places = dict(
         zip((column.name for column in present), locate(top, schema, present), strict=True)
     )
+    _refuse_misspellings(top, schema, places)
     names = dict(enumerate(top.names)) | {position: name for name, position in places.items()}
     waiting = list[int]()
     for sheet in itertools.chain([top], sheets):
@@ -40,6 +42,18 @@ def read_partial(path: Path, form: Format, schema: Schema) -> Iterator[tuple[Ten
         cells = pd.DataFrame(values, filled).reindex(rows, columns=[c.name for c in schema.inputs])
         own = sheet.cells.reindex(rows).rename(columns=names).reset_index(drop=True)
         yield torch.tensor(cells.to_numpy(np.float64)), own
+
+
+def _refuse_misspellings(top: Sheet, schema: Schema, places: dict[str, int]) -> None:
+    """A column under another name would pass for absent, and its cells would be made up."""
+    absent = {c.name.casefold(): c.name for c in schema.inputs if c.name not in places}
+    for position, name in enumerate(top.names):
+        is_new = position not in places.values() and name not in schema.file_columns
+        if is_new and (close := difflib.get_close_matches(name.casefold(), absent, 1, 0.65)):
+            raise UserError(
+                f"{top.source} has a column {name!r}, but none named {absent[close[0]]!r}. "
+                "Give it that name or, if it is another thing, a name less like it."
+            )
 
 
 def _values(sheet: Sheet, position: int, column: Column) -> np.ndarray:

@@ -96,6 +96,8 @@ def test_impute_fills_the_gaps_and_leaves_the_rest(cli, cli_error, run):
     (run[0] / "bad.csv").write_text("pay,tip\ncheque,1\n")
     flags = "--ckpt_path", run[1], "--input", run[0] / "bad.csv", "--output", run[0] / "no.csv"
     assert "row 2, column 'pay': 'cheque'" in cli_error("impute", *flags)
+    (run[0] / "bad.csv").write_text("pay,Fare ($)\ncard,12\n")
+    assert "'Fare ($)', but none named 'fare'" in cli_error("impute", *flags)
 
 
 def test_a_row_with_gaps_has_the_mass_of_its_other_cells(run):
