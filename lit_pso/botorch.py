@@ -121,8 +121,8 @@ def fit(X: Tensor, Y: Tensor, **options: Any) -> SolveGP:
     Nothing is held out, since a search's best rows are too precious, and too unlike the others, to
     calibrate on. `options` are arguments of `GPRegression`.
     """
-    options = {"likelihood": "gaussian", "calibrate": False} | options
-    model = GPRegression(**options)
+    defaults: dict[str, Any] = {"likelihood": "gaussian", "calibrate": False}
+    model = GPRegression(**defaults | options)
     with quiet_lightning(), torch.enable_grad():
         make_trainer(enable_progress_bar=False, devices=1).fit(model, _AllRows(X, Y.double()))
     model.trainer = None

@@ -18,9 +18,9 @@ def pairs_figure(data: Tensor, draws: Tensor, names: Sequence[str], labels: Labe
     likeness = np.triu(
         pd.DataFrame(data[:, :_COLUMNS].numpy()).rank().corr().abs().fillna(0) + 1e-9, 1
     )
-    pairs = list[list[np.intp]]()
+    pairs = list[list[int]]()
     while len(pairs) < _PAIRS and likeness.any():
-        pairs.append(pair := list(np.unravel_index(likeness.argmax(), likeness.shape)))
+        pairs.append(pair := list(divmod(int(likeness.argmax()), len(likeness))))
         likeness[pair[0], pair[1]] = 0
         likeness[pair] /= 2  # So that other columns get a turn.
         likeness[:, pair] /= 2
@@ -45,7 +45,7 @@ def pairs_figure(data: Tensor, draws: Tensor, names: Sequence[str], labels: Labe
         margin = 0.08 * (high - low) + 0.4 * np.array(steps) + (high == low)
         across, upwards = zip(low - margin, high + margin, strict=True)
         for axis, index in (bottom.xaxis, pair[0]), (bottom.yaxis, pair[1]), (top.yaxis, pair[1]):
-            name_ticks(axis, labels.get(int(index)))
+            name_ticks(axis, labels.get(index))
         bottom.set(xlim=across, ylim=upwards)
         bottom.set_xlabel(names[pair[0]][:30], parse_math=False)
     return figure

@@ -152,7 +152,8 @@ class CrossFittedRatio(TelescopedRatio):
         """For each of `PARTS`, its log-ratio under a replica. One that is not fitted gives zero."""
         gaussians = [functools.partial(self._gaussians, index) for index in range(3)]
         fitted = self.columns.trust, self.mixtures.used, self.trees.leaves
-        others = zip((self.columns.shrunk, self.mixtures, self.trees), fitted, strict=True)
+        parts: list[Replica] = [self.columns.shrunk, self.mixtures, self.trees]
+        others = zip(parts, fitted, strict=True)
         return [*gaussians, *(part if len(own) else _zero for part, own in others), self._network]
 
     def _gaussians(self, part: int, x: Tensor, replica: int) -> Tensor:
