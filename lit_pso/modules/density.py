@@ -36,6 +36,7 @@ from lit_pso.pso.completing import Completer
 from lit_pso.pso.tilted_table import TiltedTable
 
 _BLOCK = 2**15  # Down samples are drawn this many at a time, which is far cheaper than by batch.
+_CELLS = 2**21  # A wide table's blocks have fewer rows.
 _NORMALISING_BLOCKS, _POOLED_BLOCKS = 8, 2  # A pooled surface costs more, and has a ceiling.
 _POOLED_ROWS, _KEPT_CELLS = 10_000, 500_000
 _BLURRED_ROWS = 20_000
@@ -211,7 +212,7 @@ class Density(DrawingModule):
 
         def pool(batch: Tensor, index: int) -> None:
             most = min(self.neighbours, _KEPT_CELLS // train.shape[1])
-            down = self._down_samples("pool", 0, min(_BLOCK, 100 * len(val)), shared=True)
+            down = self._down_samples("pool", 0, min(self._block, 100 * len(val)), shared=True)
             kept = train[even_steps(len(train), most, train.device)] if most else train[:0]
             self.density.pool(kept, thinned(val, _POOLED_ROWS), down)
 
@@ -270,7 +271,7 @@ class Density(DrawingModule):
 
     @property
     def _block(self) -> int:
-        return min(_BLOCK, _TABLE_CELLS // self.schema.features) if self.is_mixed else _BLOCK
+        return min(_BLOCK, (_TABLE_CELLS if self.is_mixed else _CELLS) // self.schema.features)
 
     def _parts(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Log P^D at rows in the data's units, and what the surface adds."""

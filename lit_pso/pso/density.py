@@ -12,7 +12,7 @@ from lit_pso.pso.down import DownDensity
 from lit_pso.pso.pooling import Opinions, PooledSurface
 
 _CHUNK = 8192
-_POOL = 2**18  # Candidates that are resampled at once.
+_POOL, _POOL_CELLS = 2**18, 2**23  # Candidates that are resampled at once.
 _MAX_CANDIDATES = 256  # For each draw. Where that is too few, MALA does the rest.
 _MALA_STEPS = 100
 
@@ -70,7 +70,8 @@ class Tilt(nn.Module):
         self.strength.copy_(factors[cautious_choice(log_z - factors * at_val, errors=1)[1], 0])
 
     def _heights(self, x: Tensor) -> Tensor:
-        heights = [self.surface(rows) for rows in x.clamp(self.low, self.high).split(_CHUNK)]
+        size = min(_CHUNK, 16 * _CHUNK // x.shape[1]) if x.is_cpu else _CHUNK
+        heights = [self.surface(rows) for rows in x.clamp(self.low, self.high).split(size)]
         return torch.cat(heights).reshape(len(x)).to(x.dtype)
 
 
@@ -140,7 +141,7 @@ class TiltedDensity(nn.Module):
         """Draw (count, d) points, by resampling down samples with weights exp(d)."""
         wanted = math.ceil(16 / float(self.efficiency))
         candidates = min(wanted, _MAX_CANDIDATES)
-        size = _POOL // candidates
+        size = max(1, min(_POOL, _POOL_CELLS // self.down.features) // candidates)
         draws = [self._resample(min(size, count - i), candidates) for i in range(0, count, size)]
         return torch.cat([self._mala(x) for x in draws] if wanted > candidates else draws)
 

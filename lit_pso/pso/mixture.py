@@ -107,9 +107,16 @@ class GaussianMixture(DownDensity):
         chosen = torch.multinomial(self.log_weight.exp(), count, replacement=True)
         noise = self.mean.new_empty(count, 1, self.features).normal_()
         roots = torch.linalg.inv(self.whitening)
-        rows = max(1, 8 * _CHUNK // self.features**2)
-        pieces = zip(noise.split(rows), chosen.split(rows), strict=True)
-        return self.mean[chosen] + torch.cat([e @ roots[k] for e, k in pieces]).squeeze(1)
+        rows = max(1, 8 * _CHUNK // (self.features * min(self.features, len(roots))))
+
+        def shaped(e: Tensor, k: Tensor) -> Tensor:
+            if len(roots) >= self.features:
+                return e @ roots[k]
+            # A matrix for each draw would be far larger than each component's version of it.
+            return (e[:, 0] @ roots).transpose(0, 1).take_along_dim(k[:, None, None], 1)
+
+        pieces = map(shaped, noise.split(rows), chosen.split(rows))
+        return self.mean[chosen] + torch.cat(list(pieces)).squeeze(1)
 
     def phases(self, train: Tensor, val: Tensor) -> list[Phase]:
         d = self.features

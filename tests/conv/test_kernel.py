@@ -198,3 +198,9 @@ def test_a_hidden_layer_has_the_moments_and_the_kl_of_its_kronecker_gaussian():
     draws = layer(x.expand(50_000, -1))
     torch.testing.assert_close(draws.mean(0), mean, atol=0.02, rtol=0)
     torch.testing.assert_close(draws.T.cov(), covariance, atol=0.02, rtol=0.02)
+
+
+def test_the_kernel_broadcasts_over_batches():
+    kernel, first, second = make_kernel(), images(6).unflatten(0, (2, 3)), images(4)
+    each = torch.stack([kernel(batch, second).to_dense() for batch in first])
+    torch.testing.assert_close(kernel(first, second).to_dense(), each)

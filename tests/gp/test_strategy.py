@@ -222,3 +222,19 @@ def test_blocks_that_do_not_fit_are_refused(x):
         BlockVariationalDistribution([4, 4], covariance=["full"])
     with pytest.raises(UserError, match="60 inducing points for blocks"):
         SolveVariationalStrategy(None, x, BlockVariationalDistribution([4, 4]))
+
+
+def test_keywords_reach_the_models_forward():
+    class Scaled(Plain):
+        def forward(self, x, factor=1.0):
+            return MultivariateNormal(self.mean(x), self.kernel(factor * x))
+
+    q, points, x = BlockVariationalDistribution([3, 3]), torch.randn(6, 2), torch.randn(4, 2)
+    for block in q.blocks:
+        block.mean.data.normal_()
+    models = (
+        Scaled(lambda gp, z=z: SolveVariationalStrategy(gp, z, q), kernels.RBFKernel()).eval()
+        for z in (points, 2 * points)
+    )
+    by_keyword, by_hand = next(models)(x, factor=2.0), next(models)(2 * x)
+    assert_close((by_keyword.mean, by_keyword.variance), (by_hand.mean, by_hand.variance))

@@ -90,3 +90,15 @@ def test_the_tilt_cannot_grow_away_from_the_data():
     nn.init.constant_(tilt.surface.weight, 20.0)
     tilt.confine(torch.tensor([[0.0], [1.0]]))
     assert tilt(torch.tensor([[0.5], [1e6], [-1e6]])).tolist() == pytest.approx([10, 21, -2])
+
+
+@pytest.mark.parametrize("features", [2, 5], ids=["many components", "few"])
+def test_a_mixtures_draws_have_each_components_covariance(features):
+    mixture, centres = pso.GaussianMixture(features), torch.tensor([-50.0, 0, 50])
+    roots = torch.eye(features) + 0.3 * torch.randn(3, features, features).triu(1)
+    mixture.log_weight, mixture.whitening = torch.ones(3).log_softmax(0), roots.inverse()
+    mixture.mean = centres[:, None].repeat(1, features)
+    x = mixture.sample(30_000)
+    for centre, root in zip(centres, roots, strict=True):
+        found = x[(x[:, 0] - centre).abs() < 25].T.cov()
+        torch.testing.assert_close(found, root.T @ root, atol=0.1, rtol=0.05)
