@@ -1,6 +1,6 @@
 """TabularARGN on the rows that `benchmarks.table_draws` left, for as long as our fit took.
 
-python -m benchmarks.table_peer runs/tables adult=3 taxis=2 randhie=3
+python -m benchmarks.table_peer runs/tables adult=3.3 taxis=1.8 randhie=3.3
 
 It needs `pip install mostlyai-engine`, which pins torch, so give it an environment of its own. Each
 table is followed by its minutes of training.
