@@ -1,4 +1,4 @@
-"""What the surface of `density.yaml` adds to its own down density, on the test rows of six tables.
+"""What the surface of `density.yaml` adds to its own down density, on the test rows of some tables.
 
 The parts are its network alone, then pooled with the down density's experts, then with the
 distances to training rows too. Name tables to run only those.
@@ -21,6 +21,7 @@ TABLES: dict[str, tuple[str, dict[str, Any]]] = {
     "magic": ("tables/magic04.data", {"exclude": [-1]}),
     "housing": ("tables/housing.csv", {"exclude": ["ocean_proximity"], "missing": "drop"}),
     "kin40k": ("regression/kin40k/data.csv.gz", {}),
+    "wilt": ("anomaly/Wilt.npz", {}),
     "protein": ("regression/protein/data.csv.gz", {"exclude": [-1]}),
 }
 
