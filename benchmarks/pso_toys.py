@@ -48,7 +48,7 @@ def _twenty_columns(surface: str, **shape: object) -> None:
         Columns(20, rows=1_000_000, batch_size=512),
         {"class_path": surface, "init_args": shape},
     )
-    _lsqr(f"Columns 20-D, {surface}", "examples/columns", data, surface=net, steps=20_000)
+    _lsqr(f"Columns 20-D, {surface}", "examples/columns", data, surface=net, steps=60_000)
 
 
 def ring() -> None:
