@@ -19,20 +19,17 @@ class DensityFigures(SampleFigures):
 
     def figures(self, module: Density) -> Iterator[tuple[str, Figure]]:
         names, density = module.schema.feature_names, module.density
-        data, labels = (
-            module.data.split("train").x[: 10 * _SAMPLES],
-            labels_of(module.schema.inputs),
-        )
+        data = module.data.split("train").x[: 10 * _SAMPLES]
+        labels = labels_of(module.schema.inputs)
         # Down samples weighted by exp(d) stand for the model, at a fraction of sampling's cost.
         scaled = density.down.sample(int(5 * _SAMPLES / max(float(density.efficiency), 0.3)))
-        down, at_down = (
-            module.with_gaps(module.scaling.inverse(scaled)).cpu(),
-            density.heights(scaled).cpu(),
-        )
-        weights = {"model": at_down.softmax(0)}
-        yield "density/marginals", marginals_figure(data, down, weights, names, labels=labels)
+        down = module.with_gaps(module.scaling.inverse(scaled)).cpu()
+        at_down = density.heights(scaled).cpu()
+        weights = at_down.softmax(0)
+        marginals = marginals_figure(data, down, {"model": weights}, names, labels=labels)
+        yield "density/marginals", marginals
         if len(names) > 2 or (module.is_mixed and len(names) == 2):
-            draws = down[at_down.softmax(0).multinomial(min(len(data), _SAMPLES), True)]
+            draws = down[weights.multinomial(min(len(data), _SAMPLES), True)]
             yield "density/pairs", pairs_figure(data[:_SAMPLES], draws, names, labels)
 
         up = module.scaled(module.data.split("val").x[: 5 * _SAMPLES])

@@ -14,6 +14,7 @@ from torch import Tensor
 from lit_pso.gp.linalg import add_diagonal, cholesky, log_determinant
 from lit_pso.gp.predictive import Continuous, Counts, unwarp, warp
 
+LEAST_GAIN = 4.0  # In nats, over all rows.
 _BUMPS, _REACH, _WIDEST = 9, 2.4, 40
 _RIDGES = 0.5, 3.0, 20.0
 _LIGHT_TAILS, _HEAVY_TAILS = 10.0, (6.0, 3.0)
@@ -132,7 +133,7 @@ class Noise:
         def fit(law: Self) -> float:
             return float(law.predictive(x, mean, variance, noise).log_prob(y).nan_to_num().sum())
 
-        toll = 4 + 0.01 * len(x)  # In nats, for each thing that the law gains.
+        toll = least_gain(len(x))  # For each thing that the law gains.
         options = [(fit(self) + toll * (self.spread is None), self)]
         for dof in (self.dof, *_HEAVY_TAILS * (tails and not self.dof and not self.knee)):
             law, price = replace(self, dof=dof).varying(x, y, mean, variance, noise)
@@ -149,6 +150,11 @@ class Noise:
         )
         varying = " that varies with the inputs" * (self.spread is not None)
         return tails + varying + ", on a warped positive target" * bool(self.knee)
+
+
+def least_gain(rows: int, each: float = 0.01) -> float:
+    """The nats by which a richer law must beat a plainer one, on so many held-out rows."""
+    return LEAST_GAIN + each * rows
 
 
 def _bumps(x: Tensor, f: Tensor) -> Tensor:

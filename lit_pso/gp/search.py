@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lit_pso.core.errors import UserError
 from lit_pso.gp.exact import Exact, Rows
-from lit_pso.gp.noise import Noise
+from lit_pso.gp.noise import LEAST_GAIN, Noise, least_gain
 from lit_pso.gp.seasons import strongest_frequency
 from lit_pso.gp.structure import StructuredKernel
 
@@ -24,7 +24,6 @@ WIDE = 24  # With more inputs than this, a subset cannot be trusted to give each
 _STEPS, _PULL = 40, 0.25
 _DOFS = 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 10.0
 _LATEST = 0.15  # The share of a series on which forecasts are judged.
-_LEAST_GAIN = 4.0  # In nats, over all rows.
 
 
 @dataclass
@@ -112,7 +111,7 @@ class Search:
         # The base may have followed the season so far. It starts again, above the period.
         scales = grown.kernel.base_kernel.raw_lengthscale.data[0]
         scales[time % len(scales)].clamp_(min=math.log(3 / frequency))
-        return self._best(model, [grown], price=2 * _LEAST_GAIN)
+        return self._best(model, [grown], price=2 * LEAST_GAIN)
 
     def trend(self, model: Exact) -> Exact:
         """Add a line and a slow curve to a series, if they help to forecast its latest rows."""
@@ -140,7 +139,7 @@ class Search:
         part.base_kernel.lengthscale = scales.square() / scales.min() / 3
         part.outputscale = (model.noise.mean() + kernel.outputscale / 30).detach()
         grown.kernel.base_kernel.lengthscale = scales.maximum(scales.median())
-        return self._best(model, [grown], price=2 * _LEAST_GAIN + width)
+        return self._best(model, [grown], price=2 * LEAST_GAIN + width)
 
     def forecast(self, model: Exact, time: int) -> float:
         """The mean log-likelihood of the latest rows, given the earlier ones."""
@@ -172,7 +171,7 @@ class Search:
         warped = [self._with_law(model, Noise(knee=knee)) for knee in knees]
         (fit, error), best = max(((self._held_out(m), m) for m in warped), key=lambda pair: pair[0])
         plain_fit, plain_error = self._held_out(model)
-        gain = (fit - plain_fit - _LEAST_GAIN) / len(self.rows.x)
+        gain = (fit - plain_fit - LEAST_GAIN) / len(self.rows.x)
         return (
             best
             if wanted == "warped" or gain > (0.02 if error < 1.03 * plain_error else 0.25)
@@ -198,7 +197,7 @@ class Search:
             options.append(self._tails(model)[:2])
         before = _log_likelihood(law, rows, marginals, noise)
         fit, best = max(options, key=lambda option: option[0], default=(before, law))
-        least = _LEAST_GAIN + count * (0.05 if best.dof and not law.dof else 0.01)
+        least = least_gain(count, 0.05) if best.dof and not law.dof else least_gain(count)
         if wanted == "auto" and fit - before < least:
             return model
         changed = self._with_law(model, best, keep_scaling=True)
