@@ -19,7 +19,8 @@ from lit_pso.core.errors import UserError
 
 MAX_SIDE = 256
 _USUAL_SIDE, _BYTES = 224, 2**31  # Images of mixed sizes shrink to this side, or to fit in so much.
-_ENDINGS = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+# Pillow knows these formats by their first bytes, but needs another program to decode them.
+_NOT_DECODED = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
 
 log = logging.getLogger(__name__)
 
@@ -106,10 +107,15 @@ def _files(path: Path, shape: Sequence[int], side: int | None) -> Pictures:
     root = path if path.is_dir() else path.parent
     walk = os.walk(path, followlinks=True)
     found = sorted(Path(folder, name) for folder, _, files in walk for name in files) or [path]
-    names = [file.relative_to(root) for file in found if file.suffix.lower() in _ENDINGS]
-    names = [name for name in names if not any(part.startswith(".") for part in name.parts)]
-    if not names:
+    listed = [file.relative_to(root) for file in found]
+    visible = [name for name in listed if not any(part.startswith(".") for part in name.parts)]
+    if not (names := [name for name in visible if _is_image(root / name)]):
         raise UserError(f"There are no images in {path}. Give an npz file, or a folder of images.")
+    if skipped := sorted(set(visible) - set(names)):
+        log.warning(
+            f"{path}: skipping {len(skipped):,} of {len(visible):,} files, which Pillow does not "
+            f"open as images, such as {skipped[0]}."
+        )
     sizes = [_size(root / name) for name in names]
     size = (shape[2], shape[1]) if shape else (side, side) if side else _common_size(sizes)
     _check_size(path, *size)
@@ -125,6 +131,20 @@ def _files(path: Path, shape: Sequence[int], side: int | None) -> Pictures:
     labelled = all(len(name.parts) > 1 for name in names)
     labels = [name.parts[0] for name in names] if labelled else None
     return Pictures(pixels, labels, [name.as_posix() for name in names])
+
+
+def _is_image(file: Path) -> bool:
+    """Whether its name or its content says so. One that is damaged is refused when it is read."""
+    named = Image.registered_extensions().get(file.suffix.lower())
+    if named in Image.OPEN:
+        return named not in _NOT_DECODED
+    if not file.is_file():
+        return False
+    try:
+        with opened_image(file) as image:
+            return image.format not in _NOT_DECODED
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return False
 
 
 def _common_size(sizes: list[tuple[int, int]]) -> tuple[int, int]:
@@ -154,8 +174,19 @@ def _size(file: Path) -> tuple[int, int]:
 
 def _pixels(file: Path, size: tuple[int, int]) -> np.ndarray:
     with _readable(file) as image:
-        if image.mode.startswith(("I", "F")):
-            raise UserError(f"{file} has more than 8 bits a channel. Save it with 8.")
         image.draft(None, (2 * max(size), 2 * max(size)))  # A large JPEG is never whole in memory.
-        shown = as_shown(image).convert("RGB")
+        shown = _with_8_bits(as_shown(image), file).convert("RGB")
         return np.array(shown if shown.size == size else ImageOps.fit(shown, size))
+
+
+def _with_8_bits(image: Image.Image, file: Path) -> Image.Image:
+    """Pillow's own conversion would clip a deeper image, and not scale it."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    white, pixels = 1 if image.mode == "F" else 2**16 - 1, np.asarray(image)
+    if not (pixels.min() >= 0 and pixels.max() <= white):
+        raise UserError(
+            f"{file} has pixels outside 0 to {white}, so it is not known which value is white. "
+            "Save it with 8 or 16 bits."
+        )
+    return Image.fromarray(np.rint(pixels * (255 / white)).astype(np.uint8))

@@ -150,3 +150,16 @@ def test_a_deep_png_is_white_only_where_it_is_transparent(tmp_path):
     Image.fromarray(pixels).save(tmp_path / "t.png", transparency=0)
     shown = ImageFunction(tmp_path / "t.png").brightness.flip(0).flatten()
     assert shown.argsort().tolist() == [*range(1, 64), 0]
+
+
+def test_every_image_that_pillow_opens_is_used_and_other_files_are_counted(tmp_path, caplog):
+    grey = Image.new("RGB", (8, 8), (100, 100, 100))
+    for name, form in {"a.jfif": "JPEG", "b.avif": "AVIF", "c": "PNG", "d.tga": "TGA"}.items():
+        grey.save(tmp_path / name, form)
+    Image.fromarray(np.full((8, 8), 100 * 257, np.uint16)).save(tmp_path / "e.png")
+    for name in ("notes.txt", "weights.h5", ".hidden"):
+        (tmp_path / name).write_text("no image")
+    pixels, _, files = read_images(tmp_path)
+    assert files == ["a.jfif", "b.avif", "c", "d.tga", "e.png"]
+    np.testing.assert_allclose(pixels, 100, atol=2)
+    assert "skipping 2 of 7 files" in caplog.text
