@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lit_pso.cli.command import Command
 from lit_pso.cli.fitted import input_pieces
-from lit_pso.cli.output import checked_output, report_written
+from lit_pso.cli.output import add_output_arguments, checked_output, report_written
 from lit_pso.core.errors import UserError, require_positive
 from lit_pso.data.coding import decode, written
 from lit_pso.data.partial import read_partial
@@ -29,7 +29,7 @@ class Sample(Command):
             "--count", type=int | None, help="The draws: 1000, or 1 for each row of --input."
         )
         parser.add_argument("--input", type=Path | None, help="A table of cells to hold fixed.")
-        parser.add_argument("--output", type=Path | None, help="The table to write.")
+        add_output_arguments(parser, "The table to write.")
         parser.add_argument("--keep", type=list[int | str], default=[], help="Columns to copy.")
         parser.add_argument(
             "--gaps", type=bool, default=True, help="Leave cells empty as often as the data does."
@@ -91,7 +91,7 @@ class Impute(Command):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)
         parser.add_argument("--input", type=Path | None, help="The table with empty cells.")
-        parser.add_argument("--output", type=Path | None, help="The table to write.")
+        add_output_arguments(parser, "The table to write.")
 
     def execute(self) -> None:
         model: Any = self.model

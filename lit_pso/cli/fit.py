@@ -15,10 +15,11 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lit_pso.callbacks.checkpoints import RunCheckpoints
 from lit_pso.callbacks.interrupt import GracefulInterrupt
 from lit_pso.cli.command import Command
-from lit_pso.cli.output import say, say_metrics, say_verdict
+from lit_pso.cli.output import files_read, say, say_metrics, say_verdict
 from lit_pso.core.errors import UserError, require_positive
 from lit_pso.data import InMemoryDataModule
 from lit_pso.io.files import Place, exists, place, replacing, write_error
+from lit_pso.io.permissions import keep_as_private
 from lit_pso.loop.trainer_checks import callbacks_of, check_trainer
 from lit_pso.training import new_run_folder
 
@@ -61,6 +62,7 @@ class Fit(Command):
 
     def _fit(self, trainer: Trainer, folder: Place) -> None:
         if trainer.is_global_zero:
+            keep_as_private(folder, files_read(self))
             with replacing(place(folder, "config.yaml")) as scratch:
                 config = {
                     k: v

@@ -10,7 +10,13 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_pso.callbacks.predictions import write_predictions
 from lit_pso.cli.command import Command
-from lit_pso.cli.output import checked_output, report_written, say, say_metrics
+from lit_pso.cli.output import (
+    add_output_arguments,
+    checked_output,
+    report_written,
+    say,
+    say_metrics,
+)
 from lit_pso.core.errors import UserError
 from lit_pso.data import Schema
 from lit_pso.data.datamodule import read_usual_input
@@ -26,9 +32,7 @@ class Test(Command):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)
-        parser.add_argument(
-            "--output", type=Path | None, help="A JSON file or table for the metrics."
-        )
+        add_output_arguments(parser, "A JSON file or table for the metrics.")
 
     def execute(self) -> None:
         output = checked_output(self) if self.config.output else None
@@ -52,6 +56,7 @@ class Test(Command):
         else:
             with table_writer(output) as write:
                 write(pd.DataFrame([metrics]))
+        report_written("the metrics", output)
 
 
 class Validate(Test):
@@ -66,7 +71,7 @@ class Predict(Command):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)
         parser.add_argument("--input", type=Path | None, help="The table to predict for.")
-        parser.add_argument("--output", type=Path | None, help="The table to write.")
+        add_output_arguments(parser, "The table to write.")
         parser.add_argument("--keep", type=list[int | str], default=[], help="Columns to copy.")
 
     def execute(self) -> None:

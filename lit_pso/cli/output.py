@@ -3,15 +3,15 @@
 import os
 import sys
 import zipfile
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
+from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities import rank_zero_only
 
 from lit_pso.cli.command import Command
 from lit_pso.core.errors import UserError
+from lit_pso.io.receipts import has_receipt, write_receipt
 from lit_pso.loop.verdict import Verdict
 
 say = rank_zero_only(print)
@@ -39,13 +39,22 @@ def _shown(value: float) -> str:
     return f"{value: .4f}" if value == 0 or 0.01 <= abs(value) < 1e7 else f"{value: .4g}"
 
 
-def report_written(what: str, output: Path) -> None:
-    """Say what was written, but never into the stream that holds it."""
-    say(f"Wrote {what} to {output}.", file=sys.stdout if output.is_file() else sys.stderr)
+def add_output_arguments(parser: LightningArgumentParser, what: str) -> None:
+    """Add --output, with its help, and --overwrite."""
+    parser.add_argument("--output", type=Path | None, help=what)
+    parser.add_argument(
+        "--overwrite",
+        type=bool,
+        default=False,
+        help="Let --output replace a file that is not an earlier output.",
+    )
 
 
 def checked_output(command: Command, *inputs: Path | None) -> Path:
-    """The file to write, which must be no checkpoint and nothing that the command reads."""
+    """The file to write. One that exists must be empty or our own output, unless --overwrite.
+
+    A checkpoint, and whatever the command reads, is never replaced.
+    """
     output: Path | None = command.config.output
     if output is None:
         raise UserError("Name the file to write with --output FILE.")
@@ -53,20 +62,35 @@ def checked_output(command: Command, *inputs: Path | None) -> Path:
         raise UserError(f"--output {output} is a folder. Name a file.")
     if not output.is_file():
         return output
-    data = command.settings.get("data"), command.stored_config().get("data")
-    read = filter(None, [command.ckpt_path, *inputs, *command.configs, *_texts(data)])
-    if any(os.path.exists(name) and output.samefile(name) for name in read):  # noqa: PTH110
+    if any(map(output.samefile, files_read(command, *inputs, *command.configs))):
         raise UserError(
             f"--output {output} would overwrite one of the inputs. Choose another name."
         )
     if _is_checkpoint(output):
         raise UserError(f"--output {output} would overwrite a checkpoint. Choose another name.")
+    if output.stat().st_size and not command.config.overwrite and not has_receipt(output):
+        raise UserError(
+            f"--output {output} exists, and is not an earlier output as we wrote it. Choose "
+            "another name, or pass --overwrite true to replace it."
+        )
     return output
 
 
-def _texts(specs: tuple[dict[str, Any] | None, ...]) -> Iterator[str]:
-    for spec in filter(None, specs):
-        yield from (value for value in spec.get("init_args", {}).values() if isinstance(value, str))
+@rank_zero_only
+def report_written(what: str, output: Path) -> None:
+    """Keep a receipt, and say what was written, but never into the stream that holds it."""
+    if output.is_file():
+        write_receipt(output)
+    print(f"Wrote {what} to {output}.", file=sys.stdout if output.is_file() else sys.stderr)
+
+
+def files_read(command: Command, *others: Path | None) -> list[Path]:
+    """Those that exist of the command's checkpoint, its data's files and folders, and others."""
+    specs = command.settings.get("data"), command.checkpoint and command.stored_config().get("data")
+    values = [value for spec in specs if spec for value in spec.get("init_args", {}).values()]
+    names = [os.path.expanduser(value) for value in values if isinstance(value, str)]  # noqa: PTH111
+    named = filter(None, [command.ckpt_path, *names, *others])
+    return [Path(name) for name in named if os.path.exists(name)]  # noqa: PTH110
 
 
 def _is_checkpoint(path: Path) -> bool:

@@ -62,7 +62,7 @@ def test_a_diverging_run_says_so_and_spares_its_checkpoints(cli_error, fit_args,
 def test_a_bad_cell_spares_the_earlier_output(cli_error, best, tmp_path, cell):
     (tmp_path / "new.csv").write_text(f"$x_$,y\n1,0\n0,1\n0.5,{cell}\n")
     (tmp_path / "out.csv").write_text("earlier")
-    files = ["--input", tmp_path / "new.csv", "--output", tmp_path / "out.csv"]
+    files = ["--input", tmp_path / "new.csv", "--output", tmp_path / "out.csv", "--overwrite=true"]
     assert "row 4, column 'y'" in cli_error("predict", "--ckpt_path", best, *files)
     assert (tmp_path / "out.csv").read_text() == "earlier"
 

@@ -14,6 +14,7 @@ from filelock import FileLock
 import lit_pso
 from lit_pso.cli.output import say_metrics
 from lit_pso.io.files import exists
+from lit_pso.io.permissions import keep_as_private
 from lit_pso.io.tables.writing import side_by_side, table_writer
 from lit_pso.modules import Density
 from tests.processes import Process, command
@@ -64,6 +65,37 @@ def test_no_checkpoint_and_no_input_is_replaced(cli_error, predict, best, table,
     assert disguised.read_bytes() == best.read_bytes()
 
 
+def test_only_our_own_unchanged_output_is_replaced(cli, cli_error, predict, run, table, tmp_path):
+    shutil.copy(table, other := tmp_path / "other.csv")
+    pd.DataFrame({"a": [1]}).to_excel(book := tmp_path / "book.xlsx")
+    shutil.copy(run / "config.yaml", config := tmp_path / "config.yaml")
+    test = "test", *predict[1:3], "--output"
+    for args, path in (predict, other), (predict, book), (test, config):
+        before = path.read_bytes()
+        assert "--overwrite true" in cli_error(*args, path)
+        assert path.read_bytes() == before
+    cli(*predict, other, "--overwrite", "true")
+    cli(*predict, other, "--keep", "[id]")
+    assert list(pd.read_csv(other))[:2] == ["id", "log_density"]
+    other.write_text(other.read_text().replace("00001", "mine!"))
+    assert "--overwrite true" in cli_error(*predict, other)
+
+
+@pytest.mark.parametrize(
+    ("file", "above", "expected"),
+    [(0o644, 0o755, 0o755), (0o600, 0o755, 0o700), (0o640, 0o755, 0o700), (0o644, 0o750, 0o700)],
+)
+def test_a_folder_is_closed_unless_all_can_read_its_source(file, above, expected, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    (folder := tmp_path / "run").mkdir()
+    (source := data / "t.csv").touch()
+    for given in (source, data):
+        for path, mode in (source, file), (data, above), (folder, 0o755):
+            path.chmod(mode)
+        keep_as_private(folder, [given])
+        assert folder.stat().st_mode & 0o777 == expected
+
+
 def test_a_link_and_a_pipe_are_written_through(cli, predict, tmp_path):
     (link := tmp_path / "link.parquet").symlink_to(target := tmp_path / "target")
     cli(*predict, link)
@@ -76,9 +108,12 @@ def test_a_link_and_a_pipe_are_written_through(cli, predict, tmp_path):
     np.testing.assert_allclose(piped.result(), pd.read_parquet(target), rtol=1e-6)
 
 
-def test_a_run_that_is_held_is_not_resumed_twice(cli, cli_error, fit_args, tmp_path):
-    cli(*fit_args(tmp_path, *SHORT))
+def test_a_run_is_as_private_as_its_file_and_is_held(cli, cli_error, fit_args, table, tmp_path):
+    shutil.copy(table, private := tmp_path / "private.csv")
+    private.chmod(0o600)
+    cli(*fit_args(tmp_path, *SHORT, "--data.path", private))
     folder = tmp_path / "density/version_0"
+    assert folder.stat().st_mode & 0o077 == 0
     with FileLock(folder / ".lock"):
         assert "Another fit" in cli_error("fit", "--ckpt_path", folder / "checkpoints/last.ckpt")
 
