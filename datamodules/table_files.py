@@ -1,16 +1,18 @@
 """What the datamodules for tables share: how files are read, and which columns are used."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
 from lit_pso.core.errors import UserError
 from lit_pso.data import Column, InMemoryDataModule
+from lit_pso.data.columns import find_column, has_column
 from lit_pso.data.describing import Declared, Place
 from lit_pso.data.encoding import Missing, read_input
 from lit_pso.data.inspection import Wild
 from lit_pso.data.sampling import InputChunk
-from lit_pso.io.tables.reading import Format
+from lit_pso.data.subjects import AUTO, Subjects, find_subjects, log_subjects
+from lit_pso.io.tables.reading import Format, Sheet
 
 
 class TableFiles(InMemoryDataModule):
@@ -34,6 +36,8 @@ class TableFiles(InMemoryDataModule):
         wild: Whether training and validation drop or keep rows with a rare wild cell.
         bounds: For some columns, the [low, high] that no value, mass or draw may pass.
         dates: For some columns, how their dates are written, as in "%d/%m/%Y". null for no dates.
+        group: The column that names each row's subject, who stays on one side of every split.
+            `auto` takes an identifier that repeats, even an excluded one. null takes none.
     """
 
     frozen = InMemoryDataModule.frozen | {
@@ -43,6 +47,7 @@ class TableFiles(InMemoryDataModule):
         "bounds",
         "dates",
         "wild",
+        "group",
         "val_fraction",
         "test_fraction",
     }
@@ -66,6 +71,7 @@ class TableFiles(InMemoryDataModule):
         wild: Wild = "drop",
         bounds: dict[str, list[float | None]] | None = None,
         dates: dict[str, str | None] | None = None,
+        group: int | str | None = AUTO,
     ) -> None:
         super().__init__(batch_size, eval_batch_size, seed)
         if min(val_fraction, test_fraction) < 0 or val_fraction + test_fraction >= 1:
@@ -76,7 +82,7 @@ class TableFiles(InMemoryDataModule):
         self.fractions = val_fraction, test_fraction
         self.missing = missing
         self.format = Format(separator, decimal, header, encoding, na_values or ())
-        self.categorical, self.wild = categorical or [], wild
+        self.categorical, self.wild, self.group = categorical or [], wild, group
         self._declared = Declared(self.categorical, dates or {}, bounds or {})
 
     def read_input(self, path: Path, keep: list[str | int]) -> Iterator[InputChunk]:
@@ -87,6 +93,20 @@ class TableFiles(InMemoryDataModule):
     def _input_column(self, *places: Place) -> Column:
         """A column of `x`, from its position in each file."""
         return self._declared.column(places, self._exclusion(places[0][0].names[places[0][1]]))
+
+    def _subjects(self, sheet: Sheet, inputs: list[int], spared: Sequence[int] = ()) -> Subjects:
+        """The column to split by, and the identifiers among the inputs. The user's word holds."""
+        declared = [name for name in self.categorical if has_column(sheet, name)]
+        spared = [*spared, *(find_column(sheet, name, "--data.categorical") for name in declared)]
+        subjects = find_subjects(sheet, self.group, inputs, spared)
+        if set(inputs) <= set(subjects.identifiers):
+            name = sheet.names[inputs[0]]
+            raise UserError(
+                f"{sheet.source}: column {name!r} is an identifier, and there is no other to learn "
+                f"from. If it is a category, pass --data.categorical '[{name}]'."
+            )
+        log_subjects(sheet, subjects)
+        return subjects
 
     def _exclusion(self, *names: str) -> str:
         return (

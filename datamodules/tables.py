@@ -18,7 +18,15 @@ from lit_pso.data.describing import categories_of
 from lit_pso.data.encoding import cells_like, holds_text
 from lit_pso.data.inspection import name_row_counters, rows_to_learn_from
 from lit_pso.data.kinds import log_kinds, with_kinds
-from lit_pso.data.splitting import record_keys, row_hashes, split_rows, without
+from lit_pso.data.splitting import (
+    as_groups,
+    group_keys,
+    record_keys,
+    row_hashes,
+    split_rows,
+    without,
+)
+from lit_pso.data.subjects import subjects_of
 from lit_pso.data.weighting import normalised, resampled
 from lit_pso.io.tables.reading import Sheet, read_sheet
 
@@ -27,7 +35,7 @@ _MOST_COUNTED = 100  # Further conditions need no more rows, since an embedding 
 
 
 class _Table(TableFiles):
-    """A table in a file, split by a seed, with copied records kept on one side.
+    """A table in a file, split by a seed, with each subject and copied record kept on one side.
 
     Args:
         path: A CSV, TSV or space-separated file (also gzipped), or Parquet, xlsx, npy or npz.
@@ -69,8 +77,9 @@ class _Table(TableFiles):
         positions = choose_inputs(
             sheet, self.columns, self.exclude, [*targets, *self._weights(sheet)]
         )
-        inputs = [self._input_column((sheet, position)) for position in positions]
-        return Schema(inputs, list(targets.values()), sheet.names)
+        group, identifiers = self._subjects(sheet, positions, [*targets, *self._weights(sheet)])
+        inputs = [self._input_column((sheet, p)) for p in positions if p not in identifiers]
+        return Schema(inputs, list(targets.values()), sheet.names, group=group)
 
     def _weights(self, sheet: Sheet) -> list[int]:
         return [] if self.weight is None else [find_column(sheet, self.weight, "--data.weight")]
@@ -79,19 +88,23 @@ class _Table(TableFiles):
         sheet = read_sheet(self.path, self.format)
         cells = self._cells(sheet, schema := self._describe(sheet))
         log_kinds(schema := with_kinds(schema, cells.x))
-        self._divide(cells, schema)
+        self._divide(sheet, cells, schema)
         name_row_counters(coded(self._shares["train"], schema).x, schema, str(self.path))
         return schema
 
     def make_split(self, name: Split) -> Batch:
         schema = self.schema
         if file := self._own_files.get(name):
-            rows = cells_like(read_sheet(file, self.format), schema, self.missing, self.weight)
-            usable = rows_to_learn_from(_features(rows, schema), schema, str(file), self.wild)
+            sheet = read_sheet(file, self.format)
+            rows = cells_like(sheet, schema, self.missing, self.weight)
+            records = record_keys(features := _features(rows, schema), row_hashes(features))
+            rows.group = as_groups(group_keys(records, subjects_of(sheet, schema.group, rows)))
+            usable = rows_to_learn_from(features, schema, str(file), self.wild)
             rows = rows if name == "test" else rows[usable]
         else:
             if self._reading != schema.reading:
-                self._divide(self._cells(read_sheet(self.path, self.format), schema), schema)
+                sheet = read_sheet(self.path, self.format)
+                self._divide(sheet, self._cells(sheet, schema), schema)
             rows = self._shares[name]
         if not len(rows := normalised(rows)):
             raise UserError(
@@ -113,12 +126,14 @@ class _Table(TableFiles):
                 )
         return cells
 
-    def _divide(self, cells: Batch, schema: Schema) -> None:
+    def _divide(self, sheet: Sheet, cells: Batch, schema: Schema) -> None:
         hashes = row_hashes(rows := _features(cells, schema))
-        self.require_same_rows(hashes)
-        keys = hashes if schema.legacy_split else record_keys(rows, hashes)
+        subjects = subjects_of(sheet, schema.group, cells)
+        self.require_same_rows(hashes if subjects is None else hashes ^ subjects)
+        keys = hashes if schema.legacy_split else group_keys(record_keys(rows, hashes), subjects)
+        cells = dataclasses.replace(cells, group=as_groups(keys))
         usable = rows_to_learn_from(rows, schema, str(self.path), self.wild)
-        shares = without(split_rows(keys, *self.fractions, self.seed), usable)
+        shares = without(split_rows(keys, *self.fractions, self.seed, bool(schema.group)), usable)
         self._shares = {name: cells[indices] for name, indices in shares.items()}
         self._reading = schema.reading
 
@@ -187,8 +202,10 @@ class Table(_Table):
                         f"it out of --data.{flag} or out of --data.given."
                     )
         modelled = choose_inputs(sheet, self.columns, self.exclude, given + self._weights(sheet))
+        group, identifiers = self._subjects(sheet, given + modelled, self._weights(sheet))
+        given, modelled = ([p for p in part if p not in identifiers] for part in (given, modelled))
         inputs = [self._input_column((sheet, position)) for position in given + modelled]
-        return Schema(inputs, file_columns=sheet.names, given=len(given))
+        return Schema(inputs, file_columns=sheet.names, given=len(given), group=group)
 
 
 class RegressionTable(_Table):

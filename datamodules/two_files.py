@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from lit_pso.data.columns import choose_inputs, find_column, has_column, locate
 from lit_pso.data.datamodule import Split
 from lit_pso.data.encoding import cells_like
 from lit_pso.data.kinds import log_kinds, with_kinds
+from lit_pso.data.subjects import subjects_of
 from lit_pso.io.images import read_images
 from lit_pso.io.tables.reading import Sheet, read_sheet
 
@@ -77,6 +79,13 @@ class TwoTables(TwoSamples, TableFiles):
             if name is not None:
                 find_column(sheet, name, f"--data.{side}_weight")
         used = [self._used(up, down), self._used(down, up)]
+        found = [self._subjects(*side) for side in zip(sheets, used, strict=True)]
+        group = found[0].group or found[1].group
+        names = {s.names[i] for s, own in zip(sheets, found, strict=True) for i in own.identifiers}
+        used = [
+            [position for position in own if sheet.names[position] not in names]
+            for sheet, own in zip(sheets, used, strict=True)
+        ]
         if up.has_header and down.has_header:
             self._require_names(up, used[0], down)
             self._require_names(down, used[1], up)
@@ -88,7 +97,8 @@ class TwoTables(TwoSamples, TableFiles):
         named = Schema([Column(up.names[i]) for i in used[0]], file_columns=up.names)
         places = zip(used[0], locate(down, named, named.inputs), strict=True)
         inputs = [self._input_column((up, i), (down, j)) for i, j in places]
-        self._cells = self._both_cells(sheets, schema := Schema(inputs, file_columns=up.names))
+        schema = Schema(inputs, file_columns=up.names, group=group)
+        self._cells = self._both_cells(sheets, schema)
         log_kinds(schema := with_kinds(schema, torch.cat([rows.x for rows in self._cells])))
         return schema
 
@@ -96,6 +106,9 @@ class TwoTables(TwoSamples, TableFiles):
         schema, sheets = self.schema, (read_sheet(path, self.format) for path in self.paths)
         cells, self._cells = self._cells or self._both_cells(sheets, schema), []
         up, down = (coded(rows, schema) for rows in cells)
+        self.sample_subjects = [
+            None if rows.group is None else rows.group.numpy().astype(np.uint64) for rows in cells
+        ]
         self._numbers, self.sample_weights = [up.row, down.row], [up.weight, down.weight]
         return up.x, down.x
 
@@ -110,11 +123,17 @@ class TwoTables(TwoSamples, TableFiles):
         if (path := self._own_files.get(f"{side}_{name}_path")) is None:
             return None
         sheet, weight = read_sheet(path, self.format), self._weight_columns[side]
-        return coded(cells_like(sheet, self.schema, self.missing, weight), self.schema)
+        return coded(self._cells_of(sheet, self.schema, weight), self.schema)
 
     def _both_cells(self, sheets: Iterable[Sheet], schema: Schema) -> list[Batch]:
         sides = zip(sheets, self._weight_columns.values(), strict=True)
-        return [cells_like(sheet, schema, self.missing, weight) for sheet, weight in sides]
+        return [self._cells_of(sheet, schema, weight) for sheet, weight in sides]
+
+    def _cells_of(self, sheet: Sheet, schema: Schema, weight: int | str | None) -> Batch:
+        cells = cells_like(sheet, schema, self.missing, weight)
+        if (subjects := subjects_of(sheet, schema.group, cells)) is not None:
+            cells.group = torch.tensor(subjects.astype(np.int64))
+        return cells
 
     def _used(self, sheet: Sheet, other: Sheet) -> list[int]:
         """A column that is left out, such as a label, need be in only one of the files."""

@@ -18,6 +18,8 @@ class Batch:
         truth: The (N,) values of the function being learnt, where they are known.
         row: For prediction, the (N,) positions of the rows in the input.
         weight: The (N,) weights of the rows, where they differ. In a split they average one.
+        group: The (N,) integers that are equal for the rows of one subject, and for copies of one
+            record. None where each row stands alone.
 
     Example:
         >>> len(Batch(torch.zeros(5, 2))[:3])
@@ -29,6 +31,7 @@ class Batch:
     truth: Tensor | None = None
     row: Tensor | None = None
     weight: Tensor | None = None
+    group: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.x)
@@ -45,9 +48,24 @@ class Batch:
 
     @staticmethod
     def cat(batches: Sequence["Batch"]) -> "Batch":
-        """The rows of several batches."""
-        names = [name for name, tensor in vars(batches[0]).items() if tensor is not None]
+        """The rows of several batches, with the parts that all of them have."""
+        names = [n for n in vars(batches[0]) if all(vars(b)[n] is not None for b in batches)]
         return Batch(**{name: torch.cat([vars(b)[name] for b in batches]) for name in names})
+
+    def group_indices(self) -> Tensor:
+        """Each row's group, counted from 0 in the order in which the groups first appear.
+
+        Example:
+            >>> Batch(torch.zeros(4, 1), group=torch.tensor([9, -5, 9, 2])).group_indices()
+            tensor([0, 1, 0, 2])
+        """
+        places = torch.arange(len(self), device=self.x.device)
+        if self.group is None:
+            return places
+        _, inverse = self.group.unique(return_inverse=True)
+        first = places.scatter_reduce(0, inverse, places, "amin", include_self=False)
+        indices: Tensor = first[inverse].unique(return_inverse=True)[1]
+        return indices
 
     def checksum(self, rows: int | None = None) -> int:
         """A number that tells these rows from others, by the first so many of them."""

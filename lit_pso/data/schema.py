@@ -62,6 +62,7 @@ class Schema:
             one-hot, and an empty cell is filled and flagged. As `cells`, each column has one place,
             with a category's index, NaN for an empty cell, and no noise. `numbers` are cells with
             the noise of each column's resolution.
+        group: The name of the file's column whose subjects each stay on one side of the split.
 
     Example:
         >>> Schema([Column("age"), Column("eye", ["blue", "brown"])]).feature_names
@@ -75,6 +76,7 @@ class Schema:
     given: int = 0
     legacy_split: bool = False
     coding: Coding = "features"
+    group: str | None = None
 
     def names_of(self, column: Column) -> list[str]:
         """A name for each place in `x` that a column fills."""
@@ -104,7 +106,7 @@ class Schema:
     def reading(self) -> object:
         """All that decides which cells a file gives, and how they are split."""
         columns = [(c.name, c.categories, c.date_format) for c in (*self.inputs, *self.targets)]
-        return columns, self.image_shape, self.given, self.legacy_split
+        return columns, self.image_shape, self.given, self.legacy_split, self.group
 
     @classmethod
     def numbered(cls, features: int) -> "Schema":

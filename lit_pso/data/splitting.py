@@ -5,8 +5,10 @@ import zlib
 import numpy as np
 import pandas as pd
 import torch
+from scipy.sparse import coo_array, csgraph
 from torch import Tensor
 
+from lit_pso.core.errors import UserError
 from lit_pso.core.seeding import generator
 from lit_pso.data.batch import Batch
 
@@ -41,6 +43,29 @@ def record_keys(rows: Batch, hashes: np.ndarray) -> np.ndarray:
     return hashes + np.where(copied[group], 0, earlier) * np.uint64(0x9E3779B97F4A7C15)
 
 
+def group_keys(records: np.ndarray, subjects: np.ndarray | None) -> np.ndarray:
+    """Keys that are equal for the rows of one subject, and for subjects who share a record.
+
+    A subject of 0 is nobody.
+
+    Example:
+        >>> group_keys(np.array([11, 12, 12, 13, 14]), np.array([1, 1, 2, 3, 0])).tolist()
+        [1, 1, 1, 3, 14]
+    """
+    if subjects is None:
+        return records
+    own = np.where(subjects == 0, records, subjects)
+    ends, nodes = pd.factorize(np.concatenate([own, records]))
+    links = coo_array((np.ones(len(own)), np.split(ends, 2)), shape=(len(nodes), len(nodes)))
+    component = csgraph.connected_components(links, directed=False)[1][ends[: len(own)]]
+    return pd.Series(own).groupby(component).transform("min").to_numpy()
+
+
+def as_groups(keys: np.ndarray) -> Tensor | None:
+    """Keys as a batch's `group`."""
+    return None if pd.Index(keys).is_unique else torch.tensor(keys.astype(np.int64))
+
+
 def _chance_matches(distinct: np.ndarray) -> np.ndarray:
     """For each of some different rows, how many others might have equalled it by chance.
 
@@ -73,11 +98,14 @@ def _hashed(cells: np.ndarray) -> np.ndarray:
     return pd.util.hash_pandas_object(pd.DataFrame(cells, copy=False), index=False).to_numpy()
 
 
-def split_rows(hashes: np.ndarray, val: float, test: float, seed: int) -> dict[str, Tensor]:
+def split_rows(
+    hashes: np.ndarray, val: float, test: float, seed: int, subjects: bool = False
+) -> dict[str, Tensor]:
     """The row indices of each split, in random order. Rows of one hash stay on one side.
 
     Test rows come from one end of the order and validation rows from the other, so neither
-    depends on the other's fraction.
+    depends on the other's fraction. If the hashes are `subjects`, which may be few and large, each
+    split gets one at least.
 
     Example:
         >>> [len(rows) for rows in split_rows(np.arange(20), 0.1, 0.2, seed=0).values()]
@@ -87,6 +115,15 @@ def split_rows(hashes: np.ndarray, val: float, test: float, seed: int) -> dict[s
     order = torch.randperm(len(sizes), generator=generator(seed, "split"))
     middle = torch.empty(len(sizes), dtype=torch.float64)
     middle[order] = (sizes[order].cumsum(0).double() - sizes[order] / 2) / len(hashes)
+    if subjects:
+        if len(sizes) < (needed := 1 + (val > 0) + (test > 0)):
+            raise UserError(
+                f"There are {len(sizes)} groups, and a split needs {needed}. Name a column with "
+                "more values in --data.group, or pass --data.val_path and --data.test_path."
+            )
+        others = order[order != sizes.argmax()]  # The largest one trains.
+        middle[sizes.argmax()] = (1 + test - val) / 2
+        middle[others[: int(test > 0)]], middle[others.flip(0)[: int(val > 0)]] = 0, 1
     rows = torch.randperm(len(hashes), generator=generator(seed, "order"))
     place = middle[group[rows]]
     in_test, in_val = place < test, place > 1 - val
@@ -94,14 +131,15 @@ def split_rows(hashes: np.ndarray, val: float, test: float, seed: int) -> dict[s
 
 
 def split_together(
-    samples: list[np.ndarray], val: float, test: float, seed: int
+    samples: list[np.ndarray], val: float, test: float, seed: int, subjects: bool = False
 ) -> list[dict[str, Tensor]]:
     """Split each of two samples by its hashes. A hash that is in both goes to the same split."""
     small, large = sorted(samples, key=len)
-    first = split_rows(small, val, test, seed)
+    first = split_rows(small, val, test, seed, subjects)
     own = np.flatnonzero(~np.isin(large, small))
     second = {}
-    for name, rows in split_rows(large[own], val, test, seed).items():
+    apart = subjects and len(own) == len(large)
+    for name, rows in split_rows(large[own], val, test, seed, apart).items():
         twins = np.flatnonzero(np.isin(large, small[first[name].numpy()]))
         both = torch.from_numpy(np.concatenate([own[rows.numpy()], twins]))
         second[name] = both[torch.randperm(len(both), generator=generator(seed, "order", name))]

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import Any, Literal
 
+import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import ArrayLike
@@ -27,7 +28,15 @@ from lit_pso.data.inspection import (
 )
 from lit_pso.data.kinds import with_kinds
 from lit_pso.data.schema import Column, Schema
-from lit_pso.data.splitting import record_keys, row_hashes, split_rows, without
+from lit_pso.data.splitting import (
+    as_groups,
+    group_keys,
+    record_keys,
+    row_hashes,
+    split_rows,
+    without,
+)
+from lit_pso.data.subjects import subject_keys, without_identifiers
 from lit_pso.data.two_samples import TwoSamples
 from lit_pso.data.weighting import normalised, resampled
 from lit_pso.io.tables.labels import category_indices
@@ -47,6 +56,8 @@ class TensorData(InMemoryDataModule):
         missing: Whether NaN in `x` or `given` is an error, or an empty cell.
         weight: The (N,) weights of the rows.
         bounds: For some columns, by name, the [low, high] that no value may pass.
+        group: The (N,) labels of the rows' subjects, who each stay on one side of every split.
+            By default, a dataframe's identifier that repeats.
 
     Example:
         >>> len(TensorData(torch.randn(100, 3)).split("val"))
@@ -65,11 +76,14 @@ class TensorData(InMemoryDataModule):
         missing: Literal["error", "keep"] = "error",
         weight: Tensor | ArrayLike | None = None,
         bounds: Bounds | None = None,
+        group: Tensor | ArrayLike | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.fractions, self.dequantise, self.wild = (val_fraction, test_fraction), dequantise, wild
+        x, found = without_identifiers(x, choose=group is None)
         cells, inputs = frame_cells(x, "x")
+        self._subjects = _subjects("group", found if group is None else group, len(cells))
         self._own, conditions, targets = Batch(_finite("x", cells, missing)), list[Column](), []
         if given is not None:
             known, conditions = frame_cells(given, "given")
@@ -119,9 +133,16 @@ class TensorData(InMemoryDataModule):
     @functools.cached_property
     def _rows(self) -> Batch:
         """The rows, as the model knows their columns."""
-        cells = _as_known(self._own.x, self._described.inputs, self.schema.inputs)
+        own = dataclasses.replace(self._own, group=as_groups(self._keys))
+        cells = _as_known(own.x, self._described.inputs, self.schema.inputs)
         fits = cells.shape[1] == len(self.schema.inputs)
-        return coded(dataclasses.replace(self._own, x=cells), self.schema) if fits else self._own
+        return coded(dataclasses.replace(own, x=cells), self.schema) if fits else own
+
+    @functools.cached_property
+    def _keys(self) -> np.ndarray:
+        """Numbers that are equal for the rows that must stay together."""
+        rows = coded(self._own, self._described)
+        return group_keys(record_keys(rows, row_hashes(rows)), self._subjects)
 
     @property
     def _shares(self) -> dict[str, Tensor]:
@@ -134,7 +155,7 @@ class TensorData(InMemoryDataModule):
     @functools.cached_property
     def _fair_shares(self) -> dict[str, Tensor]:
         rows = coded(self._own, self._described)
-        shares = split_rows(record_keys(rows, row_hashes(rows)), *self.fractions, self.seed)
+        shares = split_rows(self._keys, *self.fractions, self.seed, self._subjects is not None)
         name_row_counters(rows.x, self._described, "the data")
         usable = rows_to_learn_from(rows, self._described, "the data", self.wild)
         return without(shares, usable if rows.weight is None else usable & (rows.weight > 0))
@@ -157,6 +178,8 @@ class TwoTensors(TwoSamples):
         wild: Whether training and validation drop or keep rows with a rare wild cell.
         numerator_weight: The (N,) weights of the numerator's rows.
         denominator_weight: The denominator's.
+        numerator_group: The (N,) labels of the subjects of the numerator's rows.
+        denominator_group: The denominator's. A label that is in both is one subject.
 
     Example:
         >>> TwoTensors(torch.randn(100, 3), torch.randn(50, 3)).split("val").y.bincount()
@@ -172,6 +195,8 @@ class TwoTensors(TwoSamples):
         wild: Wild = "drop",
         numerator_weight: Tensor | ArrayLike | None = None,
         denominator_weight: Tensor | ArrayLike | None = None,
+        numerator_group: Tensor | ArrayLike | None = None,
+        denominator_group: Tensor | ArrayLike | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -185,6 +210,10 @@ class TwoTensors(TwoSamples):
             shapes = f"{tuple(up.shape)} and {tuple(down.shape)}"
             raise UserError(f"The numerator's and the denominator's columns differ: {shapes}.")
         self._sides = up, down
+        self.sample_subjects = [
+            _subjects("numerator_group", numerator_group, len(up)),
+            _subjects("denominator_group", denominator_group, len(down)),
+        ]
         self.sample_weights = [
             None if weight is None else _weights(f"{name}_weight", weight, len(rows))
             for name, weight, rows in (
@@ -235,6 +264,15 @@ def _finite(name: str, values: Tensor | ArrayLike, missing: str = "error") -> Te
     if (bad := tensor.isinf() if missing == "keep" else ~tensor.isfinite()).any():
         raise UserError(f"{name} has NaN or infinity at index {bad.nonzero()[0].tolist()}.")
     return tensor
+
+
+def _subjects(name: str, labels: Tensor | ArrayLike | None, rows: int) -> np.ndarray | None:
+    if labels is None:
+        return None
+    values = labels.numpy(force=True) if isinstance(labels, Tensor) else np.asarray(labels)
+    if values.shape != (rows,):
+        raise UserError(f"{name} has shape {values.shape}, and there are {rows} rows.")
+    return subject_keys(values)
 
 
 def _weights(name: str, values: Tensor | ArrayLike, rows: int) -> Tensor:

@@ -12,7 +12,14 @@ from lit_pso.core.errors import UserError
 from lit_pso.data.batch import Batch
 from lit_pso.data.datamodule import InMemoryDataModule, Split
 from lit_pso.data.inspection import Wild, name_row_counters, rows_to_learn_from
-from lit_pso.data.splitting import record_keys, row_hashes, split_together, without
+from lit_pso.data.splitting import (
+    as_groups,
+    group_keys,
+    record_keys,
+    row_hashes,
+    split_together,
+    without,
+)
 from lit_pso.data.weighting import normalised
 
 _SIDES = "numerator", "denominator"
@@ -22,19 +29,21 @@ _MIN_ROWS = 10
 class TwoSamples(InMemoryDataModule):
     """A numerator's and a denominator's rows, with `y` 1 for the first and 0 for the second.
 
-    Each is split by itself, but a record that was copied into both stays in one split. A training
-    batch has `batch_size` rows of each, however the samples' sizes differ.
+    Each is split by itself, but a subject or a record that is in both stays in one split. A
+    training batch has `batch_size` rows of each, however the samples' sizes differ.
 
     Attributes:
         fractions: The shares of the rows kept for validation and for testing.
         wild: Whether training and validation drop or keep rows with a rare wild cell.
         sample_weights: The weights of each sample's rows, if it has any, once it is read. In a
             split each sample's average one.
+        sample_subjects: Likewise, the `subject_keys` of each sample's rows.
     """
 
     fractions: tuple[float, float] = 0.1, 0.1
     wild: Wild = "drop"
     sample_weights: Sequence[Tensor | None] = None, None
+    sample_subjects: Sequence[np.ndarray | None] = None, None
 
     @abstractmethod
     def read(self) -> tuple[Tensor, Tensor]:
@@ -65,13 +74,18 @@ class TwoSamples(InMemoryDataModule):
         masks = self._usable
         return [w if w is None else w[m] for w, m in zip(self.sample_weights, masks, strict=True)]
 
+    @property
+    def usable_groups(self) -> list[Tensor | None]:
+        """The `Batch.group` of `usable_samples`."""
+        return [g if g is None else g[m] for g, m in zip(self._groups, self._usable, strict=True)]
+
     def origin(self, side: int) -> tuple[str, Tensor | None]:
         """What to call a sample in a message, and its rows' numbers if it is a file."""
         return f"the {_SIDES[side]}", None
 
     def forget_splits(self) -> None:
         super().forget_splits()
-        for name in ("samples", "_usable", "_shares"):
+        for name in ("samples", "_usable", "_keys", "_groups", "_shares"):
             vars(self).pop(name, None)
 
     def make_split(self, name: Split) -> Batch:
@@ -84,6 +98,10 @@ class TwoSamples(InMemoryDataModule):
                 torch.ones(len(s)).double() if s.weight is None else s.weight for s in (up, down)
             ]
             rows.weight = torch.cat(each)
+        if up.group is not None or down.group is not None:
+            alone = torch.arange(len(rows)).split([len(up), len(down)])
+            sides = zip((up, down), alone, strict=True)
+            rows.group = torch.cat([own if s.group is None else s.group for s, own in sides])
         return rows
 
     def training_batch(self, rows: Tensor, noise: torch.Generator) -> Batch:
@@ -95,6 +113,7 @@ class TwoSamples(InMemoryDataModule):
     def _side(self, name: Split, index: int) -> Batch:
         if (own := self.read_held_out(name, _SIDES[index])) is None:
             own = Batch(self.samples[index], weight=self.sample_weights[index])
+            own.group = self._groups[index]
             own = own[self._shares[index][name]]
         rows = normalised(own if isinstance(own, Batch) else Batch(own))
         if not len(rows):
@@ -116,11 +135,29 @@ class TwoSamples(InMemoryDataModule):
         return masks
 
     @functools.cached_property
-    def _shares(self) -> list[dict[str, Tensor]]:
+    def _keys(self) -> list[np.ndarray]:
+        """For each sample's rows, numbers that are equal where they must stay together."""
         hashes = [row_hashes(Batch(rows)) for rows in self.samples]
         self.require_same_rows(np.concatenate([hashes[0], 3 * hashes[1]]))
         if not self.legacy_split and self.samples[0].ndim == 2:
             pooled = record_keys(Batch(torch.cat(self.samples)), np.concatenate(hashes))
+            if self._has_subjects:
+                sides = zip(hashes, self.sample_subjects, strict=True)
+                subjects = [np.zeros_like(own) if keys is None else keys for own, keys in sides]
+                pooled = group_keys(pooled, np.concatenate(subjects))
             hashes = np.split(pooled, [len(hashes[0])])
-        shares = split_together(hashes, *self.fractions, self.seed)
+        return hashes
+
+    @property
+    def _has_subjects(self) -> bool:
+        return any(keys is not None for keys in self.sample_subjects)
+
+    @functools.cached_property
+    def _groups(self) -> Sequence[Tensor | None]:
+        groups = as_groups(np.concatenate(self._keys))
+        return (None, None) if groups is None else groups.tensor_split([len(self._keys[0])])
+
+    @functools.cached_property
+    def _shares(self) -> list[dict[str, Tensor]]:
+        shares = split_together(self._keys, *self.fractions, self.seed, self._has_subjects)
         return [without(*pair) for pair in zip(shares, self._usable, strict=True)]
