@@ -16,8 +16,8 @@ PATIENCE = 120  # Seconds after which a process counts as hung.
 PAIR_ACCELERATOR = "cuda" if torch.cuda.device_count() > 1 else "cpu"
 TWO_DEVICES = ["--trainer.accelerator", PAIR_ACCELERATOR, "--trainer.devices", 2]
 
-_server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(
+server = multiprocessing.get_context("forkserver")
+server.set_forkserver_preload(
     ["lit_pso.cli.fit", "lit_pso.cli.fitted", "datamodules", "torch._dynamo", "pytest"]
 )
 
@@ -28,7 +28,7 @@ class Process:
     def __init__(self, log, function, *args, env=None):
         self.log = Path(log)
         self.log.touch()
-        self._process = _server.Process(target=_run, args=(log, env or {}, function, args))
+        self._process = server.Process(target=_run, args=(log, env or {}, function, args))
         self._process.daemon = True
         self._process.start()
         self.pid, self.kill = self._process.pid, self._process.kill

@@ -1,0 +1,26 @@
+"""What the process with the simulated GPUs does."""
+
+import contextlib
+import gc
+import warnings
+
+import torch
+
+from lit_pso.training import quiet_lightning
+from tests.device import simulator
+
+
+def start():
+    torch.set_num_threads(1)
+    simulator.install()
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+def run(test, arguments, folder, filters):
+    """Call a test in the folder, and with the warning filters, that it had in pytest's process."""
+    torch.manual_seed(0)
+    with contextlib.chdir(folder), warnings.catch_warnings():
+        warnings.filters[:] = filters
+        with quiet_lightning():
+            test(**arguments)
