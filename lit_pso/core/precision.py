@@ -16,7 +16,8 @@ def without_autocast(function: Callable[_P, _T]) -> Callable[_P, _T]:
 
     @functools.wraps(function)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        gpu = torch.accelerator.current_accelerator() or torch.device("cuda")
+        with torch.autocast("cpu", enabled=False), torch.autocast(gpu.type, enabled=False):
             return function(*args, **kwargs)
 
     return wrapper

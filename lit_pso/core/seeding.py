@@ -25,7 +25,8 @@ def seeded(device: torch.device, *key: int | str) -> Iterator[None]:
     with torch.random.fork_rng([] if on_cpu else [device], device_type=device.type):
         torch.default_generator.manual_seed(seed := _seed_of(key))
         if not on_cpu:
-            torch.get_device_module(device).manual_seed(seed)
+            with torch.accelerator.device_index(device.index):
+                torch.get_device_module(device).manual_seed(seed)
         yield
 
 

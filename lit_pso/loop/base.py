@@ -110,6 +110,15 @@ class BaseModule(Recorded, LightningModule, ABC):
             return None
 
     @property
+    def device(self) -> torch.device:
+        """Where the weights are.
+
+        Lightning's own record is wrong during `setup`, and once a plain parent module has moved.
+        """
+        first = next(itertools.chain(self.parameters(), self.buffers()), None)
+        return super().device if first is None else first.device
+
+    @property
     def team(self) -> Team:
         """The devices of the current run."""
         return Team(self.global_rank, self.trainer.world_size)

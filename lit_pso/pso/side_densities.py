@@ -81,7 +81,8 @@ class SideDensities(nn.Module):
         self.used = continuous.nonzero().flatten().to(self.used)
         for index, (side, sample) in enumerate(zip(self.sides, samples, strict=False)):
             fits, scores = state.setdefault(f"side {index}", ([], []))
-            totals = [float(sample.mean(score.to(sample.weight).T).sum()) for score in scores]
+            scores[:] = [score.to(sample.weight) for score in scores]
+            totals = [float(sample.mean(score.T).sum()) for score in scores]
             if totals[:-_PATIENCE] and max(totals) < max(totals[:-_PATIENCE]) + _LEAST_GAIN:
                 continue
             if (new := self._fit(sample, size)) is None:
