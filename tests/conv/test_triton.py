@@ -1,6 +1,7 @@
 """The Triton kernels: on a GPU where there is one, and otherwise under Triton's interpreter."""
 
 import os
+import re
 import subprocess
 import sys
 import warnings
@@ -10,10 +11,11 @@ import torch
 from torch.testing import assert_close
 
 from lit_pso.gp.conv import chunks, fused
+from tests.conv.configs import CONFIGS, built
 
 triton = pytest.importorskip("triton")
 
-SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}  # What a block may have on an A100 and an H100.
+SHARED_MEMORY = 48 * 1024  # What a block may have on any card.
 
 
 def plain(left, right, weights):
@@ -24,7 +26,7 @@ def plain(left, right, weights):
 
 
 def compare_with_the_formula(device):
-    for images, patches, points, width in [(3, 131, 70, 19), (2, 37, 45, 78), (1, 5, 1, 253)]:
+    for images, patches, points, width in [(2, 83, 70, 15), (2, 18, 20, 78), (1, 5, 1, 253)]:
         u = torch.randn(images, patches, width - 1, device=device) / width**0.5
         left = torch.cat([u, torch.ones_like(u[..., :1])], -1)
         assert fused.backend(left) is not chunks
@@ -66,33 +68,66 @@ def test_they_match_the_formula_and_a_wrong_one_falls_back(pytestconfig):
         spoil_a_kernel("cuda")
     else:  # Triton reads this variable when it is imported.
         subprocess.run(
-            [sys.executable, __file__], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True
+            [sys.executable, "-m", "tests.conv.test_triton"],
+            env=os.environ | {"TRITON_INTERPRET": "1"},
+            check=True,
         )
 
 
-@pytest.mark.parametrize(("card", "width"), [(80, 256), (90, 78)])
-def test_they_compile_for_a_card_within_its_shared_memory(card, width):
-    from triton.backends.compiler import GPUTarget
-
+@pytest.fixture(scope="module")
+def binaries():
+    """The source and options of each binary that the shipped configs' shapes ask Triton for."""
     from lit_pso.gp.conv import tiles
 
-    settings = tiles.settings(width)
-    options = {name: settings.pop(name) for name in ("num_warps", "num_stages")}
-    for kernel, own in [
-        (tiles.sums_kernel, {}),
-        (tiles.left_kernel, {}),
-        (tiles.shared_kernel, {"OWN_RIGHT": False}),
-        (tiles.shared_kernel, {"OWN_RIGHT": True}),
-    ]:
-        constants, sizes = settings | own, {"B", "P", "M", "D", "stride", "strip"}
-        signature = {
-            name: "constexpr" if name in constants else "i32" if name in sizes else "*fp32"
-            for name in kernel.arg_names
-        }
-        source = triton.compiler.ASTSource(kernel, signature, constants)
+    found = {}
+
+    def record(kernel, *arguments, grid, warmup, **options):
+        constants = {name: options.pop(name) for name in kernel.arg_names if name in options}
+        signature, aligned = dict.fromkeys(kernel.arg_names, "constexpr"), {}
+        for parameter, value in zip(kernel.params, arguments, strict=False):
+            signature[parameter.name] = "*fp32" if torch.is_tensor(value) else "i32"
+            if torch.is_tensor(value):
+                aligned[parameter.num,] = [["tt.divisibility", 16]]
+            else:
+                assert parameter.do_not_specialize  # Or each size could get a binary of its own.
+        source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
+        found[f"{kernel.__name__} {constants} {options}"] = source, options
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(triton.JITFunction, "run", record)
+        for config in CONFIGS:
+            gp = built(config, shrink=16).gp
+            cut, points = gp.covar_module.patches, sum(gp.variational_strategy.q.sizes)
+            assert cut.features + 3 <= tiles.MAX_WIDTH
+            left, right, weights, grad = (
+                torch.zeros(shape)
+                for shape in [
+                    (2, cut.count, cut.features + 3),
+                    (points, cut.features + 3),
+                    (cut.count, points),
+                    (2, points),
+                ]
+            )
+            tiles.cross_sums(left, right, weights)
+            tiles.cross_gradients(left, right, weights, grad, [True] * 3)
+            terms = left[..., 1:], torch.ones(()), torch.zeros(cut.count, cut.count)
+            tiles.self_sums(*terms)
+            tiles.self_gradients(*terms, grad[:, 0], [True] * 3)
+    return found
+
+
+@pytest.mark.parametrize("card", [80, 86, 90])
+def test_no_shipped_shape_spills_out_of_the_registers(binaries, card, tmp_path):
+    from triton.backends.compiler import GPUTarget
+
+    assert len(binaries) == 4
+    for name, (source, options) in binaries.items():
         compiled = triton.compile(source, GPUTarget("cuda", card, 32), options)
-        assert compiled.asm["cubin"]
-        assert 0 < compiled.metadata.shared <= SHARED_MEMORY[card]
+        (cubin := tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
+        usage = subprocess.check_output(command, text=True)
+        assert re.findall(r"(?:STACK|LOCAL):(\d+)", usage) == ["0", "0"], name
+        assert 0 < compiled.metadata.shared <= SHARED_MEMORY
 
 
 def test_without_triton_the_chunks_run_and_nothing_warns(monkeypatch):
@@ -104,5 +139,8 @@ def test_without_triton_the_chunks_run_and_nothing_warns(monkeypatch):
 if __name__ == "__main__":
     torch.manual_seed(0)
     warnings.filterwarnings("error", "The Triton kernels")
-    compare_with_the_formula("cpu")
     spoil_a_kernel("cpu")
+    # The check on first use is slow under the interpreter, so it has one width to pass.
+    checked = fused.backend(torch.ones(1, 1, 15))
+    fused.backend = lambda left: checked
+    compare_with_the_formula("cpu")

@@ -7,6 +7,10 @@ backward kernels compute each tile again. None uses an atomic sum, so results re
 
 Where `strip` is below the number of columns, row p has no terms past the end of its own strip, and
 tiles beyond that are skipped. `right` is one matrix for all images if its `stride` is 0.
+
+No kernel holds whole rows, which would spill out of the registers. Exponents are summed over `STEP`
+columns at a time, and a program gives `WIDTH` columns of a gradient. So one binary serves all
+shapes, and the one that is checked on first use is the one that runs.
 """
 
 # ruff: noqa: ANN001, ANN201, ANN202
@@ -14,7 +18,6 @@ tiles beyond that are skipped. `right` is one matrix for all images if its `stri
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -22,10 +25,15 @@ from torch import Tensor
 
 from lit_pso.gp.conv.chunks import mirrored, strip_height
 
-MAX_WIDTH = 256  # Longer rows do not fit in shared memory.
+# A tile of powers is TILE x STEP, which gives each of the four warps the 16 rows of one product.
+TILE, STEP, WIDTH = tl.constexpr(64), tl.constexpr(16), tl.constexpr(64)
+OPTIONS = {"num_warps": 4, "num_stages": 2}
+MAX_WIDTH = 256  # Every WIDTH columns of a gradient cost all the exponents again.
 # The exponent is a difference of large terms, for which one TF32 product has too few digits.
-PRECISION = "tf32x3"
+DOT = tl.constexpr("tf32x3")
 _LN2 = math.log(2)
+
+_kernel = triton.jit(do_not_specialize=["B", "P", "M", "D", "stride", "strip"])
 
 
 @triton.jit
@@ -41,82 +49,89 @@ def _store(matrix, rows, height, columns, width, tile):
 
 
 @triton.jit
-def sums_kernel(
-    left, right, weights, out, P, M, D, stride, strip,
-    TILE: tl.constexpr, WIDTH: tl.constexpr, DOT: tl.constexpr,
-):  # fmt: skip
+def _exponents(first, i, height, second, j, length, D):
+    """The products of a tile of rows i of one matrix with a step of rows j of another."""
+    total = tl.zeros((TILE, STEP), tl.float32)
+    for start in range(0, D, STEP):
+        d = start + tl.arange(0, STEP)
+        rows, others = _load(first, i, height, d, D), _load(second, j, length, d, D)
+        total = tl.dot(rows, tl.trans(others), total, input_precision=DOT)
+    return total
+
+
+@_kernel
+def sums_kernel(left, right, weights, out, P, M, D, stride, strip):
     """One image and one tile of points, over all patches."""
     b, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE
-    m, d = first + tl.arange(0, TILE), tl.arange(0, WIDTH)
-    points = tl.trans(_load(right + b * stride, m, M, d, D))
-    total = tl.zeros((TILE, TILE), tl.float32)
-    for start in range(first // strip * strip // TILE * TILE, P, TILE):
-        p = start + tl.arange(0, TILE)
-        exponents = tl.dot(_load(left + b * P * D, p, P, d, D), points, input_precision=DOT)
-        total += _load(weights, p, P, m, M) * tl.exp2(exponents)
-    tl.store(out + b * M + m, tl.sum(total, 0), m < M)
+    m, left, right = first + tl.arange(0, TILE), left + b * P * D, right + b * stride
+    total = tl.zeros((TILE, STEP), tl.float32)
+    for start in range(first // strip * strip // STEP * STEP, P, STEP):
+        p = start + tl.arange(0, STEP)
+        powers = tl.exp2(_exponents(right, m, M, left, p, P, D))
+        total += tl.trans(_load(weights, p, P, m, M)) * powers
+    tl.store(out + b * M + m, tl.sum(total, 1), m < M)
 
 
-@triton.jit
-def left_kernel(
-    left, right, weights, grad, d_left, P, M, D, stride,
-    TILE: tl.constexpr, WIDTH: tl.constexpr, DOT: tl.constexpr,
-):  # fmt: skip
+@_kernel
+def left_kernel(left, right, weights, grad, d_left, P, M, D, stride):
     """One image and one tile of patches, over all points: G right, without its factor ln 2."""
     b = tl.program_id(0).to(tl.int64)
-    p, d = tl.program_id(1) * TILE + tl.arange(0, TILE), tl.arange(0, WIDTH)
-    patches = _load(left + b * P * D, p, P, d, D)
+    p = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    d = tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)
+    left, right = left + b * P * D, right + b * stride
     total = tl.zeros((TILE, WIDTH), tl.float32)
-    for start in range(0, M, TILE):
-        m = start + tl.arange(0, TILE)
-        points = _load(right + b * stride, m, M, d, D)
-        powers = tl.exp2(tl.dot(patches, tl.trans(points), input_precision=DOT))
+    for start in range(0, M, STEP):
+        m = start + tl.arange(0, STEP)
+        powers = tl.exp2(_exponents(left, p, P, right, m, M, D))
         g = powers * _load(weights, p, P, m, M) * tl.load(grad + b * M + m, m < M, 0.0)[None, :]
-        total += tl.dot(g, points, input_precision=DOT)
+        total += tl.dot(g, _load(right, m, M, d, D), input_precision=DOT)
     _store(d_left + b * P * D, p, P, d, D, total)
 
 
-@triton.jit
+@_kernel
 def shared_kernel(
-    left, right, weights, grad, d_weights, d_right, B, P, M, D, stride, strip,
-    TILE: tl.constexpr, WIDTH: tl.constexpr, DOT: tl.constexpr, OWN_RIGHT: tl.constexpr,
-):  # fmt: skip
-    """One tile of patches and points, over all images: the gradients of what the images share.
+    left,
+    right,
+    weights,
+    grad,
+    d_weights,
+    d_right,
+    B,
+    P,
+    M,
+    D,
+    stride,
+    strip,
+    OWN_RIGHT: tl.constexpr,
+):
+    """One tile of points and a step of patches, over all images: the gradients of what they share.
 
-    `d_right` gets this tile of patches' part of G' left, without its factor ln 2. Where each image
-    has its `OWN_RIGHT`, it gets G times the exponents, for the gradient of their scale.
+    `d_right` gets these patches' part of G' left, without its factor ln 2. Where each image has its
+    `OWN_RIGHT`, it gets G times the exponents, for the gradient of their scale.
     """
     row, first = tl.program_id(0), tl.program_id(1) * TILE
-    p, m, d = row * TILE + tl.arange(0, TILE), first + tl.arange(0, TILE), tl.arange(0, WIDTH)
-    if first < ((row * TILE + TILE - 1) // strip + 1) * strip:
-        factors, points = _load(weights, p, P, m, M), _load(right, m, M, d, D)
-        by_weight, by_scale = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE, TILE), tl.float32)
+    p, m = row * STEP + tl.arange(0, STEP), first + tl.arange(0, TILE)
+    d = tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)
+    if first < ((row * STEP + STEP - 1) // strip + 1) * strip:
+        factors = tl.trans(_load(weights, p, P, m, M))
+        by_weight, by_scale = tl.zeros((TILE, STEP), tl.float32), tl.zeros((TILE, STEP), tl.float32)
         by_point = tl.zeros((TILE, WIDTH), tl.float32)
         for _ in range(B):
-            patches = _load(left, p, P, d, D)
-            if OWN_RIGHT:
-                points = _load(right, m, M, d, D)
-            exponents = tl.dot(patches, tl.trans(points), input_precision=DOT)
-            g = tl.exp2(exponents) * tl.load(grad + m, m < M, 0.0)[None, :]
+            exponents = _exponents(right, m, M, left, p, P, D)
+            g = tl.exp2(exponents) * tl.load(grad + m, m < M, 0.0)[:, None]
             by_weight += g
             if OWN_RIGHT:
                 by_scale += g * exponents
             else:
-                by_point += tl.dot(tl.trans(g * factors), patches, input_precision=DOT)
+                by_point += tl.dot(g * factors, _load(left, p, P, d, D), input_precision=DOT)
             left, right, grad = left + P * D, right + stride, grad + M
-        used = m[None, :] < (p[:, None] // strip + 1) * strip
-        _store(d_weights, p, P, m, M, tl.where(used, by_weight, 0.0))
+        if tl.program_id(2) == 0:
+            used = m[None, :] < (p[:, None] // strip + 1) * strip
+            _store(d_weights, p, P, m, M, tl.where(used, tl.trans(by_weight), 0.0))
         if OWN_RIGHT:
-            _store(d_right, p, P, m, M, by_scale * factors)
+            _store(d_right, p, P, m, M, tl.trans(by_scale * factors))
         else:
             _store(d_right + row.to(tl.int64) * M * D, m, M, d, D, by_point)
-
-
-def settings(width: int) -> dict[str, Any]:
-    """The kernels' constants and launch options, for rows of so many numbers."""
-    padded = max(16, triton.next_power_of_2(width))
-    tile = 64 if padded <= 64 else 32 if padded <= 128 else 16
-    return {"TILE": tile, "WIDTH": padded, "DOT": PRECISION, "num_warps": 4, "num_stages": 2}
 
 
 def cross_sums(left: Tensor, right: Tensor, weights: Tensor) -> Tensor:
@@ -150,20 +165,18 @@ def self_gradients(
 
 def _sums(left: Tensor, right: Tensor, weights: Tensor, strip: int | None = None) -> Tensor:
     """The (B, M) sums, for a `right` of shape (M, D) or (B, M, D)."""
-    sizes, options = _sizes(left, right), settings(left.shape[2])
-    out = left.new_empty(len(left), sizes[1])
-    grid = len(left), triton.cdiv(sizes[1], options["TILE"])
-    sums_kernel[grid](
-        *_dense(left, right, weights), out, *sizes, strip or max(sizes[:2]), **options
-    )
+    patches, points, *_ = sizes = _sizes(left, right)
+    out, grid = left.new_empty(len(left), points), (len(left), _count(points, TILE))
+    arguments = *_dense(left, right, weights), out, *sizes, strip or max(patches, points)
+    sums_kernel[grid](*arguments, **OPTIONS)
     return out
 
 
 def _left_gradient(left: Tensor, right: Tensor, weights: Tensor, grad: Tensor) -> Tensor:
     """The gradient by `left`, given that by the (B, M) sums."""
-    d_left, options = left.new_empty(left.shape), settings(left.shape[2])
-    grid = len(left), triton.cdiv(left.shape[1], options["TILE"])
-    left_kernel[grid](*_dense(left, right, weights, grad), d_left, *_sizes(left, right), **options)
+    d_left, (images, patches, width) = left.new_empty(left.shape), left.shape
+    grid = images, _count(patches, TILE), _count(width, WIDTH)
+    left_kernel[grid](*_dense(left, right, weights, grad), d_left, *_sizes(left, right), **OPTIONS)
     return d_left.mul_(_LN2)
 
 
@@ -171,13 +184,18 @@ def _shared_gradients(
     left: Tensor, right: Tensor, weights: Tensor, grad: Tensor, strip: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """Those by an (M, D) `right`, or by the log of a (B, M, D) one's scale, and by `weights`."""
-    sizes, options, own = _sizes(left, right), settings(left.shape[2]), right.ndim == 3
-    grid = tuple(triton.cdiv(length, options["TILE"]) for length in weights.shape)
-    d_weights = left.new_zeros(weights.shape)
+    patches, points, width, _ = sizes = _sizes(left, right)
+    own, d_weights = right.ndim == 3, left.new_zeros(weights.shape)
+    grid = _count(patches, STEP), _count(points, TILE), 1 if own else _count(width, WIDTH)
     parts = left.new_zeros(weights.shape if own else (grid[0], *right.shape))
     arguments = *_dense(left, right, weights, grad), d_weights, parts, len(left), *sizes
-    shared_kernel[grid](*arguments, strip or max(sizes[:2]), OWN_RIGHT=own, **options)
+    shared_kernel[grid](*arguments, strip or max(patches, points), OWN_RIGHT=own, **OPTIONS)
     return _LN2 * (parts.sum() if own else parts.sum(0)), d_weights
+
+
+def _count(length: int, block: tl.constexpr) -> int:
+    """How many blocks cover a length."""
+    return math.ceil(length / int(block.value))
 
 
 def _sizes(left: Tensor, right: Tensor) -> tuple[int, int, int, int]:
