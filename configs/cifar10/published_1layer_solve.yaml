@@ -28,6 +28,7 @@ model:
     decay_every: 50000
     test_samples: 5
     calibrate: false
+    float32_sums: true  # Kuf and the prior variance reach the Triton kernels. The rest is float64.
 data:
   class_path: datamodules.CIFAR10
   init_args:

@@ -72,6 +72,7 @@ class DeepConvGP(ImageGP):
         jitter: What is added to the plain layers' Kzz. None is 1e-4 of their starting variance.
         hidden_start: A plain hidden layer's q starts with this share of the prior's spread.
         learn_mean: Learn a constant prior mean for each class, in place of zero.
+        float32_sums: Under `64-true`, take the last layer's Kuf and prior variance in float32.
     """
 
     adjustable = frozenset(
@@ -110,6 +111,7 @@ class DeepConvGP(ImageGP):
         jitter: float | None = None,
         hidden_start: float = 1e-3,
         learn_mean: bool = True,
+        float32_sums: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -125,7 +127,7 @@ class DeepConvGP(ImageGP):
         self.steps, self.validate_every, self.decay_every = steps, validate_every, decay_every
         self.lr, self.natural_lr = lr, natural_lr
         self.test_samples, self.calibrate = test_samples, calibrate
-        self.mirror, self.shift = mirror, shift
+        self.mirror, self.shift, self.float32_sums = mirror, shift, float32_sums
 
     def build(self, schema: Schema) -> None:
         super().build(schema)
@@ -202,7 +204,7 @@ class DeepConvGP(ImageGP):
         if self.position_lengthscale and not (self.stack and cut.count == 1):
             matern = MaternKernel(nu=1.5).initialize(lengthscale=self.position_lengthscale)
             by_position = with_smooth_distances(matern)
-        kernel = conv.ConvolutionalKernel(cut, by_position, spherical=self.whiten)
+        kernel = conv.ConvolutionalKernel(cut, by_position, self.whiten, self.float32_sums)
         kernel.lengthscale, kernel.outputscale = plain.lengthscale, plain.outputscale
         points = torch.zeros(sum(plain.inducing), cut.features + 2).split(list(plain.inducing))
         if (outputs := self.likelihood.outputs) is None:

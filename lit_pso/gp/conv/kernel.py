@@ -1,6 +1,7 @@
 """The convolutional kernel."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,6 +31,8 @@ class ConvolutionalKernel(Kernel):
         spherical: Compare the patches' directions, and weigh each patch by its norm, as
             convolutional kernel networks do (Mairal, 2016). Strong edges then count most, where
             under the plain RBF they are far from everything.
+        float32_sums: In a float64 model, take the sums over patches in float32, which the Triton
+            kernels need. Kzz is not such a sum, and stays in float64.
         **kwargs: GPyTorch's, such as `lengthscale_prior`.
 
     Attributes:
@@ -48,10 +51,12 @@ class ConvolutionalKernel(Kernel):
         patches: Patches,
         position_kernel: Kernel | None = None,
         spherical: bool = False,
+        float32_sums: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.patches, self.position_kernel, self.spherical = patches, position_kernel, spherical
+        self.float32_sums = float32_sums
         self.weights = nn.Parameter(torch.ones(patches.count))
         self.register_parameter("raw_outputscale", nn.Parameter(torch.zeros(())))
         self.register_constraint("raw_outputscale", Positive())
@@ -85,8 +90,8 @@ class ConvolutionalKernel(Kernel):
         # Each patch of an image in x2 acts as an inducing point.
         left, (others, log_amplitudes) = self._left(x1), self.embed(x2)
         columns = [
-            fused.CrossSums.apply(left, self._right(points), weights) @ log_amplitude.exp()
-            for points, log_amplitude in zip(others, log_amplitudes[..., 0], strict=True)
+            self._sum(fused.CrossSums.apply, left, self._right(points), weights) @ amplitudes
+            for points, amplitudes in zip(others, log_amplitudes[..., 0].exp(), strict=True)
         ]
         return torch.stack(columns, 1)
 
@@ -120,15 +125,16 @@ class ConvolutionalKernel(Kernel):
     def cross_covariance(self, points: Tensor, x: Tensor) -> Tensor:
         """Kzx, the (M, N) covariance of g at inducing points with f at images."""
         weights = self._weights_towards(points[:, -2:])
-        sums: Tensor = fused.CrossSums.apply(self._left(x), self._right(points[:, :-2]), weights)
-        return sums.T
+        left, right = self._left(x), self._right(points[:, :-2])
+        return self._sum(fused.CrossSums.apply, left, right, weights).T
 
     @full_precision
     def grid_covariance(self, patches: Tensor, positions: Tensor, x: Tensor) -> Tensor:
         """Kzx for each of M patches at each of S positions, with shape (N, S, M)."""
         pooling = self._weights_towards(positions).T.contiguous()
         right = self._right(patches)
-        return torch.cat([fused.pooled_sums(self._left(p), right, pooling) for p in self._parts(x)])
+        lefts = map(self._left, self._parts(x))
+        return torch.cat([self._sum(fused.pooled_sums, left, right, pooling) for left in lefts])
 
     def patch_covariance(self, patches: Tensor, others: Tensor) -> Tensor:
         """The RBF factor of g's kernel, with the output scale."""
@@ -145,6 +151,11 @@ class ConvolutionalKernel(Kernel):
     @property
     def _precision(self) -> Tensor:
         return self.lengthscale.squeeze().square().reciprocal()
+
+    def _sum(self, function: Callable[..., Tensor], *terms: Tensor) -> Tensor:
+        """One of the sums in `fused`, in the chosen precision, with its result in the model's."""
+        dtype = terms[0].dtype
+        return function(*(t.float() if self.float32_sums else t for t in terms)).to(dtype)
 
     def _parts(self, x: Tensor) -> tuple[Tensor, ...]:
         """A few images at a time, so that their patches too are about the size of a chunk."""
@@ -180,7 +191,7 @@ class ConvolutionalKernel(Kernel):
         if self.spherical:
             own = own + log_amplitudes / self._precision
         left = torch.cat([patches, own, torch.ones_like(own)], -1)
-        return fused.self_sums(left, _LOG2_E * self._precision, weights)
+        return self._sum(fused.self_sums, left, _LOG2_E * self._precision, weights)
 
 
 def _squared_norms(rows: Tensor) -> Tensor:
