@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributions import Normal
 
 from lit_pso.callbacks.dashboard import Figures
+from lit_pso.core.tensors import nanmedian
 from lit_pso.gp.exact import Rows
 from lit_pso.gp.search import split_in_time
 from lit_pso.io.tables.dates import SECONDS
@@ -82,7 +83,7 @@ def relevance(module: GPRegression | GPClassification, rows: Rows) -> tuple[list
 def _series_figures(module: GPRegression, rows: Rows, time: int) -> Iterator[tuple[str, Figure]]:
     """Other inputs stand at their medians. The rows are a sample, on which the GP is exact."""
     exact, t, name = module.exact, rows.x[:, time], module.schema.feature_names[time]
-    grid = rows.x.median(0).values.repeat(_SERIES_GRID, 1)
+    grid = nanmedian(rows.x, 0).repeat(_SERIES_GRID, 1)
     grid[:, time] = t.min() + (t.max() - t.min()) * torch.linspace(0, 1.15, _SERIES_GRID).to(t)
     is_date = any(column.name == name and column.date_format for column in module.schema.inputs)
 

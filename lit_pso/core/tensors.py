@@ -39,6 +39,20 @@ def even_steps(rows: int, count: int, device: torch.device) -> Tensor:
     return torch.arange(count, device=device) * rows // count
 
 
+def nanmedian(x: Tensor, dim: int) -> Tensor:
+    """The values of `x.nanmedian(dim)`, which CUDA refuses in deterministic mode.
+
+    Example:
+        >>> nanmedian(torch.tensor([[4.0, math.nan, 1.0], [3.0, 9.0, 5.0]]), 1)
+        tensor([1., 5.])
+    """
+    missing, middle = x.isnan(), (x.shape[dim] - 1) // 2
+    rank = ((~missing).sum(dim, keepdim=True) - 1).clamp_min(0) // 2
+    # NaN ranks last. Enough of them go first to put the median in the middle, with no sort or wait.
+    first = missing & (missing.cumsum(dim) <= middle - rank)
+    return x.masked_fill(first, -math.inf).kthvalue(middle + 1, dim).values
+
+
 def resize_buffers(module: nn.Module, state: Mapping[str, Tensor], prefix: str, *_: object) -> None:
     """A hook before loading a state dict, for a module whose fit decides its buffers' shapes."""
     for name, buffer in module.named_buffers():

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.special import ndtr, ndtri
 
-from lit_pso.core.tensors import register_optional
+from lit_pso.core.tensors import nanmedian, register_optional
 from lit_pso.data.schema import Schema
 
 # A column's [low, high], of which either may be None; or None for no bounds.
@@ -53,7 +53,7 @@ class Unbound(nn.Module):
             return
         gaps = torch.minimum(x - low, high - x)
         gaps = gaps.where((gaps > 0) & gaps.isfinite(), math.nan)
-        unit = (high - low).where((high - low).isfinite(), gaps.nanmedian(0).values.nan_to_num(1))
+        unit = (high - low).where((high - low).isfinite(), nanmedian(gaps, 0).nan_to_num(1))
         edge = (gaps / unit).nan_to_num(1).amin(0).clamp_max(1 / (len(x) + 2))
         self.limits = torch.stack([low, high, unit, edge]).to(self.limits)
 

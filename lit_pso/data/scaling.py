@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from lit_pso.core.tensors import even_steps, register_optional
+from lit_pso.core.tensors import even_steps, nanmedian, register_optional
 from lit_pso.data.bounding import Interval, Unbound
 from lit_pso.data.squeezing import Squeeze
 
@@ -257,7 +257,7 @@ def lopsided(x: Tensor, least_gain: float = _LOPSIDED) -> Tensor:
 
 def typical_rows(x: Tensor) -> Tensor:
     """The rows that are not far out in a heavy tail, where they would swamp all moments."""
-    distance = (x - x.median(0).values).abs()
+    distance = (x - nanmedian(x, 0)).abs()
     reach = distance.kthvalue(max(1, int(0.9 * len(x))), dim=0).values
     typical = ((distance <= 100 * reach) | (reach == 0)).all(1)
     return x[typical] if typical.sum() > len(x) / 2 else x

@@ -8,7 +8,7 @@ from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import adaptive_avg_pool2d, conv2d
+from torch.nn.functional import adaptive_avg_pool1d, conv2d
 
 from lit_pso.core.errors import UserError, require_positive
 
@@ -45,7 +45,7 @@ class Encoder(nn.Module):
             self.conv.extend([nn.Conv2d(before, after, 4, stride=2, padding=1), nn.ReLU()])
         height, width = (min(_SIDE, side // 8) for side in shape[1:])
         if max(shape[1:]) // 8 > _SIDE:
-            self.conv.append(nn.AdaptiveAvgPool2d((height, width)))
+            self.conv.append(_CellMeans(height, width))
         self.widths = {"conv": 4 * channels * height * width, "hidden": hidden, "code": code}
         self.hidden, self.code = nn.Linear(self.widths["conv"], hidden), nn.Linear(hidden, code)
         for layer in self.modules():
@@ -57,6 +57,21 @@ class Encoder(nn.Module):
         conv = self.conv(images.contiguous(memory_format=torch.channels_last)).flatten(1)
         hidden = self.hidden(conv).relu()
         return {"conv": conv, "hidden": hidden, "code": self.code(hidden)}
+
+
+class _CellMeans(nn.Module):
+    """`nn.AdaptiveAvgPool2d` as two products, whose gradient CUDA allows in deterministic mode."""
+
+    def __init__(self, height: int, width: int) -> None:
+        super().__init__()
+        self.cells = height, width
+
+    def forward(self, maps: Tensor) -> Tensor:
+        down, across = (
+            adaptive_avg_pool1d(torch.eye(side, dtype=maps.dtype, device=maps.device), cells)
+            for side, cells in zip(maps.shape[-2:], self.cells, strict=True)
+        )
+        return down.T @ maps @ across
 
 
 class _CodeOnly(nn.Module):
@@ -147,8 +162,9 @@ class RandomFilters(Sketch):
         super().__init__((filters + shape[0]) * _CELLS**2, size)
         weights = torch.randn(filters, shape[0], 4, 4)
         self.register_buffer("filters", weights - weights.mean((2, 3), keepdim=True))
+        self.cell_means = _CellMeans(_CELLS, _CELLS)
 
     def describe(self, images: Tensor) -> Tensor:
         responses = conv2d(images, self.filters, stride=2).abs()
-        textures, colours = (adaptive_avg_pool2d(part, _CELLS) for part in (responses, images))
+        textures, colours = self.cell_means(responses), self.cell_means(images)
         return torch.cat([(textures + 0.01).sqrt(), colours], 1).flatten(1)

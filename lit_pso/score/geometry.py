@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lit_pso.core.seeding import generator
-from lit_pso.core.tensors import even_steps
+from lit_pso.core.tensors import even_steps, nanmedian
 from lit_pso.score.gram import square_distances
 
 _LEAST_SHRINKAGE = 1e-6  # Keeps the whitening of collinear columns finite.
@@ -38,7 +38,7 @@ def median_distance(x: Tensor) -> Tensor:
     x = spread(x, _DISTANCE_ROWS)
     squares = square_distances(x, x).flatten(-2)
     apart = squares > 1e-12 * squares.mean(-1, keepdim=True)
-    median = squares.where(apart, math.nan).nanmedian(-1).values
+    median = nanmedian(squares.where(apart, math.nan), -1)
     return median.nan_to_num(1).sqrt()[..., None, None]
 
 
