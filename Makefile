@@ -17,7 +17,7 @@ test: install
 # On a machine with GPUs: the tests that a device can fail, then a table even if one has.
 gpu: install
 	$(BIN)/python -m pytest -q -n 4 --dist loadfile --accelerator cuda tests/conv tests/gp \
-		$(addprefix tests/families/test_,one_device.py steps.py two_ranks.py); \
+		$(addprefix tests/families/test_,deterministic.py one_device.py steps.py two_ranks.py); \
 	failed=$$?; $(BIN)/python -m benchmarks.device_report --minutes 5 && exit $$failed
 
 api: install
