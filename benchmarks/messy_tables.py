@@ -82,6 +82,9 @@ MESSES = {
     "wild input": Mess("too few", spoil=_gaps("a", 1e30, 0)),
     "wild target": Mess("too few", spoil=_gaps("b", -999, 0.002)),
     "many codes": Mess("spike", spoil=_gaps("a", -9999, 0.15)),
+    "far rows": Mess(
+        "too few", show=lambda u: u + 3000 * (u > 1.9), hide=lambda a: a - 3000 * (a > 1500)
+    ),
     "ten decades": Mess(
         "decades",
         show=lambda u: 10 ** (5 + 1.6 * u),

@@ -33,7 +33,7 @@ class TableFiles(InMemoryDataModule):
         seed: Fixes the split, and any noise added to it.
         na_values: More values that stand for an empty cell, such as -999.
         categorical: Input columns to take as categories, though they hold numbers.
-        wild: Whether training and validation drop or keep rows with a rare wild cell.
+        wild: Whether training and validation drop or keep rows with a code such as -999.
         bounds: For some columns, the [low, high] that no value, mass or draw may pass.
         dates: For some columns, how their dates are written, as in "%d/%m/%Y". null for no dates.
         group: The column that names each row's subject, who stays on one side of every split.

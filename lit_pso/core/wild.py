@@ -1,4 +1,4 @@
-"""Finding wild cells: values so far from the rest of a column that they would decide its scale."""
+"""Finding wild cells: evident codes for a gap, such as -999 or 1e30."""
 
 import math
 import re
@@ -6,60 +6,49 @@ import re
 import torch
 from torch import Tensor
 
-_GAP = 6  # The gap before a wild value, in ranges of the values below it.
-_CODE_GAP = 3  # The same before 99, -999 and the like.
-_MOST = 0.1  # The largest share of a column that is wild, unless it is a code or a few.
-_CODES = 3
-_BLUR = 0.1  # Values closer than this, in such ranges, are one code.
-_CANDIDATES = 8
+# Nines, sevens or eights, as surveys and instruments write a gap, and the ends of integer types.
+_CODE = re.compile(r"9{2,}([78]|\.9+|\.25)?|7{3,}|8{3,}|3276[78]|65535|214748364[78]|4294967295")
+_HUGE = 1e6  # A magnitude that is this many times the next one, and over 1e9, is a code too.
+_GAP = 3  # The gap before a code, in ranges of the other values.
+_ENDS = 6  # The different values at each end of a column that may be codes.
 
 
-def tame_limits(x: Tensor) -> Tensor:
-    """The (2, d) least and greatest values that are not wild; infinite on a side that has none.
+def wild_limits(x: Tensor) -> Tensor:
+    """The (2, d) limits outside which (N, d) rows hold only codes; infinite where there are none.
 
-    A heavy tail is not wild: the longer the tail before a gap, the wider that gap must be.
+    A code is written like one, and is also far from all of its column's other values.
 
     Example:
-        >>> tame_limits(torch.tensor([[1.0], [2.0], [4.0], [-9999.0]])).flatten().tolist()
-        [1.0, inf]
+        >>> wild_limits(torch.tensor([[1.0], [2.0], [4.0], [-999.0]])).flatten().tolist()
+        [-499.0, inf]
     """
-    limits = []
-    for column in x.detach().double().cpu().T:
-        values, counts = column.unique(return_counts=True)
-        limits.append(
-            [-_upper_limit(-values.flip(0), counts.flip(0)), _upper_limit(values, counts)]
-        )
+    columns = (column[~column.isnan()].unique() for column in x.detach().double().cpu().T)
+    limits = [_limits(values) for values in columns]
     return torch.tensor(limits, dtype=torch.float64, device=x.device).reshape(-1, 2).T
 
 
 def wild_cells(x: Tensor, limits: Tensor | None = None) -> Tensor:
-    """The mask of the wild cells among (N, d) rows."""
-    low, high = tame_limits(x) if limits is None else limits
+    """The mask of the cells of (N, d) rows that are outside the limits, by default the codes."""
+    low, high = wild_limits(x) if limits is None else limits
     return (x < low) | (x > high)
 
 
-def _upper_limit(values: Tensor, counts: Tensor) -> float:
-    """The value below the first wild gap, among a column's different values in order."""
-    if len(values) < 3:
+def _limits(values: Tensor) -> tuple[float, float]:
+    """One column's, from its different values in order."""
+    sizes = values.abs().sort().values
+    huge = sizes[1:][sizes[1:] > _HUGE * sizes[:-1].clamp_min(1e3)]
+    coded = values.abs() >= (huge[0] if len(huge) else math.inf)
+    for index in (*range(len(values))[:_ENDS], *range(len(values))[-_ENDS:]):
+        size = abs(float(values[index]))
+        if _CODE.fullmatch(f"{size:.0f}" if size.is_integer() else f"{size:.7g}"):
+            coded[index] = True
+    if len(real := values[~coded]) < 2:
+        return -math.inf, math.inf
+    return -_upper_limit(-real.flip(0), -values[coded]), _upper_limit(real, values[coded])
+
+
+def _upper_limit(real: Tensor, codes: Tensor) -> float:
+    reach = real[-1] - real[len(real) // 10]  # Far values at the other end have no say.
+    if not len(far := codes[codes > real[-1] + _GAP * reach]):
         return math.inf
-    rank = torch.arange(len(values) - 1, device=values.device)
-    # Each gap is set against the values below it, from a low one that is not wild itself.
-    start = values[(rank / 10 + 0.7).long().minimum((rank - 1).clamp_min(0))]
-    reach = values[:-1] - start
-    gaps = (values.diff() / reach).where((reach > 0) & (2 * rank + 3 >= len(values)), 0)
-    beyond = (counts.sum() - counts.cumsum(0)).tolist()
-    for i in sorted(gaps.topk(min(_CANDIDATES, len(gaps))).indices.tolist()):
-        if gaps[i] <= _CODE_GAP:
-            continue
-        # A code may have been blurred by the noise that dequantises its column.
-        steps, blur = values[i + 1 :].diff(), _BLUR * float(reach[i])
-        coded = (steps > blur).sum() < _CODES and steps[steps <= blur].sum() <= _CODES * blur
-        if coded and re.fullmatch(r"-?9{2,}[0-9]?", f"{values[i + 1].trunc():.0f}"):
-            return float(values[i])
-        few = beyond[i] <= max(1, _MOST * int(counts.sum()))
-        is_common_code = coded and abs(values[i + 1]) > blur and i >= 10
-        middle = (values[i // 2] + values[(i + 1) // 2]) / 2
-        tail = reach[i] / (middle - start[i]).clamp_min(reach[i] * 1e-12)
-        if gaps[i] > tail.clamp_min(_GAP) and (few or is_common_code):
-            return float(values[i])
-    return math.inf
+    return float(far.min() + torch.cat([real, codes[codes < far.min()]]).max()) / 2

@@ -7,12 +7,12 @@ import logging
 import torch
 from torch import Tensor
 
+from lit_pso.core.squeezing import Squeeze, inlier_range
 from lit_pso.core.wild import wild_cells
 from lit_pso.data.batch import Batch
 from lit_pso.data.coding import to_features
 from lit_pso.data.scaling import Standardiser, linear_residuals, typical_rows
 from lit_pso.data.schema import Schema
-from lit_pso.data.squeezing import Squeeze
 
 _TIED = 0.8  # A column is rounded if it has fewer distinct values than this share of its rows.
 _NEGLIGIBLE = 1e-3  # A share of a column's spread that is too fine for a model to see.
@@ -30,7 +30,8 @@ def resolutions(x: Tensor) -> list[float]:
         [0.5]
     """
     x = x[:: len(x) // _FIT_ROWS + 1].double()
-    found = [_resolution(*pair) for pair in zip(x.T, wild_cells(x).T, strict=True)]
+    far = wild_cells(x, inlier_range(x))
+    found = [_resolution(*pair) for pair in zip(x.T, far.T, strict=True)]
     (squeeze := Squeeze()).fit(x)
     x = typical_rows(squeeze(x))
     scaling = Standardiser(x.shape[1])
@@ -93,13 +94,13 @@ def _mirrored(x: Tensor, schema: Schema) -> Tensor:
     return x
 
 
-def _resolution(column: Tensor, wild: Tensor) -> float:
+def _resolution(column: Tensor, far: Tensor) -> float:
     values, counts = column.unique(return_counts=True)
     if len(values) == 1:
         return _NEGLIGIBLE * (abs(float(values)) or 1.0)
-    distance = ((tame := column[~wild]) - tame.median()).abs()
+    distance = ((inliers := column[~far]) - inliers.median()).abs()
     spread = float(torch.minimum(distance.mean(), 3 * distance[distance > 0].median()))
-    step = _rounding_step(tame)
+    step = _rounding_step(inliers)
     if step < _FLOOR * spread and counts.max() >= max(5, 0.02 * len(column)):
         return _FLOOR * spread
     return step if step > _NEGLIGIBLE * spread else 0.0

@@ -20,10 +20,10 @@ log = logging.getLogger(__name__)
 
 
 def rows_to_learn_from(rows: Batch, schema: Schema, source: str, wild: Wild) -> Tensor:
-    """Name the wild cells, and give the mask of the rows that training and validation may use.
+    """Name the evident codes, and give the mask of the rows that training and validation may use.
 
-    A wild target would be read as noise on all rows. A rare wild input may be in no training row,
-    and would then decide every choice made on the validation rows.
+    A code in a target would be read as noise on all rows. A rare one in an input may be in no
+    training row, and would then decide every choice made on the validation rows.
     """
     usable = torch.ones(len(rows), dtype=torch.bool, device=rows.x.device)
     if rows.x.ndim != 2 or schema.legacy_split or wild == "keep":
@@ -58,7 +58,7 @@ def _name_wild_cells(
     gaps = f"pass --data.na_values '[{listed}]' --data.missing drop" if in_file else "remove them"
     keep = "--data.wild keep" if in_file else "wild='keep'"
     log.warning(
-        f"Warning: {source} has wild cells, far from all others: "
+        f"Warning: {source} has wild cells, which look like codes for a gap: "
         f"{'; '.join(notes[:_NAMED_COLUMNS])}{others}. {done}. If they stand for empty cells, "
         f"{gaps}. If they are real, pass {keep}."
     )

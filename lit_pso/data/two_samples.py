@@ -34,7 +34,7 @@ class TwoSamples(InMemoryDataModule):
 
     Attributes:
         fractions: The shares of the rows kept for validation and for testing.
-        wild: Whether training and validation drop or keep rows with a rare wild cell.
+        wild: Whether training and validation drop or keep rows with a code such as -999.
         sample_weights: The weights of each sample's rows, if it has any, once it is read. In a
             split each sample's average one.
         sample_subjects: Likewise, the `subject_keys` of each sample's rows.

@@ -15,8 +15,9 @@ from lit_pso.core.errors import UserError, require_positive
 from lit_pso.core.phase import Phase
 from lit_pso.core.solvers import cautious_choice
 from lit_pso.core.spec import as_factory
+from lit_pso.core.squeezing import Squeeze
 from lit_pso.core.tensors import register_optional, thinned
-from lit_pso.core.wild import tame_limits, wild_cells
+from lit_pso.core.wild import wild_cells, wild_limits
 from lit_pso.data import Batch, Schema, Standardiser
 from lit_pso.loop.phased import PhasedModule
 from lit_pso.loop.verdict import Verdict
@@ -39,8 +40,8 @@ class ScoreModule(PhasedModule):
     """A model of grad log q in the data's own units. A subclass gives it for standardised rows.
 
     The monitor is the loss in standardised units, since in the data's own the column with the
-    smallest unit would decide alone. Rows with a wild cell are left out, however many: the score
-    of the others does not depend on them.
+    smallest unit would decide alone. Rows with a code such as -999 are left out, however many: the
+    score of the others does not depend on them.
     """
 
     monitor = "val/standardised_loss"
@@ -69,16 +70,19 @@ class ScoreModule(PhasedModule):
             raise UserError(
                 "A score needs a datamodules.Table, with no target and no --data.given."
             )
-        self.scaling = Standardiser(schema.features)
+        self.squeeze, self.scaling = Squeeze(), Standardiser(schema.features)
         register_optional(self, "limits")
 
     def initialise(self, train: Batch) -> None:
         self.require_spread(train.x)
-        if (limits := tame_limits(train.x)).isfinite().any():
-            # Held-out rows may lie a little beyond the training rows, and not be wild.
-            margin = train.x[~wild_cells(train.x, limits).any(1)].std(0)
-            self.limits = (limits + 3 * torch.stack([-margin, margin])).to(self.limits)
-        self.scaling.fit(self.tame(train.x))
+        if (limits := wild_limits(self.data.noiseless("train").x)).isfinite().any():
+            self.limits = limits.to(self.limits)
+        self.squeeze.fit(x := self.tame(train.x))
+        self.scaling.fit(self.squeeze(x))
+
+    def scaled(self, x: Tensor) -> Tensor:
+        """Standardised rows, with any far values brought near the others."""
+        return self.scaling(self.squeeze(x))
 
     def tame(self, x: Tensor) -> Tensor:
         """The rows without a wild cell, on the model's device."""
@@ -88,8 +92,8 @@ class ScoreModule(PhasedModule):
     def score(self, x: Tensor | ArrayLike) -> Tensor:
         """The scores at (..., d) points in the data's units, in float64 and differentiable."""
         x = self.rows(x, self.schema.feature_names)
-        scores = self.standardised_score(self.scaling(x).reshape(-1, x.shape[-1]))
-        return (scores / self.scaling.std).reshape(x.shape)
+        scores = self.standardised_score(self.scaled(x).reshape(-1, x.shape[-1]))
+        return scores.reshape(x.shape) * self.squeeze.slopes(x) / self.scaling.std
 
     def forward(self, x: Tensor) -> Tensor:
         return self.score(x)
@@ -99,9 +103,7 @@ class ScoreModule(PhasedModule):
         return dict(zip(names, self(x).T, strict=True))
 
     def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
-        z, held_out = (
-            self.scaling(self.tame(rows.x)).cpu() for rows in (train[:_JUDGED_ROWS], val)
-        )
+        z, held_out = (self.scaled(self.tame(rows.x)).cpu() for rows in (train[:_JUDGED_ROWS], val))
         judge_score(verdict, z, held_out, self.scaling.std.cpu(), self.schema)
 
     def make_metrics(self) -> dict[str, Metric]:
@@ -110,7 +112,7 @@ class ScoreModule(PhasedModule):
     def evaluate(self, batch: Batch, metrics: dict[str, Metric]) -> None:
         if not len(batch := Batch(self.tame(batch.x))):
             return
-        slices, z = self.held_out_slices, self.scaling(batch.x)
+        slices, z = self.held_out_slices, self.scaled(batch.x)
         metrics["score_matching_loss"].update(score_matching_loss(self, batch.x, slices))
         metrics["standardised_loss"].update(score_matching_loss(self.standardised_score, z, slices))
         if log_prob := getattr(self.data, "log_prob", None):
@@ -153,7 +155,7 @@ class KernelScore(ScoreModule):
             log.info(f"{type(estimator).__name__} on {used:,} of {rows:,} rows: {settings}.")
 
     def _fit_estimator(self, batch: Batch, index: int) -> None:
-        self.estimator.fit(self.scaling(self.tame(self.data.split("train").x)))
+        self.estimator.fit(self.scaled(self.tame(self.data.split("train").x)))
 
 
 class SlicedScoreMatching(ScoreModule):
@@ -206,14 +208,14 @@ class SlicedScoreMatching(ScoreModule):
 
     def initialise(self, train: Batch) -> None:
         super().initialise(train)
-        self.whitening.copy_(whitening(self.scaling(self.tame(train.x))))
+        self.whitening.copy_(whitening(self.scaled(self.tame(train.x))))
 
     def standardised_score(self, z: Tensor) -> Tensor:
         u = (z @ self.whitening).to(self.dtype)
         return (self.strength * self._slope(u) - u).double() @ self.whitening.T
 
     def training_input(self, batch: Batch) -> Tensor:
-        return (self.scaling(self.tame(batch.x)) @ self.whitening).to(self.dtype)
+        return (self.scaled(self.tame(batch.x)) @ self.whitening).to(self.dtype)
 
     def phases(self) -> list[Phase]:
         steps = self.steps_within(self.steps, self.epochs)

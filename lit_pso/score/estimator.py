@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from lit_pso.core.errors import UserError, require_positive
+from lit_pso.core.squeezing import Squeeze
 from lit_pso.core.tensors import as_tensor, resize_buffers
 from lit_pso.core.waits import may_wait
 from lit_pso.core.wild import wild_cells
@@ -71,6 +72,7 @@ class ScoreEstimator(nn.Module, ABC):
         self.width, self.regulariser, self.gaussian = width, regulariser, gaussian
         self.kernel, self.whiten, self.max_samples = kernel, whiten, max_samples
         self._names: list[Any] = []
+        self.squeeze = Squeeze()
         self._keep("mean", "basis", "precision", "centres", "coefficients", "zeta_weight", "chosen")
         self.register_load_state_dict_pre_hook(resize_buffers)
 
@@ -86,12 +88,15 @@ class ScoreEstimator(nn.Module, ABC):
     def fit(self, samples: Tensor | ArrayLike) -> Self:
         """Fit to (..., M, d) samples. Each set along the leading axes is fitted and tuned apart.
 
-        A lone set that is tuned loses its rows with wild cells, with a warning. After a dataframe,
-        queries in a dataframe are matched by name, and the scores come in the fit's order.
+        A lone set that is tuned loses its rows with a code such as -999, with a warning, and its
+        other far values are brought near the rest. After a dataframe, queries in a dataframe are
+        matched by name, and the scores come in the fit's order.
         """
         x, self._names = _checked(samples), list(getattr(samples, "columns", []))
+        self.squeeze.knots = x.new_empty(0)
         if self._tunes and x.ndim == 2:
-            x = _without_wild_rows(x)
+            self.squeeze.fit(x := _without_wild_rows(x))
+            x = self.squeeze(x)
         if self._tunes or x.shape[-2] > self._unshuffled_limit(x.shape[-1]):
             x = geometry.shuffled(x)[..., : self.max_samples, :]
         options = self.candidates(*x.shape[-2:])
@@ -109,13 +114,15 @@ class ScoreEstimator(nn.Module, ABC):
 
     def forward(self, queries: Tensor | ArrayLike) -> Tensor:
         """The scores at (..., Q, d) queries, in their dtype. They are differentiable in them."""
-        return self._answer(queries, lambda gram: self._scores(gram) @ self.basis.mT)
+        x = self._queries(queries)
+        scores = self._answer(x, lambda gram: self._scores(gram) @ self.basis.mT)
+        return (scores * self.squeeze.slopes(x)).to(x.dtype)
 
     def unnormalized_log_prob(self, queries: Tensor | ArrayLike) -> Tensor:
         """The (..., Q) function whose gradient is the estimate. It needs a curl-free kernel."""
         if not self.kernel.curl_free:
             raise UserError("Only a curl-free estimate has a log-density. Use IMQ(curl_free=True).")
-        return self._answer(queries, self._potential)[..., 0]
+        return self._answer(self._queries(queries), self._potential)[..., 0]
 
     @property
     def is_fitted(self) -> bool:
@@ -216,7 +223,10 @@ class ScoreEstimator(nn.Module, ABC):
         blocks = ((block.to(self.mean) - self.mean) @ self.basis for block in x.split(_BLOCK, -2))
         return torch.cat([function(Gram.of(self.kernel, u, self.centres)) for u in blocks], -2)
 
-    def _answer(self, queries: Tensor | ArrayLike, function: Callable[[Any], Tensor]) -> Tensor:
+    def _answer(self, x: Tensor, function: Callable[[Any], Tensor]) -> Tensor:
+        return self._in_blocks(self.squeeze(x).unsqueeze(-3), function).mean(-3).to(x.dtype)
+
+    def _queries(self, queries: Tensor | ArrayLike) -> Tensor:
         self._require_fit()
         if self._names and set(self._names) <= set(getattr(queries, "columns", [])):
             queries = queries[self._names]  # type: ignore[index,call-overload]
@@ -226,7 +236,7 @@ class ScoreEstimator(nn.Module, ABC):
             expected = ", ".join(map(str, [*sets, "Q", features]))
             raise UserError(f"Expected queries of shape ({expected}), not {tuple(x.shape)}.")
         _require_finite("queries", x)
-        return self._in_blocks(x.unsqueeze(-3), function).mean(-3).to(x.dtype)
+        return x
 
     def _require_fit(self) -> None:
         if not self.is_fitted:
@@ -253,7 +263,7 @@ def _without_wild_rows(x: Tensor) -> Tensor:
         return x
     row, column = wild.nonzero()[0].tolist()
     warnings.warn(
-        f"Leaving out {int(wild.any(1).sum())} samples with wild cells, such as "
+        f"Leaving out {int(wild.any(1).sum())} samples with a code for a gap, such as "
         f"{x[row, column]:g} at index [{row}, {column}]. They would decide the kernel's width.",
         stacklevel=4,
     )

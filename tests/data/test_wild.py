@@ -1,4 +1,4 @@
-"""Wild cells are found and named, and decide no scaling."""
+"""Only evident codes are set aside. Other far values count, and decide no scaling."""
 
 import numpy as np
 import pandas as pd
@@ -27,7 +27,9 @@ TAME = LAWS | {
     "a rare flag": lambda rng, n: np.arange(n) == 0,
     "zero or a salary": lambda rng, n: rng.normal(5e4, 500, n) * (rng.random(n) < 0.7),
     "two far clusters": lambda rng, n: rng.normal(size=n) + 1000 * (rng.random(n) < 0.4),
-    "ten decades": lambda rng, n: 10 ** rng.uniform(0, 10, n),
+    "twenty decades": lambda rng, n: 10 ** rng.uniform(0, 20, n),
+    "wholesale": lambda rng, n: np.append(rng.integers(5, 90, n), [999, 3520, 3800, 9999]),
+    "one large bill": lambda rng, n: np.append(rng.normal(80, 20, n), 250_000),
 }
 
 
@@ -71,11 +73,12 @@ def test_a_scaling_keeps_the_other_values_apart_and_is_invertible(kind, codes):
         assert_close(scaling.log_det(points), jacobians.slogdet()[1])
 
 
-@pytest.mark.parametrize(("law", "step"), [("normal", 0.01), ("answers", 1)])
-def test_a_common_code_is_still_found_under_dequantising_noise(law, step):
-    x = column(LAWS[law], 1000)
-    x[:200] = -9999
-    assert torch.equal(wild_cells(x + step * (torch.rand_like(x) - 0.5)), x == -9999)
+def test_far_rows_train_and_only_a_code_among_them_is_set_aside():
+    x, y = torch.randn(2, 600).double()
+    x[:3], y[3:30], y[30] = 5000 + x[:3], 2300 + y[3:30], -999
+    data = TensorData(x, y, test_fraction=0)
+    kept = torch.cat([data.split(name).y for name in ("train", "val")]).flatten()
+    assert torch.equal(kept.sort().values, y.sort().values[1:])
 
 
 def test_an_input_of_ten_decades_is_spread_evenly():
@@ -133,3 +136,12 @@ def test_a_score_estimator_leaves_out_a_wild_sample():
     with pytest.warns(UserWarning, match=r"-9999 at index \[7, 1\]"):
         estimator = SSGE().fit(x)
     assert (estimator(x[8:]) + x[8:]).square().mean().sqrt() < 0.2
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_score_estimator_keeps_far_samples_and_is_not_spoilt_by_them():
+    x = torch.randn(300, 2)
+    x[:6, 1] += 4000
+    estimator = SSGE().fit(x)
+    assert estimator.centres.shape[-2] == 300
+    assert (estimator(x[6:]) + x[6:]).square().mean().sqrt() < 0.4
