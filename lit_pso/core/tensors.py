@@ -55,7 +55,7 @@ def nanmedian(x: Tensor, dim: int) -> Tensor:
 
 def resize_buffers(module: nn.Module, state: Mapping[str, Tensor], prefix: str, *_: object) -> None:
     """A hook before loading a state dict, for a module whose fit decides its buffers' shapes."""
-    for name, buffer in module.named_buffers():
+    for name, buffer in module.named_buffers(recurse=False):
         setattr(module, name, buffer.new_empty(state.get(prefix + name, buffer).shape))
 
 

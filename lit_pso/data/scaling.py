@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from lit_pso.core.bending import Bend, bend_tails
+from lit_pso.core.squeezing import Squeeze
 from lit_pso.core.tensors import even_steps, nanmedian, register_optional
 from lit_pso.data.bounding import Interval, Unbound
-from lit_pso.data.squeezing import Squeeze
 
 _FIT_ROWS = 5000
 _WARP_GAIN = 0.02  # Nats a row that a warp must gain to be used; more where rows are few.
@@ -50,7 +51,7 @@ class Standardiser(nn.Module):
 
 
 class InputScaling(Standardiser):
-    """Standardise the inputs of a regression, so that neither wild cells nor decades squash them.
+    """Standardise the inputs of a regression, so that neither far values nor decades squash them.
 
     Attributes:
         bends: If any column spans decades, the (2, features) centres and widths of an asinh, which
@@ -77,24 +78,18 @@ class InputScaling(Standardiser):
 
     def inverse(self, z: Tensor) -> Tensor:
         x = super().inverse(z)
-        if len(self.bends):
-            centre, width = self.bends
-            x = torch.where(width > 0, centre + width * x.sinh(), x)
-        return self.squeeze.inverse(x)
+        return self.squeeze.inverse(Bend(*self.bends).inverse(x) if len(self.bends) else x)
 
     def _tamed(self, x: Tensor) -> Tensor:
         x = self.squeeze(x)
-        if not len(self.bends):
-            return x
-        centre, width = self.bends
-        return torch.where(width > 0, ((x - centre) / width.where(width > 0, 1)).asinh(), x)
+        return Bend(*self.bends)(x) if len(self.bends) else x
 
 
 class Warp(nn.Module):
     """Standardise each column, after taming it if it is skewed or heavy-tailed.
 
     Such a column goes through asinh((x - centre) / width), with the centre and width under which it
-    is most Gaussian (Johnson's SU family). Before that, the gaps to wild cells are squeezed.
+    is most Gaussian (Johnson's SU family). Before that, the gaps to far values are squeezed.
     """
 
     warped: Tensor
@@ -120,36 +115,34 @@ class Warp(nn.Module):
             if (columns[:, 0] < columns[:, -1]).all():
                 gain, self.centre[index], self.width[index] = _best_warp(columns)
                 self.warped[index] = gain > _WARP_GAIN + 20 / count
-        self.after.fit(self._warp(torch.cat(samples)))
+        self.after.fit(self._bend(torch.cat(samples)))
 
     def fit_gently(self, z: Tensor) -> None:
         """Take asinh of every column of standardised rows, which bends only their tails."""
         self.warped.fill_(True)
-        self.after.fit(self._warp(z))
+        self.after.fit(self._bend(z))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.after(self._warp(self.squeeze(x)))
+        return self.after(self._bend(self.squeeze(x)))
 
     def log_slopes(self, x: Tensor) -> Tensor:
         """The logarithm of the map's derivative, for each row and column."""
-        slope = torch.hypot(self.squeeze(x) - self.centre, self.width).reciprocal()
-        warping = torch.where(self.warped, slope.log(), 0.0)
-        return self.squeeze.log_slopes(x) + warping - self.after.std.log()
+        bending = self._bend.log_slopes(self.squeeze(x))
+        return self.squeeze.log_slopes(x) + bending - self.after.std.log()
 
     def inverse(self, z: Tensor) -> Tensor:
         """Back to the file's units."""
-        warped = self.after.inverse(z)
-        x = torch.where(self.warped, self.centre + self.width * warped.sinh(), warped)
-        return self.squeeze.inverse(x)
+        return self.squeeze.inverse(self._bend.inverse(self.after.inverse(z)))
 
-    def _warp(self, x: Tensor) -> Tensor:
-        return torch.where(self.warped, ((x - self.centre) / self.width).asinh(), x)
+    @property
+    def _bend(self) -> Bend:
+        return Bend(self.centre, self.width.where(self.warped, 0))
 
 
 class DensityScaling(nn.Module):
     """An invertible map that makes a table's density easier to fit, with its Jacobian.
 
-    Bounds are sent to infinity, and the gaps to wild cells are squeezed. A column that is nearly a
+    Bounds are sent to infinity, and the gaps to far values are squeezed. A column that is nearly a
     linear function of the ones before it is replaced by its residual. All then go through a `Warp`.
 
     Args:
@@ -217,7 +210,7 @@ class WideScaling(nn.Module):
         self.rest.fit(x[:, self.given :])
 
     def forward(self, x: Tensor) -> Tensor:
-        conditions = _TAIL * (self.conditions(x[:, : self.given]) / _TAIL).asinh()
+        conditions = bend_tails(self.conditions(x[:, : self.given]), _TAIL)
         return torch.cat([conditions, self.rest(x[:, self.given :])], 1)
 
     def log_det(self, x: Tensor) -> Tensor:
@@ -294,8 +287,8 @@ def _best_warp(columns: Tensor, crowd: int = 10) -> tuple[Tensor, Tensor, Tensor
     distance = (pooled - centres[:, None]).abs()
     spacing = distance.where(distance > 0, distance.max()).kthvalue(min(crowd, len(pooled))).values
     widths = torch.maximum((centres[8] - centres[4]) * powers, spacing[:, None])
-    offset, width = columns - centres[:, None, None, None], widths[..., None, None]
-    each = -(offset / width).asinh().std(-1).log() - torch.hypot(offset, width).log().mean(-1)
+    bend = Bend(centres[:, None, None, None], widths[..., None, None])
+    each = bend.log_slopes(columns).mean(-1) - bend(columns).std(-1).log()
     gains = (each + columns.std(-1).log()).mean(-1)
     best = gains.argmax()
     return gains.max(), centres[best // gains.shape[1]], widths.flatten()[best]

@@ -52,7 +52,7 @@ class TensorData(InMemoryDataModule):
         test_fraction: The share of rows kept for testing.
         given: The (N, c) conditions, for a conditional density or a mutual information.
         dequantise: Add noise to rounded, constant and collinear columns, as a density needs.
-        wild: Whether training and validation drop or keep rows with a rare wild cell.
+        wild: Whether training and validation drop or keep rows with a code such as -999.
         missing: Whether NaN in `x` or `given` is an error, or an empty cell.
         weight: The (N,) weights of the rows.
         bounds: For some columns, by name, the [low, high] that no value may pass.
@@ -175,7 +175,7 @@ class TwoTensors(TwoSamples):
         denominator: The down samples.
         val_fraction: The share of each kept for validation.
         test_fraction: The share of each kept for testing.
-        wild: Whether training and validation drop or keep rows with a rare wild cell.
+        wild: Whether training and validation drop or keep rows with a code such as -999.
         numerator_weight: The (N,) weights of the numerator's rows.
         denominator_weight: The denominator's.
         numerator_group: The (N,) labels of the subjects of the numerator's rows.
