@@ -30,6 +30,9 @@ def main(args: Sequence[str] | None = None) -> None:
     Args:
         args: The command and its flags. By default, those of the process.
     """
+    if args is None and "torch" not in sys.modules:  # OpenMP reads this once, as torch loads.
+        # On a busy machine, a thread that spins takes the core from the one that it waits for.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     args = list(sys.argv[1:] if args is None else args)
     parser = argparse.ArgumentParser(
         description="Learn functions from samples. COMMAND --help lists a command's flags."
