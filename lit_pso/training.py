@@ -111,6 +111,8 @@ def quiet_lightning() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*LeafSpec.*")
+            # Lightning builds DDP on a CUDA stream of its own, of which torch then warns.
+            warnings.filterwarnings("ignore", message="The AccumulateGrad node's stream")
             yield
     finally:
         for logger, level in zip(loggers, levels, strict=True):
