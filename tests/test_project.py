@@ -14,7 +14,11 @@ import lit_pso
 from lit_pso._moved import MOVED
 from tests.shipped import ROOT, smaller
 
-CONFIGS = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("configs/**/*.yaml"))
+CONFIGS = sorted(
+    str(path.relative_to(ROOT))
+    for path in ROOT.glob("configs/**/*.yaml")
+    if path.parent.name != "cifar10"  # Those run on the simulated GPU.
+)
 
 IMPORT_CHECK = """
 import sys, torch, lit_pso
@@ -57,9 +61,8 @@ def data_flags(config, cifar_root):
 @pytest.mark.parametrize("config", CONFIGS)
 def test_a_shipped_config_runs_from_any_folder(cli, config, cifar_root, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    steps = 5 if "3layer" in config else 3  # Placing each layer's points takes a step.
     flags = *data_flags(config, cifar_root), *smaller(ROOT / config), "--trainer.devices", 1
-    cli("fit", "--config", config, *flags, "--trainer.max_steps", steps)
+    cli("fit", "--config", config, *flags, "--trainer.max_steps", 3)
     (best,) = tmp_path.glob("runs/*/version_0/checkpoints/best.ckpt")
     model = lit_pso.load(best)
     assert np.isfinite(model.progress.metrics[model.monitor])

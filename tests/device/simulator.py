@@ -62,6 +62,7 @@ class _DeviceModule:
     """`torch.sim`, with the part of `torch.cuda`'s interface that torch itself calls."""
 
     current_device = staticmethod(torch.accelerator.current_device_index)
+    synchronize = staticmethod(torch.accelerator.synchronize)
 
     def is_available(self):
         return True

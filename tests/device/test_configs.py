@@ -1,0 +1,48 @@
+"""Shipped configs on a GPU, with their figures and callbacks."""
+
+import json
+
+import pandas as pd
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.processes import command
+from tests.shipped import ROOT, smaller
+
+CIFAR10 = sorted(ROOT.glob("configs/cifar10/*.yaml"))
+
+
+def weights_in(checkpoint):
+    return torch.load(checkpoint, weights_only=True)["state_dict"].values()
+
+
+@pytest.mark.parametrize("config", CIFAR10, ids=lambda path: path.stem)
+def test_a_cifar10_config_runs(config, cifar_root, tmp_path):
+    steps = 5 if "3layer" in config.stem else 3  # Placing each layer's points takes a step.
+    flags = "--data.root", cifar_root, "--trainer.default_root_dir", tmp_path, *smaller(config)
+    command("fit", "--config", config, *flags, "--trainer.max_steps", steps)
+    (best,) = tmp_path.glob("*/version_0/checkpoints/best.ckpt")
+    assert {str(weight.device) for weight in weights_in(best)} == {"sim:0"}
+    assert not any(weight.isnan().any() for weight in weights_in(best))
+
+
+def test_the_density_of_wines_is_the_cpus(real_data, tmp_path):
+    wines, scores = real_data / "tables/winequality-white.csv", {}
+    for accelerator in ("cpu", "auto"):
+        where = "--trainer.accelerator", accelerator
+        command(
+            *("fit", "--config", "configs/density.yaml", "--name", accelerator, *where),
+            *("--data.path", wines, "--data.exclude", "[quality]", "--trainer.max_steps", 6),
+            *("--trainer.default_root_dir", tmp_path),
+        )
+        best = tmp_path / accelerator / "version_0/checkpoints/best.ckpt"
+        command("test", "--ckpt_path", best, *where, "--output", best.with_name("test.json"))
+        scores[accelerator] = json.loads(best.with_name("test.json").read_text())
+    assert {str(weight.device) for weight in weights_in(best)} == {"sim:0"}
+    assert_close(*(each["test/log_likelihood"] for each in scores.values()), atol=0.1, rtol=0)
+
+    command("predict", "--ckpt_path", best, "--input", wines, "--output", tmp_path / "p.csv")
+    command("sample", "--ckpt_path", best, "--count", 10, "--output", tmp_path / "s.csv")
+    assert pd.read_csv(tmp_path / "p.csv").dropna().shape[0] == 4898
+    assert pd.read_csv(tmp_path / "s.csv", sep=None, engine="python").dropna().shape == (10, 11)
