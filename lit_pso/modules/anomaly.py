@@ -1,19 +1,21 @@
 """A density that also says how odd each row is."""
 
-import dataclasses
-import math
+import logging
 
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lit_pso.core.phase import Phase
-from lit_pso.data import Schema
-from lit_pso.data.coding import to_features
+from lit_pso.data import Batch, Schema
+from lit_pso.data.splitting import record_keys, row_hashes
 from lit_pso.modules.density import Density
 from lit_pso.pso.outliers import NeighbourDetector, Oddness
+from lit_pso.pso.released_outliers import ReleasedDetector
 
 _NAMED, _LEAST_SHARE, _USUAL = 3, 0.3, 0.1
+
+log = logging.getLogger(__name__)
 
 
 class Anomaly(Density):
@@ -23,15 +25,17 @@ class Anomaly(Density):
     the training ones, a share p has a `p_value` of p or less.
     """
 
+    detector: NeighbourDetector | ReleasedDetector
+
     def build(self, schema: Schema) -> None:
         super().build(schema)
-        self.detector = NeighbourDetector()
+        self.detector = NeighbourDetector([len(c.categories or []) for c in schema.inputs])
+        self.register_load_state_dict_pre_hook(_match_detector)
 
     def oddness(self, x: Tensor | ArrayLike) -> Oddness:
         """The scores and p-values of (N, d) rows, and each column's share in the score."""
-        found = self.detector(self._features(self.rows(x, self.schema.feature_names)))
-        shares = found.shares.new_zeros(len(found.score), len(self.schema.inputs))
-        return found._replace(shares=shares.index_add(1, self._owners(), found.shares))
+        found: Oddness = self.detector(self.rows(x, self.schema.feature_names))
+        return found
 
     def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
         found, names = self.oddness(x), self.schema.feature_names
@@ -45,20 +49,30 @@ class Anomaly(Density):
 
     def phases(self) -> list[Phase]:
         def fit(batch: object, index: int) -> None:
-            x = torch.cat([self.data.noiseless("train").x, self.data.noiseless("val").x])
-            owners = self._owners()
-            self.detector.fit(self._features(x.to(self.device)), owners.bincount()[owners])
+            self._fit_detector([self.data.noiseless("train"), self.data.noiseless("val")])
 
         return [Phase("neighbours", 1, fit), *super().phases()]
 
-    def _owners(self) -> Tensor:
-        """The column of each feature."""
-        widths = [len(column.categories or [0]) for column in self.schema.inputs]
-        return torch.repeat_interleave(torch.tensor(widths, device=self.device))
+    def _fit_detector(self, splits: list[Batch]) -> None:
+        x, groups = torch.cat([rows.x for rows in splits]), [_groups(rows) for rows in splits]
+        self.detector = NeighbourDetector(self.detector.labels).to(self.device)
+        self.detector.fit(x.to(self.device), torch.cat(groups).to(self.device))
+        if self.global_rank == 0:
+            log.info(
+                f"An outlier model compares rows, so its checkpoint holds "
+                f"{len(self.detector.rows):,} training rows. Guard it as you guard the data."
+            )
 
-    def _features(self, cells: Tensor) -> Tensor:
-        """With the categories one-hot, and NaN for an empty cell."""
-        columns = [dataclasses.replace(column, gaps=False) for column in self.schema.inputs]
-        return to_features(cells.double(), columns).masked_fill(
-            cells.isnan()[:, self._owners()], math.nan
-        )
+
+def _groups(rows: Batch) -> Tensor:
+    """Each row's subject or record. Copies are looked for where a loader or weights made them."""
+    if rows.group is not None:
+        return rows.group
+    rows = Batch(rows.x.cpu())
+    return torch.from_numpy(record_keys(rows, row_hashes(rows)).astype("int64"))
+
+
+def _match_detector(model: Anomaly, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """A hook before loading a state dict, which gives a released checkpoint its own detector."""
+    kind = ReleasedDetector if f"{prefix}detector.whitening" in state else NeighbourDetector
+    model.detector = kind(model.detector.labels).to(model.detector.rows.device)
