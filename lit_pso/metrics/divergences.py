@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 from torchmetrics import Metric
 
+_BUCKETS = 4099  # Groups are added up by their remainder, since one may span batches and devices.
+
 _Term = Callable[[Tensor], Tensor] | None
 
 
@@ -38,8 +40,10 @@ _TERMS = DIVERGENCES | {"logistic_loss": (lambda h: -logsigmoid(h), lambda h: -l
 class Divergence(Metric):
     """An f-divergence of the numerator from the denominator, or its standard error.
 
-    The error is that of sampling the held-out rows and, given replicas, that of the fit: the
-    jackknife's, (K - 1) times the variance of the K replicas' estimates. It leaves out any bias.
+    The error is that of sampling the held-out rows, or their groups. Given K replicas, it has the
+    fit's variance too: the jackknife's, (K - 1) times that of their estimates. A log-ratio with
+    noise of variance v lowers a KL by about v / 2, which that error includes as well. It cannot
+    include what all replicas miss.
 
     Args:
         name: kl, reverse_kl, jensen_shannon, squared_hellinger, total_variation or chi_squared;
@@ -55,20 +59,29 @@ class Divergence(Metric):
     full_state_update = False
     sums: Tensor
     replica_sums: Tensor
+    group_sums: Tensor
+    noise: Tensor
 
     def __init__(self, name: str, standard_error: bool = False, replicas: int = 1) -> None:
         super().__init__()
         self.terms, self.standard_error = _TERMS[name], standard_error
-        # For each side, with weights w and terms t: the sums of w, w t, w^2, w^2 t and w^2 t^2.
+        self.is_kl = name in ("kl", "reverse_kl")
+        # For each side, with weights w and terms t: the sums of w and w t; and over the rows that
+        # have no group, those of w^2, w^2 t and w^2 t^2.
         self.add_state("sums", torch.zeros(2, 5, dtype=torch.float64), dist_reduce_fx="sum")
         # The sum of w, and of w t under each replica.
         self.add_state("replica_sums", self.sums.new_zeros(2, 1 + replicas), dist_reduce_fx="sum")
+        # The sums of w and w t in each bucket of groups.
+        self.add_state("group_sums", self.sums.new_zeros(2, _BUCKETS, 2), dist_reduce_fx="sum")
+        # The sum of w times the variance among the replicas.
+        self.add_state("noise", self.sums.new_zeros(2), dist_reduce_fx="sum")
 
     def update(
         self,
         numerator: Tensor,
         denominator: Tensor,
         weights: Sequence[Tensor | None] = (None, None),
+        groups: Sequence[Tensor | None] = (None, None),
     ) -> None:
         """Add the (N,) log-ratios of some rows of each side, or (N, K) those of the replicas."""
         for side, heights in enumerate((numerator.double(), denominator.double())):
@@ -77,9 +90,14 @@ class Divergence(Metric):
             w = heights.new_ones(len(heights)) if (own := weights[side]) is None else own.double()
             if heights.ndim == 2:
                 self.replica_sums[side] += w @ pad(term(heights), (1, 0), value=1.0)
+                self.noise[side] += w @ (heights - heights.mean(1, keepdim=True)).square().mean(1)
                 heights = heights.mean(1)
             t = w * term(heights)
-            self.sums[side] += torch.stack([w, t, w * w, w * t, t * t]).sum(1)
+            if (group := groups[side]) is None:
+                self.sums[side] += torch.stack([w, t, w * w, w * t, t * t]).sum(1)
+            else:
+                self.sums[side, :2] += (both := torch.stack([w, t], 1)).sum(0)
+                self.group_sums[side].index_add_(0, group % _BUCKETS, both)
 
     def compute(self) -> Tensor:
         used = [term is not None for term in self.terms]
@@ -87,7 +105,12 @@ class Divergence(Metric):
         mean = total / mass
         if not self.standard_error:
             return mean.sum()
-        rows, scatter = mass.square() / ww, (tt - 2 * mean * wt + mean.square() * ww).clamp_min(0)
-        sampling = (scatter / mass.square() * rows / (rows - 1).clamp_min(1)).sum()
-        each = (self.replica_sums[used, 1:] / self.replica_sums[used, :1].clamp_min(1e-300)).sum(0)
-        return (sampling + (len(each) - 1) * each.var(correction=0)).sqrt()
+        group_w, group_t = self.group_sums[used].unbind(2)
+        units = mass.square() / (ww + group_w.square().sum(1))
+        scale = (units / (units - 1).clamp_min(1)).sqrt() / mass
+        alone = (tt - 2 * mean * wt + mean.square() * ww).clamp_min(0) @ scale.square()
+        together = (scale @ (group_t - mean[:, None] * group_w)).square().sum()
+        replica_mass = self.replica_sums[used, :1].clamp_min(1e-300)
+        each = (self.replica_sums[used, 1:] / replica_mass).sum(0)
+        bias = self.is_kl * (len(each) - 1) * (self.noise[used] / replica_mass[:, 0]).sum() / 2
+        return (alone + together + (len(each) - 1) * each.var(correction=0) + bias.square()).sqrt()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_pso.core.seeding import generator
+from lit_pso.pso.folds import group_sums
 
 _SHUFFLES, _AT_ONCE = 999, 111
 _LEVEL = 0.05
@@ -22,11 +23,13 @@ class Labelled(NamedTuple):
         x: The (N, ...) rows.
         up: The (N,) mask of the numerator's.
         weight: Their (N,) weights, if they differ.
+        group: Their (N,) subjects, if some share one. A subject may be in both samples.
     """
 
     x: Tensor
     up: Tensor
     weight: Tensor | None = None
+    group: Tensor | None = None
 
     @property
     def contrast(self) -> Tensor:
@@ -148,15 +151,20 @@ def _scores(x: Tensor) -> Tensor:
 def _z_scores(scores: Tensor, rows: Labelled) -> Tensor:
     """Each score's gap between the samples, in standard errors, and below it the gaps by chance.
 
-    Weighted rows are not exchangeable, since only their weights make the laws equal. Random signs
-    then stand in for the shuffles (the wild bootstrap), which holds as the rows get many.
+    Weighted rows are not exchangeable, since only their weights make the distributions equal. A
+    random sign for each row, or each subject, then stands in for the shuffle (the wild bootstrap),
+    which holds as they get many.
     """
     contrast, noise = rows.contrast, generator("drift", len(scores))
+    if rows.weight is None and rows.group is not None:
+        return _subjects_z_scores(scores, rows.up, rows.group, noise)
     scores = scores - contrast.abs() @ scores / 2
     if rows.weight is None:
         errors = scores.square().mean(0).sqrt() * contrast.norm()
     else:
-        errors = (contrast.square() @ scores.square()).sqrt()
+        scores = contrast[:, None] * scores
+        scores = scores if rows.group is None else group_sums(scores, rows.group)
+        contrast, errors = scores.new_ones(len(scores)), scores.norm(dim=0)
 
     def by_chance() -> Tensor:
         if rows.weight is None:
@@ -167,6 +175,36 @@ def _z_scores(scores: Tensor, rows: Labelled) -> Tensor:
     for _ in range(_SHUFFLES // _AT_ONCE):
         gaps.append(torch.stack([by_chance() for _ in range(_AT_ONCE)]) @ scores)
     return torch.cat(gaps) / errors.where(errors > 1e-12, math.inf)
+
+
+def _subjects_z_scores(scores: Tensor, up: Tensor, group: Tensor, noise: torch.Generator) -> Tensor:
+    """The same by shuffling whole subjects. One that is in both samples swaps its two parts.
+
+    Each shuffle has its own standard errors, so that the test holds even if one sample's subjects
+    have more rows than the other's.
+    """
+    keys = 2 * group.unique(return_inverse=True)[1] + up
+    parts, sizes = keys.unique(return_counts=True)
+    sums, is_up = group_sums(scores - scores.mean(0), keys), (parts % 2).double()
+    first = (parts[1:] // 2 == parts[:-1] // 2).nonzero()[:, 0]  # Of the subjects in both.
+    squares, cross = sums.square(), (sums[first] * sums[first + 1]).sum(0)
+
+    def by_chance() -> Tensor:
+        labels = is_up[torch.randperm(len(is_up), generator=noise)]
+        labels[first] = torch.randint(2, first.shape, generator=noise).double()
+        labels[first + 1] = 1 - labels[first]
+        return labels
+
+    def z_scores(labels: Tensor) -> Tensor:
+        ups = (labels @ sizes.double())[:, None]
+        contrast = labels / ups - (1 - labels) / (downs := len(scores) - ups)
+        errors = (contrast.square() @ squares - 2 * cross / (ups * downs)).clamp(min=0).sqrt()
+        return contrast @ sums / errors.where(errors > 1e-9, math.inf)
+
+    blocks = (
+        torch.stack([by_chance() for _ in range(_AT_ONCE)]) for _ in range(_SHUFFLES // _AT_ONCE)
+    )
+    return torch.cat([z_scores(is_up[None]), *map(z_scores, blocks)])
 
 
 def _rank(statistics: Tensor, observed: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from lit_pso.modules.surface import SurfaceModule
 from lit_pso.nets import RatioSurface
 from lit_pso.pso import Logistic
 from lit_pso.pso.cross_fitted import Members
-from lit_pso.pso.folds import Samples, fold_of
+from lit_pso.pso.folds import Samples
 
 _BRIDGES = 4
 _PATIENCE = 4  # Rounds of the cross-fitted networks that may pass without a gain.
@@ -127,7 +127,12 @@ class LogRatioModule(SurfaceModule):
         log_ratio = self.log_ratio(x)
         return {"log_ratio": log_ratio, **self.surface_column(log_ratio, pso.Points(x))}
 
-    def training_input(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def training_input(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor | None]:
+        up, down = self.scaled_sides(batch)
+        return up, down, self.kept(batch, up, down) if self.folds > 1 else None
+
+    def scaled_sides(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """`sides`, in the coordinates that the network works in."""
         up, down = self.sides(batch)
         return self.scaled(up), self.scaled(down)
 
@@ -139,10 +144,9 @@ class LogRatioModule(SurfaceModule):
         """The validation rows, as `unweighted` gives them."""
         return self.unweighted(self.data.split("val"))
 
-    def kept(self, up: Tensor, down: Tensor) -> Tensor:
-        """The (2 N, folds) weights of a step's scaled points in each replica's loss."""
-        replicas = torch.arange(self.folds, device=up.device)
-        return (fold_of(torch.cat([up, down]), self.folds)[:, None] != replicas).to(up)
+    @abstractmethod
+    def kept(self, batch: Batch, up: Tensor, down: Tensor) -> Tensor:
+        """The (2 N, folds) weights of a batch's scaled sides in each replica's loss."""
 
     @property
     def tests_own_rows(self) -> bool:
@@ -154,20 +158,20 @@ class LogRatioModule(SurfaceModule):
         )
 
     def phases(self) -> list[Phase]:
-        ratio, val = self.ratio, self.training_input(self.held_out())
+        ratio, val = self.ratio, self.scaled_sides(self.held_out())
         if isinstance(ratio, pso.CrossFittedRatio):
             return self._cross_fitted_phases(ratio, val)
 
         def start(batch: object, index: int) -> None:
-            train = self.training_input(resampled(self.data.split("train")))
+            train = self.scaled_sides(resampled(self.data.split("train")))
             ratio.survey(*train)
             if self.bridges is None:
                 ratio.bridge_if_apart(train, val)
             if self.gaussian_start or ratio.is_bridged:
                 ratio.choose_start(train, val)
 
-        def loss(samples: tuple[Tensor, Tensor], index: int) -> Tensor:
-            pairs = ratio.pairs(*samples)
+        def loss(samples: tuple[Tensor, Tensor, None], index: int) -> Tensor:
+            pairs = ratio.pairs(*samples[:2])
             return self.force_loss(ratio.heights(self.pushed, pairs), pairs.x, len(samples[0]))
 
         surface = self._surface_phase(loss, lambda: ratio.temper(val))
@@ -190,11 +194,11 @@ class LogRatioModule(SurfaceModule):
         samples = functools.cache(lambda: self.samples(self.data.split("train")))
         fixed = functools.cache(lambda: ratio.fixed_parts(samples()))
 
-        def loss(sides: tuple[Tensor, Tensor], index: int) -> Tensor:
-            pairs, count = ratio.pairs(*sides), self.folds
+        def loss(sides: tuple[Tensor, Tensor, Tensor], index: int) -> Tensor:
+            pairs, count = ratio.pairs(*sides[:2]), self.folds
             heights = ratio.member_heights(self.pushed.children(), pairs)
             if not ratio.is_bridged:  # A point pushes only the networks that keep its fold.
-                heights = heights.detach() + self.kept(*sides) * (heights - heights.detach())
+                heights = heights.detach() + sides[2] * (heights - heights.detach())
             points = pairs.x.repeat_interleave(count, 0)
             return self.force_loss(heights.flatten(), points, count * len(sides[0]))
 

@@ -24,7 +24,7 @@ from lit_pso.metrics.divergences import DIVERGENCES
 from lit_pso.metrics.drift import DriftReport, Labelled, drift_report
 from lit_pso.modules.judging import judge_ratio
 from lit_pso.modules.log_ratio import SAMPLE_ROWS, LogRatioModule
-from lit_pso.pso.folds import Sample, Samples
+from lit_pso.pso.folds import Sample, Samples, kept_by_replicas
 
 _QUICK_ROWS = 512  # Of each sample, that set the weights until the last phase sees them all.
 _TESTED_ROWS = 20_000  # Of each sample and split, in the drift report.
@@ -90,9 +90,13 @@ class Ratio(LogRatioModule):
             return up, down
         return batch.x[batch.y == 1], batch.x[batch.y == 0]
 
+    def kept(self, batch: Batch, up: Tensor, down: Tensor) -> Tensor:
+        groups = None if batch.group is None else torch.cat(self.sides(Batch(batch.group, batch.y)))
+        return kept_by_replicas(torch.cat([up, down]), groups, self.folds)
+
     def samples(self, train: Batch) -> Samples:
         up, down = (
-            Sample.of(self.scaled(side.x), side.weight, self.folds)
+            Sample.of(self.scaled(side.x), side.weight, self.folds, side.group)
             for side in _parted(train, SAMPLE_ROWS)
         )
         return up, down
@@ -146,7 +150,7 @@ class Ratio(LogRatioModule):
             if name == "ess":
                 metric.update(self._log_weights(down.x.mean(1), down.weight))
             else:
-                metric.update(up.x, down.x, (up.weight, down.weight))
+                metric.update(up.x, down.x, (up.weight, down.weight), (up.group, down.group))
 
     def on_test_epoch_end(self) -> None:
         super().on_test_epoch_end()
@@ -154,6 +158,7 @@ class Ratio(LogRatioModule):
         self._log_metrics({f"test/{name}": v for name, v in self.test_report.figures.items()})
 
     def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
+        verdict.rows = int(val.group_indices().max()) + 1
         judge_ratio(verdict, self.sides(resampled(train)), self.sides(resampled(val)))
 
     def teardown(self, stage: str) -> None:
@@ -204,7 +209,7 @@ class Ratio(LogRatioModule):
             # In an order that the rows themselves set, so that no loader's changes a p-value.
             flat = rows.x.flatten(1).double()
             rows = rows[(flat @ torch.ones_like(flat[0]).cumsum(0).sqrt()).argsort(stable=True)]
-            return Labelled(rows.x, torch.as_tensor(rows.y == 1), rows.weight)
+            return Labelled(rows.x, torch.as_tensor(rows.y == 1), rows.weight, rows.group)
 
         columns = {c.name: len(self.schema.names_of(c)) for c in self.schema.inputs}
         test = labelled(self.data.split("test"))

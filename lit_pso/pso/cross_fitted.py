@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from scipy.optimize import brentq
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
@@ -143,6 +144,21 @@ class CrossFittedRatio(TelescopedRatio):
         factors, loss = combine(torch.column_stack([fixed, torch.cat(network)]), *balanced(samples))
         self.factors.copy_(factors)
         return loss
+
+    @torch.no_grad()
+    def normalise(self, samples: Samples) -> None:
+        """Set the constant at which the held-out rows' forces balance, however many each side has.
+
+        That is bridge sampling (Meng and Wong, 1996). It gains from down rows beyond the up rows.
+        """
+        odds = (samples[0].weight.sum() / samples[1].weight.sum()).log()
+        up, down = (side.held_out(self.replica) + odds for side in samples)
+
+        def force(shift: float) -> float:
+            pushes = (-up - shift).sigmoid(), (down + shift).sigmoid()
+            return float(samples[0].weight @ pushes[0] - samples[1].weight @ pushes[1])
+
+        self.factors[-1] += brentq(force, -100, 100, xtol=1e-5)
 
     def use_bridges(self, count: int) -> None:
         super().use_bridges(count)

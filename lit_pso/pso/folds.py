@@ -28,16 +28,19 @@ class Sample(NamedTuple):
     member: Tensor
 
     @classmethod
-    def of(cls, x: Tensor, weight: Tensor | None, folds: int) -> Self:
-        """Deal rows out to folds.
+    def of(cls, x: Tensor, weight: Tensor | None, folds: int, group: Tensor | None = None) -> Self:
+        """Assign rows to folds, by their `group` if they have one.
 
         Copies stay together. Rows that are equal by chance, because they are many or all columns
         have few values, are dealt one by one: no replica could learn their value otherwise.
         """
-        _, group, counts = x.unique(dim=0, return_inverse=True, return_counts=True)
+        if group is not None:
+            fold = group.to(x.device) % folds
+            return cls(x, effective(x, weight, group), fold, fold)
+        _, value, counts = x.unique(dim=0, return_inverse=True, return_counts=True)
         values = (x.sort(0).values.diff(dim=0) != 0).sum(0).max()
-        common = counts[group] > _MOST_COPIES
-        by_chance = counts[group] > 1 if values < len(x) / _MOST_COPIES else common
+        common = counts[value] > _MOST_COPIES
+        by_chance = counts[value] > 1 if values < len(x) / _MOST_COPIES else common
         by_value, by_place = fold_of(x, folds), fold_of(x.new_ones(len(x), 1).cumsum(0) + x, folds)
         fold, member = (by_place.where(dealt, by_value) for dealt in (by_chance, common))
         return cls(x, effective(x, weight), fold, member)
@@ -67,12 +70,36 @@ def fold_of(x: Tensor, folds: int) -> Tensor:
     return (key * key + 16_807 * key) % _PRIME % folds
 
 
-def effective(x: Tensor, weight: Tensor | None) -> Tensor:
-    """The weights of some rows, scaled to sum to Kish's effective number, (sum w)^2 / sum w^2."""
-    if weight is None:
-        return x.new_ones(len(x), dtype=torch.float64)
-    weight = weight.to(x.device, torch.float64)
-    return weight * weight.sum() / weight.square().sum()
+def kept_by_replicas(x: Tensor, group: Tensor | None, folds: int) -> Tensor:
+    """For (N, d) scaled points, the (N, folds) weights that are 0 where a network omits one."""
+    fold = fold_of(x, folds) if group is None else group % folds
+    return (fold[:, None] != torch.arange(folds, device=x.device)).to(x)
+
+
+def effective(x: Tensor, weight: Tensor | None, group: Tensor | None = None) -> Tensor:
+    """The weights of some rows, scaled to sum to the number of independent rows they are worth.
+
+    That is Kish's (sum w)^2 / sum w^2 over the design effect: the most by which the groups inflate
+    the variance of a column's mean.
+
+    Example:
+        >>> effective(torch.randn(10, 1).repeat(5, 1), None, torch.arange(50) % 10).sum().round()
+        tensor(10., dtype=torch.float64)
+    """
+    weight = (x.new_ones(len(x)) if weight is None else weight).to(x.device, torch.float64)
+    weight = weight * weight.sum() / weight.square().sum()
+    if group is None:
+        return weight
+    terms = weight[:, None] * (x - weight @ x.double() / weight.sum())
+    totals = group_sums(terms.where(x.amax(0) > x.amin(0), 0), group.to(x.device))
+    inflation = totals.square().sum(0) / terms.square().sum(0).clamp(min=1e-300)
+    return weight / inflation.max().clamp(min=1)
+
+
+def group_sums(values: Tensor, group: Tensor) -> Tensor:
+    """The (G, ...) sums of (N, ...) values over each group, in the order of the groups' keys."""
+    keys, index = group.unique(return_inverse=True)
+    return values.new_zeros(len(keys), *values.shape[1:]).index_add(0, index, values)
 
 
 def balanced(samples: Samples) -> tuple[Tensor, Tensor]:

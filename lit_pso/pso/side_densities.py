@@ -148,9 +148,9 @@ class JointDensities(SideDensities):
         # Small samples can afford several starts, and gain most from their average.
         starts = min(4, max(1, 2000 // rows)) if size > 1 else 1
         iterations = 25 if size <= 12 else 12  # Many seeds lie close to where they will end.
-        fits = Mixtures.fit(
-            x, weight.repeat(starts, 1, 1), size, iterations, x.new_full((1,), 1e-5)
-        )
+        # A floor on the variances caps a mutual information, and a lone Gaussian cannot collapse.
+        floor = x.new_full((1,), 1e-8 if self.given and size == 1 else 1e-5)
+        fits = Mixtures.fit(x, weight.repeat(starts, 1, 1), size, iterations, floor)
         parts = [fits.select(slice(k * self.folds, (k + 1) * self.folds)) for k in range(starts)]
         return Mixtures.average(parts, x.new_full((starts,), 1 / starts))
 

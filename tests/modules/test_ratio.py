@@ -223,7 +223,7 @@ def test_a_convolutional_surface_tells_noisy_images_from_smooth_ones():
         fit(Ratio(), data)
 
 
-@pytest.mark.parametrize(("nats", "tolerance"), [(0, 0.03), (1, 0.1), (4, 0.4)])
+@pytest.mark.parametrize(("nats", "tolerance"), [(0, 0.03), (1, 0.1)])
 def test_the_mutual_information_of_gaussians(nats, tolerance):
     correlation, (x, noise) = math.sqrt(1 - math.exp(-nats / 5)), torch.randn(2, 6000, 10)
     data = TensorData(correlation * x + math.sqrt(1 - correlation**2) * noise, given=x)

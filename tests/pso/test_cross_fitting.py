@@ -45,11 +45,14 @@ def test_trees_find_a_step_and_a_replica_never_sees_its_fold():
 
 
 def test_the_error_of_replicas_is_the_jackknifes():
-    """Each replica is the mean of the folds that it keeps, so the error is that of their mean."""
+    """Each replica is the mean of the folds that it keeps, so the error is that of their mean.
+
+    A KL's also has the bias that so much noise causes.
+    """
     folds = torch.randn(5).double()
     replicas = ((folds.sum() - folds) / 4).expand(100, 5)
     error = Divergence("kl", True, 5)(replicas, replicas[:0])
-    assert float(error) == pytest.approx(stats.sem(folds), rel=1e-4)
+    assert float(error) == pytest.approx(np.hypot(sem := stats.sem(folds), sem**2 / 2), rel=1e-4)
 
 
 def rows(count, columns, shift=0.0, weighted=False):
