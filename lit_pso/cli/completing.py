@@ -13,11 +13,11 @@ from lit_pso.cli.command import Command
 from lit_pso.cli.fitted import input_pieces
 from lit_pso.cli.output import add_output_arguments, checked_output, report_written
 from lit_pso.core.errors import UserError, require_positive
-from lit_pso.data.coding import decode, written
-from lit_pso.data.partial import read_partial
+from lit_pso.data.coding import decode
+from lit_pso.data.partial import Partial, read_partial
 from lit_pso.data.sampling import InputChunk
 from lit_pso.io.tables.reading import Format
-from lit_pso.io.tables.writing import table_writer
+from lit_pso.io.tables.writing import holds_only_text, table_writer
 
 
 class Sample(Command):
@@ -56,7 +56,7 @@ class Sample(Command):
                 draws = pd.concat(self._draws_for(model.sample, piece) for piece in pieces)
             elif source:
                 draws = pd.concat(
-                    self._completions(model.sample, *piece) for piece in _partial(self)
+                    self._completions(model.sample, piece) for piece in _partial(self)
                 )
             else:
                 rows = model.sample(self.config.count or 1000)
@@ -74,15 +74,15 @@ class Sample(Command):
         draws = draw(count, rows.x).flatten(0, 1).cpu()
         table = decode(torch.cat([rows.x.repeat_interleave(count, 0), draws], 1), schema)
         table.index = (count * rows.row[:, None] + torch.arange(count)).flatten().numpy()
-        copied = copied.drop(columns=table.columns, errors="ignore")
+        conditions = [column.name for column in schema.conditions.inputs]
+        copied = copied.drop(columns=table.columns.difference(conditions), errors="ignore")
+        table = table.drop(columns=copied.columns, errors="ignore")
         return copied.loc[copied.index.repeat(count)].reset_index(drop=True).join(table)
 
-    def _completions(
-        self, draw: Callable[..., Tensor], x: Tensor, own: pd.DataFrame
-    ) -> pd.DataFrame:
-        count = self.config.count or 1
-        own = own.loc[own.index.repeat(count)].reset_index(drop=True)
-        return _filled(self, own, x.repeat_interleave(count, 0), draw(count, x).flatten(0, 1))
+    def _completions(self, draw: Callable[..., Tensor], piece: Partial) -> pd.DataFrame:
+        count, as_text = self.config.count or 1, holds_only_text(self.config.output)
+        draws = draw(count, piece.x).flatten(0, 1)
+        return piece.repeated(count).filled(draws, self.model.schema, as_text)
 
 
 class Impute(Command):
@@ -104,9 +104,10 @@ class Impute(Command):
         output, count = checked_output(self, self.config.input), 0
         _place(self)
         with table_writer(output) as write, torch.no_grad():
-            for x, own in _partial(self):
-                cells, sureness = model.impute(x)
-                table, count = _filled(self, own, x, cells), count + int(x.isnan().sum())
+            for piece in _partial(self):
+                cells, sureness = model.impute(piece.x)
+                table = piece.filled(cells, model.schema, holds_only_text(output))
+                count += int(piece.x.isnan().sum())
                 for column, values in zip(model.schema.inputs, sureness.T.cpu(), strict=True):
                     name = f"{column.name}_{'probability' if column.categories else 'std'}"
                     while name in table:
@@ -124,16 +125,6 @@ def _place(command: Command) -> None:
     command.model.to(trainer.strategy.root_device).eval()
 
 
-def _partial(command: Command) -> Iterator[tuple[Tensor, pd.DataFrame]]:
+def _partial(command: Command) -> Iterator[Partial]:
     form = getattr(command.own_data, "format", Format())
     return read_partial(command.config.input, form, command.model.schema)
-
-
-def _filled(command: Command, own: pd.DataFrame, x: Tensor, cells: Tensor) -> pd.DataFrame:
-    """The file's columns, then those of the model that it lacks. Known cells stay exact."""
-    schema, table = command.model.schema, own.copy()
-    for column, known, values in zip(
-        schema.inputs, x.T.numpy(), cells.T.numpy(force=True), strict=True
-    ):
-        table[column.name] = written(values, column, rounded=known != known)
-    return table

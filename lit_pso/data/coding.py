@@ -45,6 +45,8 @@ def to_cells(features: Tensor, columns: list[Column]) -> Tensor:
     for column, part in zip(columns, places, strict=True):
         values = part[..., : len(column.categories or [0])]
         own = values.argmax(-1).to(part.dtype) if column.categories else values[..., 0]
+        if column.categories:  # A label that the fit never saw has no place.
+            own = own.masked_fill(~values.bool().any(-1), torch.nan)
         cells.append(own.masked_fill(part[..., -1] > 0.5, torch.nan) if column.gaps else own)
     return torch.stack(cells, -1)
 

@@ -15,8 +15,9 @@ log = logging.getLogger(__name__)
 
 
 def _key(name: str) -> str:
-    """Case and spacing do not count, nor does the apostrophe that disarms a formula."""
-    return " ".join(unicodedata.normalize("NFKC", name).removeprefix("'").casefold().split())
+    """Equal whatever the case and spacing, or an apostrophe that disarms a formula."""
+    name = unicodedata.normalize("NFKC", name).removeprefix("'").casefold()
+    return " ".join(re.sub("(?<=[^*])_(?=[^*])", " ", name).split())
 
 
 def _matches(sheet: Sheet, name: str) -> list[int]:

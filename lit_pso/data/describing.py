@@ -2,15 +2,17 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import date
+
+import numpy as np
 
 from lit_pso.core.errors import UserError
 from lit_pso.data.columns import find_column
-from lit_pso.data.encoding import cells_of, holds_text
 from lit_pso.data.schema import Column
-from lit_pso.io.tables.dates import possible_formats
-from lit_pso.io.tables.labels import find_categories
+from lit_pso.data.values import are_empty, cells_of, holds_text, unit_of
+from lit_pso.io.tables.dates import around, possible_formats, to_days, year_of
+from lit_pso.io.tables.labels import MAX_CATEGORIES, caseless, find_categories
 from lit_pso.io.tables.reading import Sheet
 
 Place = tuple[Sheet, int]
@@ -31,19 +33,27 @@ class Declared:
         """A column, from its place in each file. `remedy` says how to leave it out."""
         sheet, position = places[0]
         name = sheet.names[position]
-        forced = position in [find_column(sheet, n, "--data.categorical") for n in self.categorical]
+        forced = self.is_categorical(sheet, position)
         dates = {_find(sheet, key, "--data.dates"): form for key, form in self.dates.items()}
         bounds = {_find(sheet, key, "--data.bounds"): pair for key, pair in self.bounds.items()}
         form = None if forced else dates[position] if position in dates else _date_format(places)
-        if not form and (forced or any(holds_text(*place) for place in places)):
-            column = Column(name, _shared_categories(places, remedy))
-        else:
+        labels = any(holds_text(*place) for place in places)
+        labels |= position not in bounds and _holds_codes(sheet, position)
+        if form:
             column = Column(name, date_format=form)
+        elif forced or labels:
+            column = Column(name, _shared_categories(places, remedy, forced))
+        else:
+            column = Column(name, unit=unit_of(sheet, position))
         if position not in bounds:
             return column
         if column.categories or form:
             raise UserError(f"--data.bounds names {name!r}, which does not hold numbers.")
-        return Column(name, bounds=_checked(name, bounds[position]))
+        return replace(column, bounds=_checked(name, bounds[position]))
+
+    def is_categorical(self, sheet: Sheet, position: int) -> bool:
+        """Whether the user has named a column as one of categories."""
+        return position in [find_column(sheet, n, "--data.categorical") for n in self.categorical]
 
 
 def with_bounds(columns: list[Column], bounds: Bounds) -> list[Column]:
@@ -54,10 +64,21 @@ def with_bounds(columns: list[Column], bounds: Bounds) -> list[Column]:
     return [replace(column, bounds=checked.get(column.name)) for column in columns]
 
 
-def categories_of(sheet: Sheet, position: int, remedy: str) -> list[str]:
+def categories_of(sheet: Sheet, position: int, remedy: str, exact: bool = False) -> list[str]:
     """A column's different values. One that looks like an identifier is refused."""
     where = f"{sheet.source}: column {sheet.names[position]!r}"
-    return find_categories(cells_of(sheet, position), holds_text(sheet, position), where, remedy)
+    cells, words = cells_of(sheet, position), holds_text(sheet, position)
+    return find_categories(cells, words, exact, where, remedy)
+
+
+def _holds_codes(sheet: Sheet, position: int) -> bool:
+    """Whether a column is a few codes of one length, such as 02139, whose zeros are no padding."""
+    cells = cells_of(sheet, position)
+    if cells.dtype.kind == "f" or not cells.str.fullmatch(r"0\d{3,}").any():
+        return False
+    cells = cells[~are_empty(cells)]
+    few = cells.nunique() <= min(MAX_CATEGORIES, len(cells) / 2)
+    return bool(few and cells.str.isdigit().all() and cells.str.len().nunique() == 1)
 
 
 def _find(sheet: Sheet, key: str | int, flag: str) -> int:
@@ -73,9 +94,13 @@ def _checked(name: str, pair: Sequence[float | None]) -> list[float | None]:
     return sides
 
 
-def _shared_categories(places: Sequence[Place], remedy: str) -> list[str]:
+def _shared_categories(places: Sequence[Place], remedy: str, exact: bool) -> list[str]:
     text_first = sorted(places, key=lambda place: not holds_text(*place))
-    found = [categories_of(*place, remedy) for place in text_first]
+    found = [categories_of(*place, remedy, exact) for place in text_first]
+    first = {} if exact else {caseless(value): value for value in found[0]}
+    found[1:] = [
+        [v if v in found[0] else first.get(caseless(v), v) for v in own] for own in found[1:]
+    ]
     categories = list(dict.fromkeys(value for values in found for value in values))
     if lone := [value for value in categories if not all(value in values for values in found)]:
         name = places[0][0].names[places[0][1]]
@@ -86,16 +111,35 @@ def _shared_categories(places: Sequence[Place], remedy: str) -> list[str]:
 def _date_format(places: Sequence[Place]) -> str | None:
     found = [possible_formats(cells_of(*place)) for place in places]
     forms = [form for form in found[0] if all(form in own for own in found)] or found[0]
-    if not all(found) or len(forms) == 1:
-        return forms[0] if all(found) else None
-    sheet, position = places[0]
-    name = sheet.names[position]
-    problem = (
-        f"{sheet.source}: the dates in column {name!r} could have the day or the month first. Say "
-        f'which with --data.dates \'{{{name}: "{forms[0]}"}}\', or "{forms[1]}".'
-    )
-    with suppress(UserError):
-        categories_of(sheet, position, "")
-        log.warning(f"Warning: {problem} Until then they are categories.")
+    if not all(found):
         return None
-    raise UserError(problem)
+    sheet, position = places[0]
+    if forms[1:]:
+        raise UserError(
+            f"{sheet.source}: the dates in column {sheet.names[position]!r} could have the day or "
+            f'the month first. Say which with {_dates_flag(*places[0], forms[0])}, or "{forms[1]}".'
+        )
+    return _with_century(sheet, position, forms[0]) if "%y" in forms[0] else forms[0]
+
+
+def _with_century(sheet: Sheet, position: int, form: str) -> str:
+    """Two-digit years are taken to lie between 1969 and today. Any other one is asked about."""
+    cells, today = cells_of(sheet, position), date.today().year
+    days, where = to_days(cells, form), f"{sheet.source}: column {sheet.names[position]!r}"
+    first, last = year_of(np.nanmin(days)), year_of(np.nanmax(days))
+    if last > today:
+        raise UserError(
+            f"{where} has two-digit years, so the century is not known: "
+            f"{cells.iloc[np.nanargmax(days)]!r} could be in {last - 100} or in {last}. Give the "
+            f"earliest year that a date may have, as in "
+            f"{_dates_flag(sheet, position, f'{form} from {today - 99}')} for dates in the past."
+        )
+    log.info(
+        f"{where} has two-digit years, which are read as {first} to {last}. For another century, "
+        f"pass {_dates_flag(sheet, position, f'{form} from 1900')}."
+    )
+    return around(form, (np.nanmin(days) + np.nanmax(days)) / 2)
+
+
+def _dates_flag(sheet: Sheet, position: int, form: str) -> str:
+    return f"--data.dates '{{{sheet.names[position]}: \"{form}\"}}'"

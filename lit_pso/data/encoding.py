@@ -19,40 +19,15 @@ from lit_pso.data.columns import find_column, has_column, locate, with_own_heade
 from lit_pso.data.inspection import checked_weights, require_bounds
 from lit_pso.data.sampling import InputChunk
 from lit_pso.data.schema import Column, Schema
+from lit_pso.data.values import are_empty, cells_of, holds_text, problem_with, values_of  # noqa: F401
 from lit_pso.io.images import read_images
-from lit_pso.io.tables.dates import to_days
-from lit_pso.io.tables.labels import category_indices
-from lit_pso.io.tables.layout import MISSING, NUMBER, is_number
-from lit_pso.io.tables.reading import TEXT, Format, Sheet, read_pieces
+from lit_pso.io.tables.reading import Format, Sheet, read_pieces
 
 Missing = Literal["error", "drop", "keep"]
 
 _LARGEST = 1e100  # Past this, a variance would overflow.
-# Grouped digits, percentages and prices are numbers too, to be refused rather than one-hot encoded.
-_DIGITS = r"(?:\d{1,3}(?:[,.'\u2019\s]\d{3})+|\d+)(?:[.,]\d+)?"
-_DRESSED = re.compile(rf"[-+(\u2212$€£¥\s]*{_DIGITS}\s?[%$€£¥)]?")
 
 log = logging.getLogger(__name__)
-
-
-def cells_of(sheet: Sheet, position: int) -> pd.Series:
-    """A column, with its cells emptied where they hold one of `na_values`."""
-    cells, values = sheet.cells[position], [str(value) for value in sheet.form.na_values]
-    if not values:
-        return cells
-    numbers = [float(value) for value in values if is_number(value) and "," not in value]
-    if cells.dtype.kind == "f":
-        return cells.mask(cells.isin(np.array(numbers, cells.dtype)))
-    return cells.mask(cells.isin(values) | np.isin(_numbers(cells, sheet), numbers), "")
-
-
-def holds_text(sheet: Sheet, position: int) -> bool:
-    """Whether a column is text, rather than numbers with some bad cells among them."""
-    if (cells := cells_of(sheet, position)).dtype.kind == "f":
-        return False
-    sample = cells.iloc[:: len(cells) // 2000 + 1]
-    sample = sample[~sample.str.lower().isin(MISSING)]
-    return sum(bool(is_number(c) or _DRESSED.fullmatch(c)) for c in sample) < len(sample) / 2
 
 
 def cells_like(sheet: Sheet, schema: Schema, missing: Missing, weight: str | int | None) -> Batch:
@@ -69,14 +44,6 @@ def cells_like(sheet: Sheet, schema: Schema, missing: Missing, weight: str | int
         where = f"{sheet.source}, column {sheet.names[position]!r}"
         rows.weight = checked_weights(torch.from_numpy(values), where, rows.row)
     return rows
-
-
-def values_of(sheet: Sheet, position: int, column: Column) -> np.ndarray:
-    """A column as numbers, days or category indices, with NaN where a cell is none of those."""
-    cells = cells_of(sheet, position)
-    if column.categories:
-        return category_indices(cells, column.categories)
-    return to_days(cells, column.date_format) if column.date_format else _numbers(cells, sheet)
 
 
 def read_image_input(path: Path, shape: Sequence[int], keep: Sequence[str | int]) -> InputChunk:
@@ -167,53 +134,18 @@ def _encode(
     values = np.stack([values_of(sheet, *place) for place in used], 1)
     bad = ~(np.abs(values) < _LARGEST)
     usable = ~bad[:, len(inputs) :].any(1)
-    for index in np.flatnonzero(bad.any(0)) if faults.missing == "keep" else ():
+    for index in np.flatnonzero(bad.any(0)):
         position, column = used[index]
-        cells = cells_of(sheet, position).astype(TEXT).fillna("")
-        gaps = cells.str.lower().isin(MISSING).to_numpy(bool)
+        gaps = are_empty(cells := cells_of(sheet, position))
         if index < len(inputs) and column.categories:
             strangers = cells[bad[:, index] & ~gaps].unique()[:6]
-            faults.strangers |= {f"{label!r} in {column.name!r}" for label in strangers}
-            gaps = bad[:, index]
-        bad[:, index] &= ~gaps
+            faults.strangers |= {f"{str(label)[:40]!r} in {column.name!r}" for label in strangers}
+            bad[:, index] &= gaps
+        if faults.missing == "keep":
+            bad[:, index] &= ~gaps
     faults.add(sheet, used, bad)
     faults.targetless += (~usable & ~bad.any(1)).sum()
     usable &= ~bad.any(1)
     x, y = torch.from_numpy(values[usable]).tensor_split([len(inputs)], 1)
     y = y[:, 0].long() if targets and targets[0][1].categories else y.contiguous()
     return Batch(x.contiguous(), y if targets else None, row=torch.from_numpy(row[usable]))
-
-
-def _numbers(cells: pd.Series, sheet: Sheet) -> np.ndarray:
-    """A column as floats, with NaN where a cell is no number."""
-    if cells.dtype.kind != "f":
-        cells = cells.str.replace("\N{MINUS SIGN}", "-", regex=False)
-        cells = cells.where(cells.str.fullmatch(NUMBER.format(f"[{sheet.form.decimal or '.'}]")))
-        cells = cells.str.replace(",", ".", regex=False).astype("double[pyarrow]")
-    return cells.to_numpy(np.float64, na_value=np.nan)
-
-
-def problem_with(sheet: Sheet, row: int, position: int, column: Column) -> str:
-    """Where a cell is, and why it cannot be used."""
-    cell, left = str(sheet.cells.iat[row, position]), cells_of(sheet, position).iat[row]
-    shown, decimal = repr(cell[:40]), sheet.form.decimal or "."
-    if not cell:
-        cause = "the cell is empty"
-    elif left == "" or pd.isna(left) or (cell.lower() in MISSING and not column.categories):
-        cause = f"the value is missing ({shown})"
-    elif column.date_format:
-        cause = f"{shown} is not a date like the others, which are written {column.date_format}"
-    elif column.categories:
-        cause = f"{shown} is not one of the values in the training file"
-    elif re.fullmatch(rf"[+-]?inf(inity)?|{NUMBER.format(f'[{decimal}]')}", cell.lower()):
-        cause = f"{shown} is infinite or too large"
-    elif is_number(cell):
-        cause = f"{shown} is not a number where --data.decimal is {decimal!r}"
-    elif sheet.cells[position].nunique() <= 20:
-        flag = f"--data.categorical '[{column.name}]'"
-        cause = f"{shown} is not a number (for categories, fit with {flag})"
-    else:
-        cause = f"{shown} is not a number"
-    return (
-        f"{sheet.source}, row {sheet.cells.index[row]}, column {sheet.names[position]!r}: {cause}"
-    )

@@ -16,8 +16,8 @@ from lit_pso.core.tensors import as_tensor
 from lit_pso.data.coding import to_features
 from lit_pso.data.columns import find_column, has_column
 from lit_pso.data.describing import Declared
-from lit_pso.data.encoding import values_of
 from lit_pso.data.schema import Column, Schema
+from lit_pso.data.values import values_of
 from lit_pso.io.tables.reading import Format, Sheet, frame_sheet
 
 log = logging.getLogger(__name__)

@@ -24,6 +24,7 @@ class Column:
         coarse: Whether it has too few values, or too large a spike, for a smooth density.
         gaps: Whether it had empty cells.
         fill: Its median, which stands in for an empty cell among features.
+        unit: The currency or unit that its cells show, as in $5 or 12 kg.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Column:
     coarse: bool = False
     gaps: bool = False
     fill: float = 0.0
+    unit: str = ""
 
     @property
     def feature_names(self) -> list[str]:

@@ -14,8 +14,8 @@ from scipy import stats
 from lit_pso.core.errors import UserError
 from lit_pso.data.batch import Batch
 from lit_pso.data.columns import find_column, has_column
-from lit_pso.data.encoding import cells_of, holds_text, values_of
 from lit_pso.data.schema import Column
+from lit_pso.data.values import cells_of, holds_text, values_of
 from lit_pso.io.tables.dates import possible_formats
 from lit_pso.io.tables.reading import TEXT, Format, Sheet, frame_sheet
 

@@ -16,7 +16,7 @@ from lit_pso import UserError
 from lit_pso.io.images import read_images
 
 A, Y = np.random.default_rng(0).normal(size=(2, 40)).round(3)
-QUOTE, FULL_WIDTH = '"', "\uff15\uff15"
+QUOTE = '"'
 
 
 def lines(header, line):
@@ -43,12 +43,10 @@ REFUSED = {
     "'1.033' could mark decimals": lines(
         "y;a", lambda i, a, y: f"{700 + 37 * i:,};{i}".replace(",", ".")
     ),
-    "row 2, column 'c': '0%' is not a number": lines("c,y", lambda i, a, y: f"{i % 9}%,{y}"),
     "row 3, column 'c': the value is missing": lines(
         "c,y", lambda i, a, y: f"{'.' if i % 3 else a},{y}"
     ),
     r"'4\+' .*--data.categorical '\[c\]'": lines("c,y", lambda i, a, y: f"{i % 4 or '4+'},{y}"),
-    "row 5, column 'c'": lines("c,y", lambda i, a, y: f"{FULL_WIDTH if i == 3 else a},{y}"),
 }
 
 

@@ -1,6 +1,11 @@
-"""Dates in their usual spellings, as days since 1970. One with a time zone is taken in UTC."""
+"""Dates in their usual spellings, as days since 1970. One with a time zone is taken in UTC.
+
+A format is that of `strptime`. With two-digit years, it may end with the first of the hundred
+years that they lie in, as in "%d/%m/%y from 1930".
+"""
 
 import itertools
+import re
 from contextlib import suppress
 from datetime import datetime
 
@@ -20,7 +25,15 @@ _TIMES = "%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p"
 _CLOCKS = ["", *map("".join, itertools.product(" T", _TIMES, ("", "%z")))]
 _MONTHS = "%Y-%m", "%Y/%m", "%m/%Y", "%b %Y", "%B %Y", "%b-%y"
 _COMPACT = "%Y%m%d"
-_YEARS = range(1700, 2250)
+_LIKELY_YEARS = range(1700, 2250)  # Outside them, 47110815 or 4711-08 is more likely a code.
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DAY = r"\d\d?(?:st|nd|rd|th)?"
+# Spellings that can mean only one day, which pandas reads with no format.
+_EVIDENT = (
+    rf"(?i)\d{{4}}[-/.]\d\d?[-/.]\d|(?:[a-z]+,? )?(?:{_DAY}\W+{_MONTH}|{_MONTH}\W+{_DAY})\W+\d{{4}}"
+)
+_SPREADSHEET_ZERO = -25_569  # 30 December 1899.
+_NEAR = 25 * 365
 
 
 def possible_formats(cells: pd.Series) -> list[str]:
@@ -45,17 +58,59 @@ def possible_formats(cells: pd.Series) -> list[str]:
 
 
 def to_days(cells: pd.Series, form: str) -> np.ndarray:
-    """Days since 1970, or NaN. ISO dates are read too, as a workbook or a dataframe gives them."""
+    """Days since 1970, or NaN. A cell in another spelling is read if it can mean only one day.
+
+    Example:
+        >>> to_days(pd.Series(["31/12/69", "2nd Jan 1970"]), "%d/%m/%y from 1900").tolist()
+        [-1.0, 1.0]
+    """
     text = _text(cells)
-    stamps = _parsed(text, form)
-    stamps = stamps.fillna(_parsed(text.where(stamps.isna() & text.str.contains("-")), "ISO8601"))
-    return ((stamps - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)).to_numpy(float)
+    stamps = _parsed(text, pattern(form))
+    if first := re.search(r" from (\d{4})$", form):
+        centuries = -((stamps.dt.year - int(first[1])) // 100)
+        for shift in centuries.dropna().unique():
+            stamps = stamps.mask(centuries == shift, stamps + pd.DateOffset(years=100 * int(shift)))
+    for other, fits in (("ISO8601", r"\d{4}-"), ("mixed", _EVIDENT)):
+        if (unread := stamps.isna() & text.notna()).any():
+            stamps = stamps.fillna(_parsed(text.where(unread & text.str.match(fits)), other))
+    microseconds = stamps.dt.tz_localize(None).to_numpy().astype(np.int64)
+    return np.where(stamps.isna(), np.nan, microseconds * 1e3 / (SECONDS * 1e9))
+
+
+def counted_days(cells: pd.Series, near: float) -> np.ndarray:
+    """A spreadsheet's serial numbers, or Unix times, if that puts them near a given day."""
+    counts = pd.to_numeric(_text(cells), errors="coerce").to_numpy(float, na_value=np.nan)
+    for days, least in (
+        (counts + _SPREADSHEET_ZERO, 1e4),
+        (counts / SECONDS, 1e8),
+        (counts / SECONDS / 1e3, 1e11),
+    ):
+        if (fits := (counts >= least) & (np.abs(days - near) < _NEAR)).any():
+            return np.where(fits, days, np.nan)
+    return np.full(len(cells), np.nan)
 
 
 def from_days(days: np.ndarray, form: str) -> pd.Series:
-    """The dates, written in a format. NaN gives an empty cell."""
-    seconds = pd.Series(days * SECONDS).round(3 if "%f" in form else 0)
-    return pd.to_datetime(seconds, unit="s", utc=True, errors="coerce").dt.strftime(form)
+    """The dates, written in a format. NaN gives an empty cell, as does a year past 9999."""
+    milliseconds = (days * SECONDS).round(3 if "%f" in form else 0) * 1e3
+    stamps = pd.Series(milliseconds.round().clip(-1e15, 1e15).astype("datetime64[ms]"))
+    stamps = stamps.where(stamps.dt.year.between(1, 9999))
+    return stamps.dt.tz_localize("UTC").dt.strftime(pattern(form))
+
+
+def year_of(day: float) -> int:
+    """The year that a day since 1970 falls in."""
+    return 1970 + int(np.datetime64(int(day // 1), "D").astype("datetime64[Y]").astype(int))
+
+
+def around(form: str, day: float) -> str:
+    """The format whose two-digit years lie within fifty of a given day."""
+    return f"{form} from {year_of(day) - 50}"
+
+
+def pattern(form: str) -> str:
+    """A format without its first year."""
+    return re.sub(r" from \d{4}$", "", form)
 
 
 def _text(cells: pd.Series) -> pd.Series:
@@ -65,8 +120,8 @@ def _text(cells: pd.Series) -> pd.Series:
 
 
 def _parsed(text: pd.Series, form: str) -> pd.Series:
-    stamps = pd.to_datetime(text, format=form, errors="coerce", utc=True)
-    return stamps.where(stamps.dt.year.isin(_YEARS)).dt.as_unit("us")
+    stamps = pd.to_datetime(text, format=form, errors="coerce", utc=True).dt.as_unit("us")
+    return stamps.where(stamps.dt.year.isin(_LIKELY_YEARS)) if form == _COMPACT else stamps
 
 
 def _formats_of(cell: str) -> list[str]:
@@ -76,5 +131,8 @@ def _formats_of(cell: str) -> list[str]:
     found = []
     for form in [_COMPACT] if cell.isdigit() and len(cell) == 8 else [*tried, *_MONTHS]:
         with suppress(ValueError):
-            found += [form] * (datetime.strptime(cell, form).year in _YEARS)
+            year = datetime.strptime(cell, form).year
+            found += [form] * (form in tried or year in _LIKELY_YEARS)
+    if not found and re.match(_EVIDENT, cell):
+        return ["%Y-%m-%d %H:%M:%S" if ":" in cell else "%Y-%m-%d"]
     return found

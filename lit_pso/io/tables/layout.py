@@ -1,6 +1,7 @@
-"""Finding a table's separator, header and decimal mark in a file's first rows."""
+"""Finding a table in a file: its separator, header and decimal mark, and a summary below it."""
 
 import csv
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -11,13 +12,29 @@ import numpy as np
 import pandas as pd
 
 from lit_pso.core.errors import UserError
+from lit_pso.io.tables.numbers import (
+    CURRENCY,
+    digits_and_units,
+    evident_mark,
+    is_number,
+    parts,
+    to_floats,
+)
 
 Record = tuple[int, list[str]]  # A row's number as an editor shows it, and its cells.
 
-MISSING = ["", "na", "n/a", "nan", "null", "none", "?", "-", ".", "#n/a"]
-NUMBER = r"[+-]?(?:[0-9]+{0}?[0-9]*|{0}[0-9]+)(?:[eE][+-]?[0-9]+)?"  # Takes the decimal mark.
-is_number = re.compile(NUMBER.format("[.,]")).fullmatch
-_UNIT = re.compile(r"[\[(].*|[kcmµun]?([smglVAWJNK]|Pa|Hz|mol)([/^*].*|\d)?|°.?|[%-]|deg|rad|min|h")
+MISSING = ["", "na", "n/a", "nan", "null", "none", "?", "-", "."]
+MISSING += ["#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"]  # A sheet's errors.
+_UNIT = re.compile(
+    rf"[\[(].*|[kcmµun]?([smglVAWJNK]|Pa|Hz|mol|Wh)([/^*].*|\d)?|°.?|[%-]|{CURRENCY}|"
+    "deg|rad|min|h|lbs?|ft|pcs|days|years"
+)
+_SUMMARY = (
+    r"(?i)(grand |sub)?(totals?|sum|average|avg|mean|median|overall|std)( all| ?\(.*\))?[:.]?"
+)
+_FEW_ROWS = 50
+
+log = logging.getLogger(__name__)
 
 
 def parser(lines: Iterable[str], separator: str) -> Any:
@@ -35,12 +52,14 @@ def find_separator(lines: list[str], source: str) -> str:
             f"{source} could be one column with decimal commas, or two columns under a title. "
             "Pass --data.separator ';' for the first reading, or ',' for the second."
         )
+    if " " not in first and rest and all((found := parts(line)) and found.unit for line in rest):
+        return "\t"  # One column, whose cells are like 12 kg.
     merits = {}
     for separator in "\t;|, ":
         rows = [next(parser([line], separator)) for line in lines]
         below = rows[len(rows) // 2 :]
         if sum(len(row) > 1 for row in below) > 0.8 * len(below):
-            numbers = sum(bool(is_number(cell.strip())) for row in below for cell in row)
+            numbers = sum(bool(parts(cell.strip())) for row in below for cell in row)
             merits[separator] = separator != " ", numbers, max(Counter(map(len, rows)).values())
     return max(merits, key=merits.__getitem__, default="," if "," in "".join(lines) else "\t")
 
@@ -51,14 +70,19 @@ def find_table(top: list[Record], header: bool | None, source: str) -> tuple[int
     top = _uncommented(top, header) or top
     grid = np.array([(cells + [""] * width)[:width] for _, cells in top], dtype=object)
     filled, numbers = grid != "", np.vectorize(is_number, [bool])(grid)
+    below, dressed = slice(len(grid) // 2, None), np.zeros_like(numbers)
+    dressed[~numbers] = [bool(parts(cell)) for cell in grid[~numbers]]
+    numbers |= dressed & dressed[below].any(0)  # Above bare numbers, 400 nm is a name.
     words = ~numbers & np.vectorize(lambda cell: cell.lower() not in MISSING)(grid)
-    below, left = slice(len(grid) // 2, None), filled.any(0).argmax()
+    left = filled.any(0).argmax()
     numeric, usual = numbers[below].sum(0) > words[below].sum(0), mode(filled[below].sum(1))
     heading, count = words[:, numeric].any(1) & ~numbers[:, numeric].any(1), filled.sum(1)
     # A title is short, or stands above a header. Names above their units both span the table.
     above = np.append((heading & (count == usual))[1:], False) & ((count != usual) | (usual == 1))
     titles = words[:, left] & (above | (count < max(min(2, usual), usual - 1)))
     start = int((titles | [cell.startswith("# ") for cell in grid[:, left]]).argmin())
+    if top[start][0] > top[0][0]:
+        log.info(f"{source}: the table starts at row {top[start][0]}; above it is a title.")
     labels, named = list(grid[start, filled[start]]), numeric & filled[start]
     counting = len(labels) > 1 and labels == [str(i) for i in range(len(labels))]
     if header is None:  # Pandas names columns 0, 1, ..., which is plain above other numbers.
@@ -75,6 +99,13 @@ def find_table(top: list[Record], header: bool | None, source: str) -> tuple[int
     counts_rows = all(map(str.isdigit, index)) and len(set(index)) == len(index) > 0
     if header and counts_rows and filled[start + 1 :, right:].any(1).all():
         names, right = ["", *names], right + 1  # R leaves the row names out of the header.
+    if (
+        header
+        and grid[start + 2 :].size
+        and _are_units(grid[start + 1, numeric], words[start + 1, numeric])
+    ):
+        log.info(f"{source}: leaving out the units in row {top[start + 1][0]}.")
+        return top[start + 1][0] + 1, names, range(left, right)
     return top[start][0] + bool(header), names, range(left, right)
 
 
@@ -93,19 +124,37 @@ def _uncommented(top: list[Record], header: bool | None) -> list[Record]:
     return [(number, naming[0]), *body] if naming else body
 
 
-def find_decimal(cells: pd.DataFrame, separator: str, source: str) -> str | None:
-    """The decimal mark that most cells use, if any does. One that may group digits is refused."""
-    text = cells.stack()
-    marked = {m: text[text.str.fullmatch(rf"[+-]?\d*[{m}]\d+(?:[eE][+-]?\d+)?")] for m in ".,"}
-    plain = {m: (~v.str.fullmatch(r"[+-]?[1-9]\d{0,2}.\d{3}")).sum() for m, v in marked.items()}
-    mark = max(marked, key=lambda mark: (plain[mark], len(marked[mark])))
-    if plain[mark] or marked[mark].empty:
-        return mark if plain[mark] else None
-    beside = cells[marked[mark].index.unique(1)].stack().str.fullmatch(r"\d{3}").any()
-    if mark == "." and (separator in ("", ",") or not (beside or separator == ";")):
-        return mark
-    (row, _), value = next(marked[mark].items())
-    raise UserError(
-        f"{source}, row {row}: the {mark!r} in {value!r} could mark decimals or thousands. For "
-        f"decimals pass --data.decimal {mark!r}; otherwise save it without thousands separators."
-    )
+def _are_units(cells: np.ndarray, words: np.ndarray) -> bool:
+    """Whether a row's cells in the columns of numbers are units, with no number among them."""
+    units = sum(bool(_UNIT.fullmatch(cell)) for cell in cells[words])
+    return units > words.sum() / 2 and not any(map(parts, cells))
+
+
+def find_decimal(cells: pd.DataFrame) -> str | None:
+    """The decimal mark that a table's first cells show, if they show one."""
+    top = cells.iloc[: max(5, 2000 // cells.shape[1])].to_numpy().flat
+    return evident_mark(found.digits for found in map(parts, top) if found)[0]
+
+
+def refuse_summary(cells: pd.DataFrame, mark: str, source: str) -> None:
+    """Refuse a last row that alone has a label such as Total or Average.
+
+    Among few rows, a rating of Average may well be alone, so a number has to bear it out.
+    """
+    last, above = cells.iloc[-1].astype(cells.dtypes.iloc[0]), cells.iloc[:-1]
+    for position, label in last[last.str.fullmatch(_SUMMARY)].items():
+        evident = len(above) > _FEW_ROWS or "total" in label.lower()
+        alone = not (above[position].str.lower() == label.lower()).any()
+        if alone and (evident or any(_is_summed_up(cells[i], mark) for i in cells)):
+            raise UserError(
+                f"{source}, row {cells.index[-1]} is called {label!r}, so it seems to sum up the "
+                "others. Remove it or, if it is a sample like them, move it up."
+            )
+
+
+def _is_summed_up(cells: pd.Series, mark: str) -> bool:
+    values = pd.Series(to_floats(digits_and_units(cells)[0], mark))
+    if (above := values[:-1].dropna()).nunique() < 3:
+        return False
+    figures = above.agg(["sum", "mean", "median", "std"])
+    return bool(np.isclose(values.iloc[-1], figures, rtol=0.01, atol=0.01 * figures["std"]).any())

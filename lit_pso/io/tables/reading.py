@@ -4,11 +4,12 @@ import csv
 import gzip
 import itertools
 import logging
+import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import mode
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from pyarrow import parquet
 from lit_pso.core.errors import UserError
 from lit_pso.io.tables import layout
 from lit_pso.io.tables.layout import Record
+from lit_pso.io.tables.numbers import is_number
 
 MAX_ROWS, MAX_COLUMNS = 20_000_000, 5_000
 PIECE_ROWS = 2**16  # For up to 16 columns. A wider table has fewer, down to a sixteenth.
@@ -52,6 +54,11 @@ class Sheet:
     form: Format
     reserved: tuple[int, ...] = ()  # Columns that are used only when asked for by name.
     empty: Sequence[int] = ()  # The rows whose cells are all empty, which `cells` leaves out.
+    separator: str = ""
+    decimal: str | None = None  # The mark that the file's numbers show, taken together.
+    # Each column's decimal mark or date format, once it is known. A file's pieces share them.
+    marks: dict[int, str] = field(default_factory=dict)
+    date_formats: dict[int, str] = field(default_factory=dict)
 
 
 def read_sheet(path: Path, form: Format) -> Sheet:
@@ -105,7 +112,8 @@ def _piece_rows(path: Path, rows: int, columns: int) -> int:
 def _delimited(path: Path, form: Format, whole: bool) -> Iterator[Sheet]:
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rt", encoding=form.encoding) as file:
-        if "\0" in "".join(top := list(itertools.islice(file, _TOP_ROWS))):
+        top = list(itertools.islice(file, _TOP_ROWS))
+        if re.search("\0[^\0]\0[^\0]\0|[\1-\6]", "".join(top[:2])):  # UTF-16, or no text at all.
             raise UnicodeError
         counts = (block.count("\n") for block in iter(lambda: file.read(2**22), ""))
         for lines in itertools.accumulate(counts, initial=len(top) - 1) if whole else ():
@@ -120,50 +128,64 @@ def _delimited(path: Path, form: Format, whole: bool) -> Iterator[Sheet]:
 
 def _lines(path: Path, file: Iterator[str], separator: str) -> Iterator[Record]:
     """A text file's records. A quoted cell may hold line breaks, but no lines that are rows."""
-    parser, number = layout.parser(file, separator), 1
+    parser, number = layout.parser((line.replace("\0", "") for line in file), separator), 1
     try:
         for cells in parser:
             if parser.line_num > number:
                 lines = [line.split(separator) for line in separator.join(cells).splitlines()]
                 alike = [line for line in lines if len(line) == len(lines[0]) >= len(cells)]
-                rows = sum(any(layout.is_number(cell.strip()) for cell in line) for line in alike)
+                rows = sum(any(is_number(cell.strip()) for cell in line) for line in alike)
                 if rows > max(1, len(lines) / 3) or (len(alike) > 3 and len(lines[0]) > 1):
                     raise csv.Error
-            yield number, list(map(str.strip, cells))
+            fence = len(cells) == 1 and cells[0].startswith("```")  # As copied from Markdown.
+            yield number, [] if fence else list(map(str.strip, cells))
             number = parser.line_num + 1
     except csv.Error:  # The parser's own complaint is of a cell above 128 kB.
         raise UserError(f"{path}, row {number} opens a quote that it does not close.") from None
 
 
 def _workbook(path: Path, form: Format, whole: bool) -> Iterator[Sheet]:
+    pointed: set[int] = set()
+
     def text(row: Sequence[object]) -> list[str]:
         end = max((i for i, value in enumerate(row, 1) if value is not None), default=0)
+        pointed.update(i for i, value in enumerate(row[:end]) if isinstance(value, float))
         return ["" if v is None else str(v).strip().removesuffix(" 00:00:00") for v in row[:end]]
 
     with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
-        sheet, *others = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
-        if others:
-            log.info(f"{path}: reading only the first sheet, {sheet.title!r}.")
-        sheet.reset_dimensions()  # They count cells that have only a format.
-        yield from _table(
-            path,
-            enumerate((text(row) if row else [] for row in sheet.values), 1),
-            form,
-            separator="",
-        )
+        sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        for sheet in sheets:
+            sheet.reset_dimensions()  # They count cells that have only a format.
+        sheet = next((sheet for sheet in sheets if not _is_cover(sheet.values)), sheets[0])
+        if sheets[1:]:
+            log.info(f"{path}: reading only the sheet {sheet.title!r}.")
+        records = enumerate((text(row) if row else [] for row in sheet.values), 1)
+        yield from _table(path, records, form, "", pointed)
 
 
-def _table(path: Path, records: Iterator[Record], form: Format, separator: str) -> Iterator[Sheet]:
-    """The table among a file's records. A workbook has no separator, and no row of it is short."""
+def _is_cover(rows: Iterator[Sequence[object]]) -> bool:
+    """Whether a sheet holds at most a few lines of text."""
+    lines = [[v for v in row if v is not None] for row in itertools.islice(rows, _TOP_ROWS)]
+    notes = all(len(line) == 1 and isinstance(line[0], str) for line in filter(None, lines))
+    return notes and sum(map(len, lines)) < 10
+
+
+def _table(
+    path: Path, records: Iterator[Record], form: Format, separator: str, pointed: Iterable[int] = ()
+) -> Iterator[Sheet]:
+    """The table among a file's records.
+
+    A workbook has no separator, and no row of it is short. Its `pointed` columns hold floats, which
+    have become text with a decimal point.
+    """
     records, ahead = itertools.tee(records)
     if not (top := list(itertools.islice((row for row in ahead if any(row[1])), _TOP_ROWS))):
         raise UserError(f"{path} is empty.")
     del ahead  # Or it would hold on to every row.
     size = _piece_rows(path, 0, fields := mode(len(cells) for _, cells in top[len(top) // 2 :]))
     start, header, span = layout.find_table(top, form.header, str(path))
-    if top[0][0] < start - bool(header):
-        log.info(f"{path}: the table starts at row {start - bool(header)}; above it is a title.")
     records, sheet = (record for record in records if record[0] >= start), None
+    end: list[pd.DataFrame] = []  # The last two pieces.
     while piece := list(itertools.islice(records, size)):
         rows = {number: cells for number, cells in piece if any(cells)}
         for number, cells in rows.items():
@@ -177,17 +199,19 @@ def _table(path: Path, records: Iterator[Record], form: Format, separator: str) 
                 )
         grid = pd.DataFrame([row[span.start : span.stop] for row in rows.values()], list(rows))
         grid = grid.reindex(columns=range(len(span))).astype(TEXT).fillna("")
-        form = form._replace(
-            decimal=form.decimal or layout.find_decimal(grid, separator, str(path))
-        )
         names = header or list(map(str, grid.columns))
-        sheet = sheet or _without_index(Sheet(str(path), grid, names, bool(header), form))
+        sheet = sheet or _without_index(
+            Sheet(str(path), grid, names, bool(header), form, separator=separator)
+        )
+        for position in pointed:
+            sheet.marks.setdefault(position - span.start, ".")
+        decimal = sheet.decimal or layout.find_decimal(grid)
         spaced = bool(separator) and len(span) > 1  # Only there is a blank line no row.
         empty = [n for n, cells in piece if n not in rows and (len(cells) > 1 or not spaced)]
-        yield (sheet := replace(sheet, cells=grid, form=form, empty=empty))
-    totals = grid.index[grid[0].str.fullmatch("(?i)(grand )?totals?:?")] if sheet else []
-    if len(totals) == 1 and totals[0] == grid.index[-1]:
-        raise UserError(f"{path}, row {totals[0]} is a total, not a sample. Remove it.")
+        yield (sheet := replace(sheet, cells=grid, decimal=decimal, empty=empty))
+        end = [*end[-1:], grid] if len(grid) else end
+    if sheet and end:
+        layout.refuse_summary(pd.concat(end), form.decimal or sheet.decimal or ".", str(path))
 
 
 def _without_index(sheet: Sheet) -> Sheet:

@@ -16,12 +16,15 @@ from pyarrow import parquet
 
 from lit_pso.core.errors import UserError
 from lit_pso.io.files import replacing
-from lit_pso.io.tables.layout import NUMBER
+from lit_pso.io.tables.numbers import NUMBER
 from lit_pso.io.tables.reading import TEXT
 
 Write = Callable[[pd.DataFrame], None]
 
 _SHEET_ROWS = 2**20 - 1
+# These start like a formula, but can call nothing: amounts, plain words and telephone numbers.
+_HARMLESS = "(?:" + NUMBER.format("[.,]") + r"|[+\-@][\w .,:%°$€£¥/-]+|\+[\d ()./-]+)"
+_JSON = ".json", ".jsonl", ".ndjson"
 # Endings that promise something else. Any other unknown one gets CSV.
 _FOREIGN = (
     ".xls .xlsm .ods .zip .bz2 .xz .zst .tar .feather .arrow .h5 .hdf5 .pkl .pickle .pt .pth "
@@ -35,6 +38,12 @@ def table_writer(path: Path) -> Iterator[Write]:
     make = writer_for(path)
     with replacing(path) as scratch, make(scratch) as write:
         yield write
+
+
+def holds_only_text(path: Path) -> bool:
+    """Whether the format that a name says has no type for numbers, as CSV has none."""
+    ending = Path(path.name.lower().removesuffix(".gz")).suffix
+    return ending not in (*_JSON, ".parquet", ".pq", ".xlsx", ".npy", ".npz")
 
 
 def writer_for(path: Path) -> Callable[[Path], AbstractContextManager[Write]]:
@@ -69,7 +78,7 @@ def _text(path: Path, ending: str, zipped: bool) -> Iterator[Write]:
 
     def write(frame: pd.DataFrame) -> None:
         nonlocal started
-        if ending in (".json", ".jsonl", ".ndjson"):
+        if ending in _JSON:
             rows = frame.to_json(orient="records", lines=ending != ".json", double_precision=15)
             file.write("[,"[started] + rows[1:-1] if ending == ".json" else rows)
         else:
@@ -146,5 +155,5 @@ def _numeric(cells: pd.Series) -> bool:
 def _disarmed(cells: pd.Series) -> pd.Series:
     """Put an apostrophe before text that a spreadsheet would run."""
     text = cells.astype(TEXT).fillna("")
-    runs = text.str.match(r"\s*[=+\-@][\s\S]") & ~text.str.fullmatch(NUMBER.format("[.,]"))
+    runs = text.str.match(r"\s*[=+\-@][\s\S]") & ~text.str.fullmatch(_HARMLESS)
     return text.mask(runs, "'" + text)
