@@ -112,7 +112,8 @@ class SolveGP(Model, FantasizeMixin):
         return own * model.variance_scale * model.target_scaling.std.square()
 
     def _noise(self, x: Tensor) -> Tensor:
-        return self.regression.predictive(x.detach().flatten(0, -2)).noise.reshape(*x.shape[:-1], 1)
+        noise = self.regression.predictive(x.detach().flatten(0, -2)).raw.noise
+        return noise.reshape(*x.shape[:-1], 1)
 
 
 def fit(X: Tensor, Y: Tensor, **options: Any) -> SolveGP:

@@ -15,7 +15,8 @@ _PRIOR_ROWS = 10
 def variance_scale(errors: Tensor, variances: Tensor) -> Tensor:
     """Return the factor on the predictive variance that makes held-out errors most likely.
 
-    It is the mean of error^2 / variance, for each output.
+    It is the mean of error^2 / variance, for each output. Heavy tails make that mean less sure,
+    and it is then pulled further towards 1.
 
     Args:
         errors: Targets minus predictive means, with shape (N,) or (N, C).
@@ -26,7 +27,10 @@ def variance_scale(errors: Tensor, variances: Tensor) -> Tensor:
         >>> variance_scale(torch.full((990,), 2.0), torch.ones(990))
         tensor(3.9700)
     """
-    return ((errors.square() / variances).sum(0) + _PRIOR_ROWS) / (len(errors) + _PRIOR_ROWS)
+    squares = errors.square() / variances
+    kurtosis = squares.square().mean(0) / squares.mean(0).square()
+    prior = _PRIOR_ROWS * ((kurtosis.nan_to_num() - 1) / 2).clamp(min=1)
+    return (squares.sum(0) + prior) / (len(errors) + prior)
 
 
 def likeliest_scale(log_probs: Callable[[float], Tensor]) -> Tensor:

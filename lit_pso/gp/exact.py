@@ -21,17 +21,25 @@ _LEFT_OUT = 1e8  # The variance of a row that does not count.
 
 
 class Rows(NamedTuple):
-    """Scaled (N, D) inputs, (N, C) targets in the data's units, and any (N,) weights and mask."""
+    """Some rows of a table.
+
+    Attributes:
+        x: The scaled (N, D) inputs.
+        y: The (N, C) targets, in the data's units.
+        weight: Their (N,) relative precisions, if those differ.
+        mask: Which of them count, if not all.
+        group: Equal for the rows of one subject, if there are subjects.
+    """
 
     x: Tensor
     y: Tensor
     weight: Tensor | None = None
     mask: Tensor | None = None
+    group: Tensor | None = None
 
     def take(self, rows: Tensor | slice) -> "Rows":
         """Some of the rows."""
-        x, y, weight, mask = (part if part is None else part[rows] for part in self)
-        return Rows(x, y, weight, mask)  # type: ignore[arg-type]
+        return self._make(part if part is None else part[rows] for part in self)
 
 
 def with_neighbours(x: Tensor, count: int) -> Tensor:
@@ -119,12 +127,15 @@ class Exact(nn.Module):
 
     @torch.no_grad()
     def left_out(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        """The (N, 1) mean and variance of f at each row, given all the others. For one output."""
+        """The (N, 1) mean and variance of f at each row, given other subjects. For one output."""
         covariance, errors, variance, _ = self._sites(rows)
         inverse = torch.cholesky_inverse(self._factor(covariance, variance[0], rows))
-        precision, own = inverse.diagonal()[:, None], self._counted(variance[0], rows)[:, None]
-        mean = self._prior_mean(rows.x) + errors[0] - inverse @ errors[0] / precision
-        return mean, (1 / precision - own).clamp(min=0)
+        group = (
+            torch.arange(len(rows.x), device=rows.x.device) if rows.group is None else rows.group
+        )
+        unseen = torch.cholesky_inverse(cholesky(inverse * (group[:, None] == group)))
+        mean = self._prior_mean(rows.x) + errors[0] - unseen @ (inverse @ errors[0])
+        return mean, (unseen.diagonal() - self._counted(variance[0], rows)).clamp(min=0)[:, None]
 
     @torch.no_grad()
     def weights(self, rows: Rows) -> tuple[Tensor, Tensor]:
@@ -141,7 +152,7 @@ class Exact(nn.Module):
         return self._prior_mean(x)[:, :1] + cross.T @ weights, variance.clamp(min=0)[:, None]
 
     def _prior_mean(self, x: Tensor) -> Tensor:
-        return self.mean(x).reshape(-1, len(x)).T
+        return torch.atleast_2d(self.mean(x)).T
 
     def _sites(
         self, rows: Rows, f: Tensor | None = None

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from lit_pso.gp.linalg import add_diagonal, cholesky, log_determinant
+from lit_pso.gp.outliers import robust_std
 from lit_pso.gp.predictive import Continuous, Counts, unwarp, warp
 
 LEAST_GAIN = 4.0  # In nats, over all rows.
 _BUMPS, _REACH, _WIDEST = 9, 2.4, 40
+_BULK = 3.0  # Under heavy tails, a standardised target beyond this may be an outlier.
 _RIDGES = 0.5, 3.0, 20.0
 _LIGHT_TAILS, _HEAVY_TAILS = 10.0, (6.0, 3.0)
 
@@ -50,6 +52,8 @@ class Noise:
         if self.counts:
             return replace(self, centre=(y.mean(0) + 1e-3).log(), scale=torch.ones_like(y[0]))
         std, mean = torch.std_mean(warp(y, self.knee), 0, correction=0)
+        if self.dof:
+            std = robust_std(y - (mean := y.quantile(0.5, dim=0)))
         return replace(self, centre=mean, scale=std.where(std > 0, 1.0))
 
     def in_units(self, f: Tensor) -> Tensor:
@@ -63,15 +67,20 @@ class Noise:
             self.centre
         ) / self.scale
 
+    def bulk_targets(self, y: Tensor) -> Tensor:
+        """The same for starting values and spectra, which no outlier may decide."""
+        return self.targets(y).clamp(-_BULK, _BULK) if self.dof else self.targets(y)
+
     def sites(self, x: Tensor, y: Tensor, f: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's target and variance. Of the gradients, only that by the noise is kept."""
         targets = self.targets(y).to(x)
         if self.counts:
-            f = (targets / 2 if f is None else f.detach()).clamp(-12, 12)
+            # Among overdispersed counts a zero says little, and a start far too low overshoots.
+            f = ((targets / 2).maximum(-1 / noise) if f is None else f).detach().clamp(-12, 12)
             mean = self.in_units(f).to(x)
             return f + (y.to(x) / mean - 1).clamp(max=100), 1 / mean + noise
         if f is None:
-            return targets, noise.expand_as(targets)
+            return targets, noise + (targets - self.bulk_targets(y).to(x)).square()
         variance = noise * self.factor(x, f.detach())
         if self.dof:
             squares = ((targets - f).square() / variance).detach()

@@ -8,8 +8,10 @@ import torch
 from numpy.polynomial.hermite_e import hermegauss
 from scipy import stats
 from torch import Tensor
-from torch.distributions import NegativeBinomial
+from torch.distributions import NegativeBinomial, StudentT
 from torch.nn.functional import softplus
+
+from lit_pso.gp.balance import Balance
 
 _NODES, _WEIGHTS = (torch.from_numpy(part) for part in hermegauss(24))
 
@@ -71,12 +73,21 @@ class Continuous:
         scales, log_weights = self._mixture()
         return (scales.square() * log_weights.exp()).sum(-1).sqrt()
 
+    @property
+    def bias_unit(self) -> Tensor:
+        """What a bias of the mean is proportional to, should the noise have another shape."""
+        return self.mean if self.knee else self.noise.sqrt()
+
     def log_prob(self, y: Tensor) -> Tensor:
         """The log-density."""
         scales, log_weights = self._mixture()
         errors = ((t := warp(y, self.knee)) - self.centre)[..., None] / scales
         each = log_weights - errors.square() / 2 - (scales * math.sqrt(2 * math.pi)).log()
-        return each.logsumexp(-1) + (softplus(-t) - math.log(self.knee) if self.knee else 0)
+        mixed = each.logsumexp(-1)
+        if self.dof:  # The mixture's tails end with its widest Gaussian, and Student's go on.
+            tails = StudentT(self.dof, self.centre, self.noise.sqrt(), validate_args=False)
+            mixed = mixed.maximum(tails.log_prob(t)).where(errors[..., -1].abs() > 2, mixed)
+        return mixed + (softplus(-t) - math.log(self.knee) if self.knee else 0)
 
     def cdf(self, y: Tensor) -> Tensor:
         """The probability of no more than y."""
@@ -131,6 +142,11 @@ class Counts:
     def stddev(self) -> Tensor:
         return (self.mean + self._dispersion * self.mean.square()).sqrt()
 
+    @property
+    def bias_unit(self) -> Tensor:
+        """What a bias of the mean is proportional to, should the counts have another shape."""
+        return self.mean
+
     def log_prob(self, y: Tensor) -> Tensor:
         """The logarithm of the mass."""
         logits = (self._dispersion * self.mean).log()
@@ -153,3 +169,36 @@ class Counts:
     def _arguments(self) -> list[object]:
         size, chance = 1 / self._dispersion, 1 / (1 + self._dispersion * self.mean)
         return [size.numpy(force=True), chance.numpy(force=True)]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A predictive distribution whose mean is balanced, and whose quantiles respect the floor.
+
+    Attributes:
+        raw: The distribution that the likelihood gives.
+        balance: The model's.
+    """
+
+    raw: Continuous | Counts
+    balance: Balance
+
+    @property
+    def mean(self) -> Tensor:
+        return self.balance(self.raw.mean, self.raw.bias_unit)
+
+    @property
+    def stddev(self) -> Tensor:
+        return self.raw.stddev
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        """The likelihood's log-density, or the logarithm of a count's mass."""
+        return self.raw.log_prob(y)
+
+    def cdf(self, y: Tensor) -> Tensor:
+        """The probability of no more than y."""
+        return self.raw.cdf(y) * (self.balance.bounded(y) == y)
+
+    def icdf(self, level: float) -> Tensor:
+        """The quantile."""
+        return self.balance.bounded(self.raw.icdf(level))

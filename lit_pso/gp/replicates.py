@@ -22,4 +22,17 @@ def first_copies(x: Tensor, y: Tensor) -> Tensor:
     """
     rows = torch.column_stack([x, y.to(x)]).double()
     keys = (rows * torch.arange(1, rows.shape[1] + 1, device=x.device).double().sin()).sum(1)
-    return ~(keys[:, None] == keys).tril(-1).any(1)
+    keys, order = keys.sort(stable=True)
+    first = torch.cat([torch.ones_like(keys[:1], dtype=torch.bool), keys[1:] != keys[:-1]])
+    return first.scatter(0, order, first)
+
+
+def rows_among(points: Tensor, x: Tensor) -> int:
+    """How many of some (M, D) points are rows of x, but for rounding.
+
+    Example:
+        >>> rows_among(torch.tensor([[1.0], [1.5]]), torch.tensor([[1.0], [2.0]]))
+        1
+    """
+    sides = [side.double().round(decimals=4).unique(dim=0) for side in (points, x)]
+    return sum(map(len, sides)) - len(torch.cat(sides).unique(dim=0))

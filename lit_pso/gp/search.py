@@ -10,11 +10,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import torch
+from gpytorch.kernels import RQKernel
 from torch import Tensor
 
 from lit_pso.core.errors import UserError
 from lit_pso.gp.exact import Exact, Rows
+from lit_pso.gp.kernels import initialize_kernel
 from lit_pso.gp.noise import LEAST_GAIN, Noise, least_gain
+from lit_pso.gp.outliers import excess, is_skewed, robust_std, t_statistic
 from lit_pso.gp.seasons import strongest_frequency
 from lit_pso.gp.structure import StructuredKernel
 
@@ -33,6 +37,7 @@ class Search:
     Attributes:
         rows: The subset that models are fitted to.
         all_rows: Many more rows, for spectra.
+        others: Some of those that are not in the subset, among which rare outliers show.
         times: The inputs along which there may be seasons.
         is_series: Whether the first of those is the time of a series.
         likelihood: The law that the user asks for.
@@ -41,6 +46,7 @@ class Search:
 
     rows: Rows
     all_rows: Rows
+    others: Rows
     times: Sequence[int] = ()
     is_series: bool = False
     likelihood: Likelihood = "gaussian"
@@ -75,6 +81,29 @@ class Search:
                     )
         return self._best(model, starts[1:], price=1)
 
+    def outliers(self, model: Exact) -> Exact:
+        """Start again under Student-t noise if gross errors, on both sides, swamp the rest.
+
+        What was learnt with them is worthless, down to the target's scale. Gross errors on one
+        side are part of the mean, and stay with least squares.
+        """
+        y, is_free = self.all_rows.y, self.likelihood == "auto"
+        if not (is_free or self.likelihood == "student_t") or not robust_std(y - y.median()):
+            return model
+        plain_errors, plain_fit = self._judged(model)
+        if not excess(plain_errors) > 2:
+            return model
+        robust = copy.deepcopy(model)
+        robust.law = Noise(dof=3.0).standardising(y)
+        start(robust, self.rows)
+        robust = self.scales(robust)
+        errors = self._judged(robust)[0]
+        misses_signal = t_statistic(errors.square() - plain_errors.square()) > 3
+        if misses_signal or not excess(errors) > 3 or (is_free and is_skewed(errors)):
+            return model
+        robust = self._with_law(robust, robust.law, keep_scaling=True)
+        return robust if self._judged(robust)[1] > plain_fit + 0.3 else model
+
     def linear(self, model: Exact) -> Exact:
         """Add a linear part, which many inputs need and a few can do without."""
         if self.rows.x.shape[1] <= WIDE:
@@ -86,7 +115,7 @@ class Search:
     def season(self, model: Exact) -> Exact:
         """Add the period that stands out most in the spectrum."""
         kernel, x = model.kernel, self.all_rows.x.double().numpy(force=True)
-        count, y = kernel.structure.seasons, model.law.targets(self.all_rows.y)[:, 0]
+        count, y = kernel.structure.seasons, model.law.bulk_targets(self.all_rows.y)[:, 0]
         parts = (part for name, part in kernel.extras.items() if name.startswith("season"))
         known = [float(part.base_kernel.frequency.detach()) for part in parts]
         found = [
@@ -163,7 +192,8 @@ class Search:
         ):
             counted = self._with_law(model, Noise(counts=True))
             gain = self._held_out(counted)[0] - self._held_out(model, cells=True)[0]
-            if wanted == "count" or gain > -0.02 * len(self.rows.x):
+            pays = gain > -0.02 * len(self.rows.x) and self._keeps_moments(counted, model)
+            if wanted == "count" or pays:
                 return counted
         if not (wanted == "warped" or (wanted == "auto" and positive and near_zero)):
             return model
@@ -172,11 +202,8 @@ class Search:
         (fit, error), best = max(((self._held_out(m), m) for m in warped), key=lambda pair: pair[0])
         plain_fit, plain_error = self._held_out(model)
         gain = (fit - plain_fit - LEAST_GAIN) / len(self.rows.x)
-        return (
-            best
-            if wanted == "warped" or gain > (0.02 if error < 1.03 * plain_error else 0.25)
-            else model
-        )
+        pays = gain > (0.02 if error < 1.03 * plain_error else 0.25)
+        return best if wanted == "warped" or (pays and self._keeps_moments(best, model)) else model
 
     def scatter(self, model: Exact) -> Exact:
         """Try heavy tails, or noise that varies, whichever the errors point to more."""
@@ -202,9 +229,9 @@ class Search:
             return model
         changed = self._with_law(model, best, keep_scaling=True)
         if wanted == "auto" and best.dof and not law.dof:
-            # Heavy tails move the mean towards the mode, which only gross outliers make up for.
-            gross = changed.law.dof <= 2 and self._held_out(changed)[0] - before > 0.3 * count
-            if not gross and self._held_out(changed)[1] > 1.005 * self._held_out(model)[1]:
+            # Heavy tails move f from the mean towards the mode.
+            is_worse = self._held_out(changed)[1] > 1.005 * self._held_out(model)[1]
+            if is_worse or is_skewed(self._judged(changed)[0]):
                 light = (law for fit, law in options if not law.dof and fit - before > least / 2)
                 other = next(light, None)
                 return self._with_law(model, other, keep_scaling=True) if other else model
@@ -248,6 +275,32 @@ class Search:
         )
         return float(each.clamp(min=-1e3).sum()), float((rows.y - law.mean).square().mean().sqrt())
 
+    def _keeps_moments(self, model: Exact, plain: Exact) -> bool:
+        """Whether a link's held-out means, and for counts their spread, are of the right size.
+
+        A link can gain likelihood by its shape near zero, and be far out in both.
+        """
+        rows, marginals = self._counted(model)
+        law = model.law.predictive(rows.x, *marginals, model.noise.detach())
+        if model.law.counts:
+            error = self._held_out(plain)[1]
+            if law.stddev.square().mean().sqrt() > 1.5 * error:
+                return False
+            if self._held_out(model)[1] > 1.1 * error:
+                return False
+        return bool((law.mean.sum() / rows.y.sum()).log().abs() < math.log(1.5))
+
+    def _judged(self, model: Exact) -> tuple[Tensor, float]:
+        """The held-out errors of the subset and the other rows, and their mean log-likelihood."""
+        parts = [self._counted(model), (self.others, model.marginals(self.rows, self.others.x))]
+        errors, fits = [], []
+        for rows, marginals in parts:
+            weight = torch.ones_like(rows.y) if rows.weight is None else rows.weight[:, None]
+            law = model.law.predictive(rows.x, *marginals, model.noise.detach() / weight)
+            errors.append((rows.y - law.mean) * weight.sqrt())
+            fits.append(law.log_prob(rows.y).clamp(min=-1e3))
+        return torch.cat(errors)[:, 0], float(torch.cat(fits).mean())
+
     def _grown(self, model: Exact, **changes: Any) -> Exact:
         grown = copy.deepcopy(model)
         grown.kernel = model.kernel.grown(self.rows.x.shape[1], **changes)
@@ -263,6 +316,18 @@ class Search:
         scores = [self.fitted(each) + bonus(each) for each in (model, *rivals)]
         scores[0] += price
         return [model, *rivals][scores.index(max(scores))]
+
+
+@torch.no_grad()
+def start(model: Exact, rows: Rows) -> None:
+    """Set a model's hyperparameters to their starting values."""
+    initialize_kernel(model.kernel, rows.x, model.law.bulk_targets(rows.y).to(rows.x))
+    model.log_noise.fill_((0.1 * model.kernel.outputscale).log())
+    for parameter in model.mean.parameters():
+        parameter.zero_()
+    for part in model.kernel.modules():
+        if isinstance(part, RQKernel) and isinstance(model.kernel, StructuredKernel):
+            part.raw_alpha.zero_()
 
 
 def split_in_time(rows: Rows, time: int) -> tuple[Rows, Rows]:

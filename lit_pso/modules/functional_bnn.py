@@ -17,6 +17,7 @@ from lit_pso.core.seeding import generator
 from lit_pso.core.spec import as_factory
 from lit_pso.data import Batch, Schema, Standardiser
 from lit_pso.data.scaling import InputScaling
+from lit_pso.gp.balance import Balance
 from lit_pso.gp.calibration import variance_scale
 from lit_pso.gp.objectives import gaussian_log_density
 from lit_pso.gp.replicates import first_copies, has_replicates
@@ -103,6 +104,7 @@ class FunctionalBNN(PhasedModule):
             )
         self.input_scaling, self.target_scaling = InputScaling(schema.features), Standardiser(1)
         self.prior, self.net = self._make_prior(schema.features), self._make_net(schema.features)
+        self.balance = Balance()
         self.log_noise = nn.Parameter(torch.tensor(math.log(0.05), dtype=torch.float64))
         self.register_buffer("variance_scale", torch.ones((), dtype=torch.float64))
         self.register_buffer("box", torch.zeros(2, schema.features, dtype=torch.float64))
@@ -111,6 +113,7 @@ class FunctionalBNN(PhasedModule):
         assert train.y is not None
         self.input_scaling.fit(train.x)
         self.target_scaling.fit(train.y)
+        self.balance.start(train.y)
         self.box.copy_(torch.stack(self.input_scaling(train.x).aminmax(dim=0)))
 
     @property
@@ -138,8 +141,8 @@ class FunctionalBNN(PhasedModule):
 
     def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
         latent = self.latent(x)
-        std = self._with_noise(latent).stddev
-        return {"mean": latent.mean, "std": std, "latent_std": latent.stddev}
+        noisy = self._with_noise(latent)
+        return {"mean": noisy.mean, "std": noisy.stddev, "latent_std": latent.stddev}
 
     def training_input(self, batch: Batch) -> Tensor:
         """The standardised rows, with the target last."""
@@ -178,12 +181,17 @@ class FunctionalBNN(PhasedModule):
 
     def _with_noise(self, latent: Normal) -> Normal:
         variance = latent.variance + self.noise * self.target_scaling.std.square()
-        return Normal(latent.mean, (self.variance_scale * variance).sqrt(), validate_args=False)
+        std = (self.variance_scale * variance).sqrt()
+        return Normal(self.balance(latent.mean), std, validate_args=False)
 
     @torch.no_grad()
     def _calibrate(self) -> None:
         held_out = self.data.split("val")[:_CALIBRATION_ROWS].to(self.device)
         assert held_out.y is not None
+        train = self.data.split("train")
+        assert train.y is not None
+        x, y = (part[:_CALIBRATION_ROWS].to(self.device) for part in (train.x, train.y))
+        self.balance.fit(self.latent(x).mean[:, None], y, average=train.y.mean(0))
         self.variance_scale.fill_(1)
         predicted = self(held_out.x)
         errors = held_out.y[:, 0] - predicted.mean

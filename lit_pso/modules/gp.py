@@ -26,11 +26,12 @@ from lit_pso.gp.exact import LEAST_NOISE, Exact, Rows
 from lit_pso.gp.kernels import keep_within_priors
 from lit_pso.gp.natural import natural_and_adam
 from lit_pso.gp.noise import Noise
-from lit_pso.gp.replicates import first_copies, has_replicates
-from lit_pso.gp.search import Likelihood
+from lit_pso.gp.replicates import first_copies, has_replicates, rows_among
+from lit_pso.gp.search import Likelihood, start
 from lit_pso.gp.structure import Structure, StructuredKernel
 from lit_pso.loop.phased import PhasedModule
 from lit_pso.loop.sums import ShardedSums
+from lit_pso.loop.verdict import Verdict
 from lit_pso.modules.gp_search import POOL_ROWS, SEARCH_ROWS, neighbourly, search_phase
 
 # Until the inducing points are placed, the model is a sketch: this many rows serve as its points.
@@ -228,8 +229,16 @@ class GPModule(PhasedModule):
     def scaled_rows(self, batch: Batch) -> Rows:
         """A batch on this device, with its inputs scaled."""
         assert batch.y is not None
-        weight = None if batch.weight is None else batch.weight.to(self.device)
-        return Rows(self.scaled(batch.x), batch.y.to(self.device), weight)
+        rows = batch.to(self.device)
+        return Rows(self.scaled(rows.x), batch.y.to(self.device), rows.weight, group=rows.group)
+
+    def note_rows(self, verdict: Verdict, train: Batch) -> None:
+        """Say so if training rows are among the inducing points, which a checkpoint holds."""
+        if held := rows_among(self.placed, self.scaled_rows(train).x):
+            verdict.notes.append(
+                f"The checkpoint holds the inputs of {held:,} training rows as inducing points, "
+                "and reveals their targets. Share it only as you would share the data."
+            )
 
     def phases(self) -> list[Phase]:
         train, wanted = self.data.split("train"), sum(self.inducing)
@@ -369,12 +378,16 @@ class GPModule(PhasedModule):
 
     def _calibrate(self) -> None:
         if self.calibrate:
-            self.recalibrate(self.data.split("val")[:_SAMPLE_ROWS].to(self.device))
+            self.recalibrate(self.held_out())
+
+    def held_out(self) -> Batch:
+        """The validation rows that calibrate, with each copied row once."""
+        rows = self.data.split("val")[:_SAMPLE_ROWS].to(self.device)
+        assert rows.y is not None
+        return rows if self._replicated else rows[first_copies(rows.x, rows.y)]
 
     def _start(self, model: Exact, train: Batch) -> Exact:
-        rows = self.regressed(self.scaled_rows(train[:_SAMPLE_ROWS]))
-        gp.initialize_kernel(model.kernel, rows.x, model.law.targets(rows.y).to(rows.x))
-        model.log_noise.data.fill_((0.1 * model.kernel.outputscale.detach()).log())
+        start(model, self.regressed(self.scaled_rows(train[:_SAMPLE_ROWS])))
         return model
 
     def _sketch_points(self, train: Batch) -> Tensor:

@@ -108,6 +108,7 @@ class GPClassification(Classifier, GPModule):
     def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
         linear = "".join(f"; {s:.0%} of the logits are a linear model's" for s in self.linear_share)
         verdict.notes.append(f"Model: {described(self.exact, self.inputs, self.scaling)}{linear}.")
+        self.note_rows(verdict, train)
         super().judge(verdict, train, val)
 
     def _mixed(self, x: Tensor, shares: Tensor) -> Tensor:

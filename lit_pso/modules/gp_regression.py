@@ -17,11 +17,13 @@ from lit_pso.core.phase import Phase
 from lit_pso.core.tensors import register_optional
 from lit_pso.data import Batch, Schema, Standardiser
 from lit_pso.data.weighting import resampled
+from lit_pso.gp.balance import Balance
 from lit_pso.gp.blocks import Covariance
 from lit_pso.gp.calibration import likeliest_scale, variance_scale
 from lit_pso.gp.exact import Exact
 from lit_pso.gp.noise import Noise
-from lit_pso.gp.predictive import Continuous, Counts
+from lit_pso.gp.outliers import is_skewed
+from lit_pso.gp.predictive import Prediction
 from lit_pso.gp.search import Likelihood
 from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import RMSE, LogLikelihood, RowMean
@@ -29,8 +31,8 @@ from lit_pso.modules.gp import GPModule
 from lit_pso.modules.gp_search import described
 from lit_pso.modules.judging import judge_regression
 
-_REFITS = 2
-_NOISE_ROWS = range(400, 8192)  # The validation rows that it takes to refit a varying noise.
+_REFITS, _BALANCE_ROWS = 2, 2048
+_NOISE_ROWS = 400  # The validation rows that it takes to refit a varying noise.
 
 
 class GPRegression(GPModule):
@@ -84,12 +86,13 @@ class GPRegression(GPModule):
         self.build_gp(schema, outputs=count, noises=count)
         register_optional(self, "scatter")
         register_optional(self, "spread")
-        self.target_scaling = Standardiser(count)
+        self.target_scaling, self.balance = Standardiser(count), Balance()
         self.register_buffer("variance_scale", torch.ones(count, dtype=torch.float64))
 
     def initialise(self, train: Batch) -> None:
         assert train.y is not None
         self.target_scaling.fit(train.y)
+        self.balance.start(train.y)
         super().initialise(train)
 
     @property
@@ -101,10 +104,9 @@ class GPRegression(GPModule):
         super().adopt(model)
         self._keep(model.law)
 
-    def predictive(self, x: Tensor | ArrayLike) -> Continuous | Counts:
+    def predictive(self, x: Tensor | ArrayLike) -> Prediction:
         """The law of each (row, target): its mean, stddev, log_prob, cdf and icdf."""
-        scaled = self.scaled(x)
-        return self.law.predictive(scaled, *self.marginals(scaled), self.noise, self.variance_scale)
+        return self._predictive(scaled := self.scaled(x), *self.marginals(scaled))
 
     def forward(self, x: Tensor | ArrayLike) -> Normal:
         """The Gaussian with the moments of `predictive`, noise included, in the data's units."""
@@ -146,7 +148,7 @@ class GPRegression(GPModule):
 
     def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
         marginals = self.marginals(scaled := self.scaled(x))
-        law = self.law.predictive(scaled, *marginals, self.noise, self.variance_scale)
+        law = self._predictive(scaled, *marginals)
         columns = {
             "mean": law.mean,
             "std": law.stddev,
@@ -172,7 +174,7 @@ class GPRegression(GPModule):
         return gp.gaussian_elbo(self.gp, x, targets, noise, rows, self.tighter)
 
     def recalibrate(self, held_out: Batch) -> None:
-        x, y, weight, _ = self.scaled_rows(held_out)
+        x, y, weight, *_ = self.scaled_rows(held_out)
         law, (mean, variance) = self.law, self.marginals(x)
         noise = self.noise if weight is None else self.noise / weight[:, None]
         if law.dof or law.counts:
@@ -191,17 +193,19 @@ class GPRegression(GPModule):
         return [self.closed_form_phase(wanted=unsettled) for _ in range(refits)]
 
     def phases(self) -> list[Phase]:
-        val, is_free = self.data.split("val")[: _NOISE_ROWS.stop], self.wanted_law == "auto"
+        val, is_free = self.held_out(), self.wanted_law == "auto"
 
         @torch.no_grad()
         def refit_spread(batch: object, index: int) -> None:
             """The errors of the whole model are not those of the subset's."""
             x, y, *_ = self.scaled_rows(val)
-            self._keep(self.law.refitted(x, y, *self.marginals(x), self.noise, tails=is_free))
+            # Heavy tails would gain by narrowing onto a spike of zeros, and lose the spread.
+            tails = is_free and bool((y == 0).double().mean() < 0.1)
+            self._keep(self.law.refitted(x, y, *self.marginals(x), self.noise, tails))
 
         def varies() -> bool:
             may_vary = (is_free and not self.law.counts) or self.law.spread is not None
-            return may_vary and val.weight is None and len(val) >= _NOISE_ROWS.start
+            return may_vary and val.weight is None and len(val) >= _NOISE_ROWS
 
         noise = Phase("noise", 1, refit_spread, settle=self._calibrate, wanted=varies)
         # Minibatches leave q noisy, and one more pass gives the best q for the new points.
@@ -229,11 +233,32 @@ class GPRegression(GPModule):
         verdict.notes.append(
             f"Model: {described(self.exact, self.inputs, self.scaling)}; {self.law}."
         )
-        is_plain = self._law == Noise() and not len(self.spread) and self.inputs is self.schema
-        train, val = resampled(train), resampled(val)
-        judge_regression(
-            verdict, train, val, self.schema, (lambda x: self(x).mean) if is_plain else None
-        )
+        self.note_rows(verdict, train)
+
+        def means(x: Tensor) -> Tensor:
+            scaled = self.scaling(x.to(self.device)).to(self.placed)
+            return self._predictive(scaled, *self.marginals(scaled)).mean
+
+        rows = resampled(train), resampled(val)
+        judge_regression(verdict, *rows, self.schema, means, self.wanted_law == "gaussian")
+
+    def _calibrate(self) -> None:
+        super()._calibrate()
+        if not self.calibrate:
+            return
+        train = self.data.split("train")
+        assert train.y is not None
+        x, y, weight, *_ = self.scaled_rows(train[:_BALANCE_ROWS])
+        raw = self._predictive(x, *self.marginals(x)).raw
+        if self.law.dof and not is_skewed((y - raw.mean)[:, 0]):  # Outliers would only add noise.
+            self.balance.shift.zero_()
+        else:
+            average = (train.y if train.weight is None else train.y * train.weight[:, None]).mean(0)
+            self.balance.fit(raw.mean, y, raw.bias_unit, weight, average)
+
+    def _predictive(self, x: Tensor, mean: Tensor, variance: Tensor) -> Prediction:
+        raw = self.law.predictive(x, mean, variance, self.noise, self.variance_scale)
+        return Prediction(raw, self.balance)
 
     def _suffixes(self) -> list[str]:
         targets = self.schema.targets

@@ -29,8 +29,11 @@ def search_phase(module: "GPModule", train: Batch) -> Phase:
     def search(near: bool = is_series) -> Search:
         rows, steps = module.regressed(module.scaled_rows(pool)), module.hyper_steps
         with seeded(module.device, module.progress.seed, "subset"):
-            some = rows.take(neighbourly(module.exact, rows, count) if near else slice(count))
-        return Search(module.counted(some), rows, times, is_series, module.wanted_law, steps)
+            chosen = neighbourly(module.exact, rows, count) if near else slice(count)
+        unseen = torch.ones_like(rows.x[:, 0], dtype=torch.bool)
+        unseen[chosen] = False
+        some, others = module.counted(rows.take(chosen)), rows.take(unseen).take(slice(8192))
+        return Search(some, rows, others, times, is_series, module.wanted_law, steps)
 
     def bend(model: Exact) -> Exact:
         """Straighten skewed inputs, such as sizes, whose ratios then become differences."""
@@ -50,11 +53,12 @@ def search_phase(module: "GPModule", train: Batch) -> Phase:
         return lambda model: getattr(search(near), name)(model)
 
     law = [change("link"), change("scatter"), change("scatter")] * (module.wanted_law != "gaussian")
-    changes = [change("scales"), *law]
+    first = [change("scales"), *[change("outliers")] * bool(law)]
+    changes = [*first, *law]
     if isinstance(module.gp.covar_module, StructuredKernel):
         seasons = [change("season")] * 3 * bool(times)
         parts = [change("linear"), *seasons, change("trend"), change("fine", near=True)]
-        changes = [changes[0], bend, *law[:1], *parts, *law[1:]]
+        changes = [*first, bend, *law[:1], *parts, *law[1:]]
 
     def step(batch: object, index: int) -> None:
         module.adopt(changes[index](module.exact))

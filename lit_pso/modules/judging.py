@@ -8,10 +8,11 @@ from torch import Tensor
 
 from lit_pso.data import Batch, Schema
 from lit_pso.data.scaling import lopsided
+from lit_pso.gp.outliers import gross
 from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import Divergence, baselines
 
-_LEAST_HELD_OUT = 5
+_LEAST_HELD_OUT, _PREDICTED_ROWS = 5, 1024
 _UNRELATED = (
     "the inputs say nothing of the target, the rows are too few for its detail, or outliers hide it"
 )
@@ -44,9 +45,10 @@ def judge_regression(
     train: Batch,
     val: Batch,
     schema: Schema,
-    predict: Callable[[Tensor], Tensor] | None,
+    predict: Callable[[Tensor], Tensor],
+    least_squares: bool = True,
 ) -> None:
-    """Beside the mean and a linear model, target by target. A least-squares fit gives `predict`."""
+    """Beside the mean and a linear model, target by target. `predict` gives the model's means."""
     assert train.y is not None
     assert val.y is not None
     if len(val) < _LEAST_HELD_OUT:
@@ -60,14 +62,20 @@ def judge_regression(
         each = torch.distributions.Normal(model.mean, model.stddev).log_prob(val.y).sum(1)
         figures = {"log_likelihood": float(each.mean()), "rmse": float(errors[name].mean().sqrt())}
         verdict.baselines[name] = {k: v for k, v in figures.items() if k in verdict.metrics}
+    some = val.y[:_PREDICTED_ROWS]
+    missed = some - predict(val.x[:_PREDICTED_ROWS]).cpu().reshape(some.shape)
+    bulk = [_gain_in_bulk(missed, (val.y - m.mean)[:_PREDICTED_ROWS]) for m in models.values()]
     for index, target in enumerate(schema.targets):
         own = verdict.metrics.get(f"rmse_{target.name}", verdict.metrics["rmse"])
-        blind, informed = (float((e[index].sqrt() / own).log()) for e in errors.values())
+        blind, informed = (
+            float((squares[index].sqrt() / own).log().fmax(gain[index]))
+            for squares, gain in zip(errors.values(), bulk, strict=True)
+        )
         which = f" for {target.name!r}" if schema.targets[1:] else ""
         if verdict.must_beat(f"the mean{which}", blind, _UNRELATED):
             verdict.must_match(f"a linear model{which}", informed)
     x, y = (torch.cat([a[:512], b[:512]]) for a, b in ((train.x, val.x), (train.y, val.y)))
-    if predict:
+    if least_squares:
         _judge_errors(verdict, y, predict(x).cpu().reshape(y.shape), schema)
     coverage = verdict.metrics.get("coverage", 1.0)
     if coverage < 0.9 - 3 * math.sqrt(0.05 / verdict.rows):
@@ -75,6 +83,13 @@ def judge_regression(
             f"the 95% intervals cover only {coverage:.0%} of the validation rows. Perhaps those "
             "are unlike the training rows."
         )
+
+
+def _gain_in_bulk(own: Tensor, other: Tensor) -> Tensor:
+    """The log-ratio of two models' RMSEs without the outliers of both, or NaN if there are none."""
+    kept = ~(gross(own) & gross(other))
+    gain = ((other * kept).norm(dim=0) / (own * kept).norm(dim=0)).log()
+    return gain.masked_fill(kept.all(0), math.nan)
 
 
 def _judge_errors(verdict: Verdict, y: Tensor, predicted: Tensor, schema: Schema) -> None:

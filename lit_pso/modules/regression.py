@@ -15,6 +15,7 @@ from lit_pso.core.spec import as_factory
 from lit_pso.core.tensors import even_steps
 from lit_pso.data import Batch, Schema, Standardiser
 from lit_pso.data.scaling import InputScaling
+from lit_pso.gp.balance import Balance
 from lit_pso.loop.phased import PhasedModule
 from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import RMSE
@@ -74,18 +75,19 @@ class Regression(PhasedModule):
                 "--data.target, or load batches of (x, y)."
             )
         self.input_scaling, self.target_scaling = InputScaling(schema.features), Standardiser(1)
-        self.surface = self._make_surface(schema.features)
+        self.surface, self.balance = self._make_surface(schema.features), Balance()
 
     def initialise(self, train: Batch) -> None:
         assert train.y is not None
         self.input_scaling.fit(train.x)
         self.target_scaling.fit(train.y)
+        self.balance.start(train.y)
 
     def forward(self, x: Tensor | ArrayLike) -> Tensor:
         """The (N,) predictions for (N, d) points, in the data's units and in float64."""
         x = torch.atleast_2d(self.rows(x, self.schema.feature_names))
         heights = self.surface(self.input_scaling(x).to(self.dtype))
-        return self.target_scaling.inverse(heights.flatten())
+        return self.balance(self.target_scaling.inverse(heights.flatten()))
 
     def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
         return {"mean": self(x)}
