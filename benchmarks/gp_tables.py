@@ -154,7 +154,7 @@ def ours(name: str, data: RegressionTable, **changes: Any) -> float:
         f"{figures['test/coverage']:.0%} in {seconds:.0f} s; "
         f"by fifth {[round(float(f.mean()), 3) for f in fifths]}; "
         f"least lower end {out['lower'].min():.3g}. "
-        f"{model.verdict.notes[-1:] + model.verdict.doubts}",
+        f"{model.verdict.notes + model.verdict.doubts}",
         flush=True,
     )
     return seconds

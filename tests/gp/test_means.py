@@ -20,11 +20,11 @@ from lit_pso.training import make_trainer
 GRID = torch.linspace(-2, 2, 200, dtype=torch.float64)[:, None]
 
 
-def fitted(x, y, model=None, data=None, **options):
+def fitted(x, y, model=None, **options):
     model = model or GPRegression(
         **{"inducing": [24], "hyper_rows": 160, "hyper_steps": 25} | options
     )
-    rows = TensorData(x, y, 0.1, 0, wild="keep", batch_size=512, **data or {})
+    rows = TensorData(x, y, 0.1, 0, batch_size=512)
     make_trainer(enable_progress_bar=False).fit(model, rows)
     return model.cpu()
 
