@@ -16,6 +16,7 @@ from lit_pso.core.errors import UserError, require_positive
 from lit_pso.data.coding import decode
 from lit_pso.data.partial import Partial, read_partial
 from lit_pso.data.sampling import InputChunk
+from lit_pso.data.structure import Structure
 from lit_pso.io.tables.reading import Format
 from lit_pso.io.tables.writing import holds_only_text, table_writer
 
@@ -72,7 +73,8 @@ class Sample(Command):
         rows, copied = piece
         assert rows.row is not None
         draws = draw(count, rows.x).flatten(0, 1).cpu()
-        table = decode(torch.cat([rows.x.repeat_interleave(count, 0), draws], 1), schema)
+        cells = torch.cat([rows.x.repeat_interleave(count, 0), draws], 1)
+        table = decode(self._with_gaps(cells, torch.ones_like(cells, dtype=torch.bool)), schema)
         table.index = (count * rows.row[:, None] + torch.arange(count)).flatten().numpy()
         conditions = [column.name for column in schema.conditions.inputs]
         copied = copied.drop(columns=table.columns.difference(conditions), errors="ignore")
@@ -82,7 +84,12 @@ class Sample(Command):
     def _completions(self, draw: Callable[..., Tensor], piece: Partial) -> pd.DataFrame:
         count, as_text = self.config.count or 1, holds_only_text(self.config.output)
         draws = draw(count, piece.x).flatten(0, 1)
-        return piece.repeated(count).filled(draws, self.model.schema, as_text)
+        piece = piece.repeated(count)
+        return piece.filled(self._with_gaps(draws, piece.x.isnan()), self.model.schema, as_text)
+
+    def _with_gaps(self, cells: Tensor, drawn: Tensor) -> Tensor:
+        """Empty those drawn cells that a row like theirs never has."""
+        return Structure(self.model.schema).with_gaps(cells, drawn) if self.config.gaps else cells
 
 
 class Impute(Command):

@@ -61,15 +61,21 @@ def decode(x: Tensor, schema: Schema) -> pd.DataFrame:
     return pd.DataFrame({c.name: written(v, c, i >= schema.given) for i, (c, v) in columns})
 
 
+def on_step(values: np.ndarray, column: Column) -> np.ndarray:
+    """One column's cells, rounded to its step unless they are at a spike."""
+    if not column.step:
+        return values
+    snapped = (values / column.step).round() * column.step
+    snapped = snapped if column.date_format else snapped.round(7) + 0.0
+    return np.where(np.isin(values, column.spikes), values, snapped)
+
+
 def written(values: np.ndarray, column: Column, rounded: bool | np.ndarray = True) -> pd.Series:
     """One column's cells, some or all of them put on its grid. NaN gives an empty one."""
     if column.categories:
         codes = np.nan_to_num(values, nan=-1).astype(int)
         return pd.Series(pd.Categorical.from_codes(codes, column.categories)).astype(object)
-    if column.step:
-        snapped = (values / column.step).round() * column.step
-        snapped = snapped if column.date_format else snapped.round(7) + 0.0
-        values = np.where(~np.isin(values, column.spikes) & rounded, snapped, values)
+    values = np.where(rounded, on_step(values, column), values)
     if column.date_format:
         return from_days(values, column.date_format)
     whole = column.step >= 1 and not np.nan_to_num(values % 1).any()

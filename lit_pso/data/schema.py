@@ -65,6 +65,8 @@ class Schema:
             with a category's index, NaN for an empty cell, and no noise. `numbers` are cells with
             the noise of each column's resolution.
         group: The name of the file's column whose subjects each stay on one side of the split.
+        rules: What all rows keep, as the plain data of `lit_pso.data.rules`.
+        gap_trees: Which cells are empty, as the plain data of `lit_pso.data.gaps`.
 
     Example:
         >>> Schema([Column("age"), Column("eye", ["blue", "brown"])]).feature_names
@@ -79,6 +81,8 @@ class Schema:
     legacy_split: bool = False
     coding: Coding = "features"
     group: str | None = None
+    rules: list[dict[str, Any]] = field(default_factory=list)
+    gap_trees: list[dict[str, Any]] = field(default_factory=list)
 
     def names_of(self, column: Column) -> list[str]:
         """A name for each place in `x` that a column fills."""

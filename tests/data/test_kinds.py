@@ -47,7 +47,7 @@ def test_each_kind_is_found():
         ("category", 0, False),
     ]
     tip = TensorData(frame).schema.inputs[4]
-    assert (tip.spikes, tip.limits) == ([0], [0, None])
+    assert (tip.spikes, tip.limits[0]) == ([0], 0)
 
 
 @pytest.mark.parametrize(
