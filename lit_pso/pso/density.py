@@ -49,8 +49,11 @@ class Tilt(nn.Module):
     def confine(self, train: Tensor) -> None:
         """Set the box, and a ceiling one nat above the highest of the training points."""
         low, high = train.nan_to_num(math.inf).amin(0), train.nan_to_num(-math.inf).amax(0)
-        self.low.copy_(low - 0.1 * (high - low))
-        self.high.copy_(high + 0.1 * (high - low))
+        # The box is rounded, or else the checkpoint would give away each column's extremes.
+        margin = 0.1 * (high - low)
+        unit = (margin / 2).clamp(1e-20, 1e20).log2().floor().exp2()
+        self.low.copy_(((low - margin) / unit).round() * unit)
+        self.high.copy_(((high + margin) / unit).round() * unit)
         self.ceiling.copy_(self._heights(thinned(train, _CHUNK)).max() + 1)
 
     @torch.no_grad()

@@ -20,6 +20,7 @@ _CHUNK = 2**19  # Elements of the (rows, components, d) tensor that exist at onc
 _WORK = 2e9  # A cap on rows x components x d (d + 16), which EM's iteration costs.
 _WORTHWHILE = 1.4e9  # The default cap on rows x components x d^3.
 _MAX_ROWS = 100_000
+_LEAST_ROWS = 5  # The mean of a component with fewer would be nearly somebody's row.
 _ITERATIONS = 10  # Of EM, in one step.
 # The steps that fit one size, each with the share of the rows that its iterations draw.
 _SHARES = (0.1, 0.1, 0.1, 0.1, 0.2, 0.4, 1.0)
@@ -68,6 +69,13 @@ def _improve(components: _Components, x: Tensor) -> _Components:
     whitening = torch.linalg.solve_triangular(root, eye.double(), upper=False).mT
     parts = (mass.flatten() / mass.sum()).log(), mean.squeeze(1), whitening
     return _Components(*(part.to(x.dtype) for part in parts))
+
+
+def _without_small(components: _Components, share: float) -> _Components:
+    """The largest component, and those with at least this share of the weight."""
+    kept = components.log_weight >= components.log_weight.max().clamp(max=math.log(share))
+    log_weight, mean, whitening = (part[kept] for part in components)
+    return _Components(log_weight.log_softmax(0), mean, whitening)
 
 
 class GaussianMixture(DownDensity):
@@ -122,7 +130,8 @@ class GaussianMixture(DownDensity):
         d = self.features
         train, val = thinned(train, _MAX_ROWS), thinned(val, _MAX_ROWS)
         largest = self.max_components or min(256, max(12, _WORTHWHILE / (len(train) * d**3)))
-        most = min(largest, len(train) / (d + 1), _WORK / (len(train) * d * (d + 16)))
+        supported = len(train) / max(d + 1, 2 * _LEAST_ROWS)
+        most = min(largest, supported, _WORK / (len(train) * d * (d + 16)))
         ladder = {int(base * 2**power) for base in (1, 1.5) for power in range(16)}
         sizes = sorted(size for size in ladder if size <= max(1, most))
         state: dict[str, Any] = {"fits": []}
@@ -137,6 +146,8 @@ class GaussianMixture(DownDensity):
             for _ in range(_ITERATIONS if sizes[rung] > 1 else 1):
                 chosen = torch.randperm(len(train), device=train.device)[:rows]
                 components = _improve(components, train[chosen])
+            if within == _STEPS - 1:
+                components = _without_small(components, _LEAST_ROWS / len(train))
             state["fits"][rung:] = [list(components)]
 
         def average() -> None:

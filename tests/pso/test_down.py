@@ -89,7 +89,8 @@ def test_the_tilt_cannot_grow_away_from_the_data():
     tilt = pso.TiltedDensity(pso.Gaussian(1), nn.Linear(1, 1)).tilt.eval()
     nn.init.constant_(tilt.surface.weight, 20.0)
     tilt.confine(torch.tensor([[0.0], [1.0]]))
-    assert tilt(torch.tensor([[0.5], [1e6], [-1e6]])).tolist() == pytest.approx([10, 21, -2])
+    heights = tilt(torch.tensor([[0.5], [1e6], [-1e6]])).tolist()
+    assert heights == pytest.approx([10, 21, -1.875])  # The box starts at -0.1, rounded to -3/32.
 
 
 @pytest.mark.parametrize("features", [2, 5], ids=["many components", "few"])
