@@ -132,9 +132,10 @@ def judge_ratio(verdict: Verdict, train: tuple[Tensor, Tensor], val: tuple[Tenso
         verdict.baselines["two Gaussians"] = figures
     own = verdict.metrics["logistic_loss"]
     blind, *informed = ((b["logistic_loss"] - own) / 2 for b in verdict.baselines.values())
-    causes = "both samples have one law, or the rows are too few to show how they differ"
-    if verdict.must_beat("equal densities", blind, causes) and informed:
+    if informed and informed[0] < blind - 0.01:
         verdict.must_match("two Gaussians", informed[0])
+    else:  # Two samples may well be of one distribution, so a tie is an answer.
+        verdict.must_match("equal densities", blind)
     for name in ("kl", "reverse_kl"):
         _require_positive(verdict, name)
 
@@ -146,13 +147,12 @@ def judge_information(verdict: Verdict, train: Tensor, val: Tensor, schema: Sche
     x, y = train.tensor_split([given], 1)
     gaussian = baselines.gaussian_information(x, y, val[:, :given], val[:, given:])
     verdict.baselines |= {"independence": {name: 0.0}, "a Gaussian": {name: gaussian}}
-    causes = "the columns are independent, or the rows are too few to show how they depend"
     for side, names in ((x, schema.inputs[: schema.given]), (y, schema.inputs[schema.given :])):
         if (side == side[0]).all():
             verdict.doubts.append(f"{names[0].name!r} is constant, so it holds no information.")
             return
     verdict.needs_rows(len(train))
-    verdict.must_beat("independence", own, causes)
+    verdict.must_match("independence", own)
     _require_positive(verdict, name)
     bounds = [bound for side in (x, y) if (bound := baselines.entropy(side)) is not None]
     if bounds and own > min(bounds) + 0.03 + 3 * error:
@@ -160,7 +160,7 @@ def judge_information(verdict: Verdict, train: Tensor, val: Tensor, schema: Sche
             f"the estimate is above {min(bounds):.3f}, the entropy of one side, which bounds it. "
             "Perhaps that side decides the other, and the bound is the answer."
         )
-    elif not bounds and (own > math.log(len(train)) / 2 or _is_exact(x, y)):
+    elif not bounds and _is_decided(x, y, own):
         verdict.doubts.append(
             "one side nearly decides a column of the other, so the information may be far higher, "
             "or infinite. Perhaps a column is copied or computed from the others."
@@ -234,5 +234,9 @@ def _require_positive(verdict: Verdict, name: str) -> None:
         )
 
 
-def _is_exact(x: Tensor, y: Tensor) -> bool:
-    return bool((baselines.linear(x, y, x[0]).stddev < 0.01 * y.std(0)).any())
+def _is_decided(x: Tensor, y: Tensor, information: float) -> bool:
+    """Whether a linear model leaves no noise, or explains little of a very high information."""
+    model = baselines.linear(x, y, x)
+    linear = float(model.log_prob(y).mean() - baselines.gaussian(y).log_prob(y).mean())
+    is_high = information > max(math.log(len(x)) / 2, linear + 1)
+    return is_high or bool((model.scale_tril[0].norm(dim=1) < 1e-3 * y.std(0)).any())

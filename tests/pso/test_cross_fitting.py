@@ -52,7 +52,8 @@ def test_the_error_of_replicas_is_the_jackknifes():
     folds = torch.randn(5).double()
     replicas = ((folds.sum() - folds) / 4).expand(100, 5)
     error = Divergence("kl", True, 5)(replicas, replicas[:0])
-    assert float(error) == pytest.approx(np.hypot(sem := stats.sem(folds), sem**2 / 2), rel=1e-4)
+    sem = stats.sem(folds)
+    assert float(error) == pytest.approx(np.hypot(sem, sem**2 / 2), rel=1e-4)
 
 
 def rows(count, columns, shift=0.0, weighted=False):

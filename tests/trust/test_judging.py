@@ -91,10 +91,10 @@ def test_mutual_information_is_held_to_its_bounds(symbols, own, said):
 
 
 @pytest.mark.parametrize(
-    ("loss", "said"), [(1.39, "no better than equal"), (1.35, "worse than two")]
+    ("shift", "loss", "said"), [(0, 1.6, "worse than equal"), (1, 1.39, "worse than two")]
 )
-def test_a_ratio_is_held_to_equal_densities_and_to_gaussians(loss, said):
-    sides = torch.randn(2000, 1).double() + 1, torch.randn(2000, 1).double()
+def test_a_ratio_is_held_to_equal_densities_and_to_gaussians(shift, loss, said):
+    sides = torch.randn(2000, 1).double() + shift, torch.randn(2000, 1).double()
     metrics = {"logistic_loss": loss} | dict.fromkeys(
         ["kl", "kl_se", "reverse_kl", "reverse_kl_se"], 0
     )

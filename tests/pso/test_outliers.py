@@ -1,0 +1,95 @@
+"""Of fresh normal rows of any kind, 5% have a p-value under 0.05; and odd rows rank high."""
+
+import logging
+import math
+
+import pandas as pd
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+from sklearn.neighbors import NearestNeighbors
+
+import lit_pso
+from lit_pso.pso.outliers import NeighbourDetector
+
+HOLDS = pytest.approx(0.05, abs=0.02)
+QUICK = "--config=configs/anomaly.yaml", "--trainer.callbacks=[]", "--trainer.max_steps=1"
+QUICK += "--model.down=lit_pso.pso.Gaussian", "--trainer.logger=false"
+BEST = "runs/anomaly/version_0/checkpoints/last.ckpt"
+
+
+def rows(count, columns=4):
+    """A thin sheet, with two modes in the second column."""
+    x = torch.randn(count, 1) + 0.2 * torch.randn(count, columns)
+    x[:, 1] += 3 * torch.randint(2, (count,))
+    return x
+
+
+def with_gaps(x, share):
+    return x.masked_fill(torch.rand(x.shape) < share, math.nan)
+
+
+def fitted(x, labels=None):
+    detector = NeighbourDetector(labels or [0] * x.shape[1])
+    detector.fit(x, torch.arange(len(x)))
+    return detector
+
+
+def flagged(found):
+    return float((found.p_value < 0.05).double().mean())
+
+
+@pytest.mark.parametrize("share", [0, 0.15])
+def test_p_values_hold_with_gaps_in_either_table(share):
+    detector = fitted(with_gaps(rows(1500), share))
+    assert flagged(detector(rows(1500))) == HOLDS
+    assert flagged(detector(rows(1500).index_fill(1, torch.tensor(1), math.nan))) == HOLDS
+    assert flagged(detector(with_gaps(rows(1500), 0.3))) == HOLDS
+    assert detector(torch.full((1, 4), math.nan)).p_value == 1
+    assert detector(torch.tensor([[2.0, math.nan, -2, 2]])).p_value < 0.01
+
+
+def test_a_training_row_does_not_vouch_for_itself():
+    x = rows(600)
+    assert flagged(fitted(x)(x)) == pytest.approx(0.05, abs=0.005)
+
+
+def test_a_label_never_seen_is_at_least_as_odd_as_a_rare_one():
+    x = torch.column_stack([rows(700), torch.randint(2, (700,))])
+    x[:2, -1] = 2
+    detector, fresh = fitted(x, [0, 0, 0, 0, 3]), rows(50)
+    rare, new = (detector(torch.column_stack([fresh, torch.full((50,), i)])) for i in (2, -1))
+    assert flagged(rare) == flagged(new) == 1
+    assert (new.score >= rare.score).all()
+    assert (new.shares.argmax(1) == 4).all()
+
+
+def test_rows_off_a_thin_sheet_rank_higher_than_by_five_neighbours():
+    def sheet(count):
+        x = torch.randn(count, 6)
+        return torch.column_stack([x, x[:, :2].sum(1) + 0.05 * torch.randn(count)])
+
+    train, test, odd = sheet(800), sheet(400), torch.arange(400) < 100
+    test[odd, -1] += 1
+    scale = train.std(0)
+    peer = NearestNeighbors().fit(train / scale).kneighbors(test / scale)[0].mean(1)
+    assert roc_auc_score(odd, fitted(train)(test).score) > roc_auc_score(odd, peer) + 0.1
+
+
+@pytest.mark.parametrize("kind", ["subjects", "copies"])
+def test_p_values_hold_for_new_subjects_and_beside_copies(kind, cli, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level(logging.INFO, "lit_pso")
+    noise, times = (0.05, 3) if kind == "subjects" else (0, 2)
+
+    def table(count):
+        x = torch.randn(count, 4).repeat(times, 1) + noise * torch.randn(times * count, 4)
+        return pd.DataFrame(x.numpy(), columns=list("abcd"))
+
+    train = table(800)
+    if kind == "subjects":
+        train["patient"] = [f"P{i % 800}" for i in range(len(train))]
+    train.to_csv("t.csv", index=False)
+    cli("fit", *QUICK, "--data.path=t.csv", *["--data.exclude=[patient]"] * (kind == "subjects"))
+    assert "training rows. Guard it" in caplog.text
+    assert flagged(lit_pso.load(BEST).oddness(table(800))) == HOLDS
