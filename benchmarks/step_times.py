@@ -66,7 +66,7 @@ class Stopwatch(Callback):
         self.phase, self.steps, self.seconds = phase, steps, 0.0
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
-        assert isinstance(pl_module, modules.PhasedModule)
+        assert isinstance(pl_module, modules.BaseModule)
         assert pl_module.phase
         done = pl_module.progress.step - 4
         if pl_module.phase.name == self.phase and done in (0, self.steps):

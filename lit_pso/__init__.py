@@ -3,11 +3,8 @@
 Names load on first use, so importing the maths does not import Lightning.
 """
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
-
-from lit_pso._moved import MOVED, Redirect
 
 if TYPE_CHECKING:
     from lit_pso import (
@@ -48,12 +45,10 @@ __all__ = [
 
 _HOMES = {"load": "io.checkpoint", "UserError": "core.errors"}
 
-sys.meta_path.insert(0, Redirect())
-
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"lit_pso.{_HOMES[name]}"), name)
-    if name in __all__ or name in MOVED:
+    if name in __all__:
         return import_module(f"lit_pso.{name}")
     raise AttributeError(f"module 'lit_pso' has no attribute {name!r}")

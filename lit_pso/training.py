@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,12 +19,15 @@ from lightning.pytorch.utilities import rank_zero_only
 from lit_pso.callbacks.checkpoints import CHECKPOINT_MINUTES, AtomicCheckpointIO, RunCheckpoints
 from lit_pso.callbacks.dashboard import ScalarLayout
 from lit_pso.callbacks.interrupt import GracefulInterrupt, PollingTimer
-from lit_pso.callbacks.progress import PhaseProgressBar
+from lit_pso.callbacks.progress import StepProgressBar
 from lit_pso.core.errors import UserError
+from lit_pso.data import InMemoryDataModule
 from lit_pso.io.files import exists, place
-from lit_pso.loop.launch import join_launch, with_launchers_devices
+from lit_pso.launch import join_launch, with_launchers_devices
+from lit_pso.modules import BaseModule
+from lit_pso.modules.trainers import steps_in_an_epoch
 
-__all__ = ["make_trainer", "new_run_folder"]
+__all__ = ["fit", "make_trainer", "new_run_folder"]
 
 DEFAULTS: dict[str, Any] = {
     "devices": 1,
@@ -31,6 +35,8 @@ DEFAULTS: dict[str, Any] = {
     "enable_model_summary": False,
     "enable_autolog_hparams": False,
 }
+# Steps are logged across epochs, and a resumed epoch needs no particular rows.
+_UNHELPFUL = "LeafSpec", "smaller than the logging interval", "ended before the epoch ended"
 
 
 def new_run_folder(root: str | Path, name: str) -> Any:
@@ -65,14 +71,17 @@ def make_trainer(
     checkpoint_minutes: float = CHECKPOINT_MINUTES,
     **options: Any,
 ) -> Trainer:
-    """A Trainer for our modules: a progress bar by phase, a clean stop on Ctrl-C, no step limit.
+    """A Trainer for our modules: one progress bar, a clean stop on Ctrl-C, and no limit.
 
     Args:
         folder: The run folder, for TensorBoard events and checkpoints. None writes no files.
         config: Plain settings for the checkpoints to hold.
         checkpoint_minutes: The longest stretch of training without a checkpoint.
-        **options: Arguments of Lightning's `Trainer`.
+        **options: Arguments of Lightning's `Trainer`. A whole `val_check_interval` counts batches
+            across epochs.
     """
+    if isinstance(options.get("val_check_interval"), int):
+        options.setdefault("check_val_every_n_epoch", 0)
     options = DEFAULTS | {name: value for name, value in options.items() if value is not None}
     callbacks = [*_as_list(options.get("callbacks")), GracefulInterrupt(), ScalarLayout()]
     if "max_time" in options:
@@ -91,13 +100,47 @@ def make_trainer(
         callbacks.append(RunCheckpoints(place(folder, "checkpoints"), config, checkpoint_minutes))
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if options.get("enable_progress_bar", True) and not has_bar:
-        callbacks.append(PhaseProgressBar())
+        callbacks.append(StepProgressBar())
     options |= {"callbacks": callbacks, "plugins": plugins}
     options.setdefault("max_epochs", -1)
+    options["check_val_every_n_epoch"] = options.get("check_val_every_n_epoch", 1) or None
     saves = checkpointing and any(isinstance(callback, Checkpoint) for callback in callbacks)
     with quiet_lightning():
         trainer = Trainer(enable_checkpointing=saves, **with_launchers_devices(options))
     join_launch(trainer)
+    return trainer
+
+
+def validation_interval(model: BaseModule, data: InMemoryDataModule, trainer: Trainer) -> int:
+    """The `val_check_interval` that suits a model and its data, under a Trainer's other settings.
+
+    An epoch of a small table is a step or two, and a large one may have more than the whole fit.
+    """
+    data.gives_weights, data.one_pass = model.takes_weights, not model.steps
+    per_epoch = steps_in_an_epoch(trainer, data)
+    if not model.steps:
+        return sys.maxsize  # The end of the pass brings its own.
+    limits = trainer.max_steps, per_epoch * (trainer.max_epochs or -1)
+    steps = min((limit for limit in limits if limit > 0), default=model.own_steps(per_epoch))
+    return model.validation_interval(steps) * trainer.accumulate_grad_batches
+
+
+def fit(
+    model: BaseModule, data: InMemoryDataModule, folder: Path | str | None = None, **options: Any
+) -> Trainer:
+    """Fit as the command line does, validating as often as suits the model, and give the Trainer.
+
+    Args:
+        model: The model to fit.
+        data: One of our datamodules.
+        folder: The run folder. None writes no files.
+        **options: Further arguments of `make_trainer`.
+    """
+    if not {"val_check_interval", "check_val_every_n_epoch"} & options.keys():
+        options["val_check_interval"] = validation_interval(model, data, make_trainer(**options))
+    trainer = make_trainer(folder, **options)
+    with quiet_lightning():
+        trainer.fit(model, data)
     return trainer
 
 
@@ -110,7 +153,8 @@ def quiet_lightning() -> Iterator[None]:
         logger.setLevel(logging.WARNING)
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*LeafSpec.*")
+            for message in _UNHELPFUL:
+                warnings.filterwarnings("ignore", message=f".*{message}.*")
             yield
     finally:
         for logger, level in zip(loggers, levels, strict=True):

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
+from lit_pso._moved import MOVED
 
 import lit_pso
-from lit_pso._moved import MOVED
 from tests.shipped import ROOT, smaller
 
 CONFIGS = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("configs/**/*.yaml"))

@@ -9,9 +9,10 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 
+from lit_pso.callbacks.interrupt import polling
 from lit_pso.core.errors import UserError, require_positive
 from lit_pso.io.files import Place, exists, place, remove_scraps, replacing
-from lit_pso.modules import PhasedModule
+from lit_pso.modules import BaseModule
 
 CHECKPOINT_MINUTES = 10.0
 
@@ -32,13 +33,12 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 class RunCheckpoints(Checkpoint):
     """After each validation, write `last.ckpt` to resume from and, if it is better, `best.ckpt`.
 
-    The finished model always counts as the best: its phases have kept their best weights already,
-    and the closing ones normalise or calibrate it.
+    The finished model always counts as the best: it has taken its best weights already.
 
     Args:
         folder: Where the checkpoints go.
         config: The command's settings beside the model and the data, for resuming.
-        minutes: A round that has run for this long gets a validation in its middle.
+        minutes: The longest stretch of training without a `last.ckpt`.
     """
 
     def __init__(
@@ -52,35 +52,41 @@ class RunCheckpoints(Checkpoint):
         self.config, self.minutes = config or {}, minutes
         self.best_score: float | None = None
         self.best_metrics: dict[str, float] = {}
-        self._saved_at = 0.0
+        self._saved_at, self._saved_final = 0.0, False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._saved_at = time.monotonic()
-        if isinstance(pl_module, PhasedModule) and not pl_module.progress.metrics:
+        self._saved_at, self._saved_final = time.monotonic(), False
+        if isinstance(pl_module, BaseModule) and not pl_module.progress.metrics:
             self.best_score = None  # That of an earlier fit with this Trainer does not count.
         if trainer.is_global_zero:
             remove_scraps(self.best_path)
             remove_scraps(self.last_path)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
-        assert isinstance(pl_module, PhasedModule)
-        if trainer.should_stop and pl_module.is_within_round:
-            _save(trainer, self.last_path)  # A launcher may not wait for the closing validation.
         due = time.monotonic() - self._saved_at >= 60 * self.minutes
-        if pl_module.polling and trainer.strategy.reduce_boolean_decision(due, all=False):
-            pl_module.cut_round_short()
+        due = polling(trainer) and trainer.strategy.reduce_boolean_decision(due, all=False)
+        if due or trainer.should_stop:  # A launcher may not wait for the closing validation.
+            self._save(trainer, self.last_path)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != TrainerFn.FITTING or trainer.sanity_checking:
             return
-        assert isinstance(pl_module, PhasedModule)
+        assert isinstance(pl_module, BaseModule)
         score, progress = pl_module.signed_monitor, pl_module.progress
-        better = self.best_score is None or progress.finished or (score or 0) > self.best_score
+        better = self.best_score is None or progress.final or (score or 0) > self.best_score
         if trainer.strategy.broadcast(better):  # Other nodes may not see an earlier best.ckpt.
             self.best_score, self.best_metrics = score, progress.metrics
-            _save(trainer, self.best_path)
-        _save(trainer, self.last_path)
-        self._saved_at = time.monotonic()
+            self._save(trainer, self.best_path)
+        self._save(trainer, self.last_path)
+        self._saved_final = progress.final
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """No validation has seen the finished model if there is none, or under weight averaging."""
+        assert isinstance(pl_module, BaseModule)
+        progress = pl_module.progress
+        if progress.final and (progress.finished or not progress.metrics) and not self._saved_final:
+            self._save(trainer, self.best_path)
+            self._save(trainer, self.last_path)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -95,14 +101,14 @@ class RunCheckpoints(Checkpoint):
         if exists(self.best_path):
             self.best_score, self.best_metrics = state_dict["best_score"], state_dict["best"]
 
-
-def _save(trainer: Trainer, path: Place) -> None:
-    """Write a checkpoint. If the first device cannot, all stop with its error."""
-    failure = None
-    try:
-        trainer.save_checkpoint(path, weights_only=False)
-    except UserError as error:
-        failure = error
-        trainer.strategy.barrier()  # The one that ends `save_checkpoint`, where the others wait.
-    if failure := trainer.strategy.broadcast(failure):
-        raise failure
+    def _save(self, trainer: Trainer, path: Place) -> None:
+        """Write a checkpoint. If the first device cannot, all stop with its error."""
+        failure = None
+        try:
+            trainer.save_checkpoint(path, weights_only=False)
+        except UserError as error:
+            failure = error
+            trainer.strategy.barrier()  # It ends `save_checkpoint`, where the others wait.
+        if failure := trainer.strategy.broadcast(failure):
+            raise failure
+        self._saved_at = time.monotonic()

@@ -11,6 +11,12 @@ from lightning.pytorch.callbacks import Timer
 
 # Under SLURM, Lightning would answer SIGUSR1 by saving in the middle of a step.
 _SIGNALS = "SIGINT", "SIGTERM", "SIGUSR1"
+_POLL_EVERY = 10
+
+
+def polling(trainer: Trainer) -> bool:
+    """Whether devices may now ask each other whether to stop, which makes them wait."""
+    return trainer.world_size == 1 or trainer.global_step % _POLL_EVERY == 0
 
 
 class GracefulInterrupt(Callback):
@@ -33,10 +39,12 @@ class GracefulInterrupt(Callback):
             self._previous = {number: signal.signal(number, self._on_signal) for number in numbers}
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
-        if _polling(pl_module) and trainer.strategy.reduce_boolean_decision(
-            bool(self.received), all=False
-        ):
-            trainer.should_stop = True
+        if polling(trainer):
+            self._stop_if_asked(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._stop_if_asked(trainer)
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Lightning would predict on after SIGTERM, and write a checkpoint on SIGUSR1."""
@@ -59,6 +67,10 @@ class GracefulInterrupt(Callback):
     def on_exception(self, trainer: Trainer, *args: Any) -> None:
         self._release()
 
+    def _stop_if_asked(self, trainer: Trainer) -> None:
+        if trainer.strategy.reduce_boolean_decision(bool(self.received), all=False):
+            trainer.should_stop = True
+
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self.received = number
         signal.signal(signal.SIGINT, self._previous[signal.SIGINT])
@@ -70,16 +82,20 @@ class GracefulInterrupt(Callback):
 
 
 class PollingTimer(Timer):
-    """Lightning's `max_time`, without its broadcast at every step."""
+    """Lightning's `max_time`, counting the warm start, and without a broadcast at each step."""
 
     @property
     def state_key(self) -> str:
         return "Timer"
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
-        if _polling(pl_module):
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().on_train_start(trainer, pl_module)
+
+    def on_fit_start(self, *args: Any, **kwargs: Any) -> None:
+        """Even a fit that is out of time takes a step, so as to end with a checkpoint."""
+
+    on_train_start = on_fit_start
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if polling(trainer):
             super().on_train_batch_end(trainer)
-
-
-def _polling(module: LightningModule) -> bool:
-    return getattr(module, "polling", True)

@@ -13,11 +13,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from lit_pso.core.collectives import all_gather_object
+from lit_pso.core.errors import UserError
 from lit_pso.data import Batch
 from lit_pso.data.sampling import InputChunk
 from lit_pso.io.tables.reading import TEXT
 from lit_pso.io.tables.writing import Write, side_by_side, table_writer
-from lit_pso.loop.trainer_checks import check_predictor
 
 
 def write_predictions(
@@ -32,7 +32,11 @@ def write_predictions(
     The batches are the same however many devices share them out, and so is the file. A row that
     is not usable gets empty predictions.
     """
-    check_predictor(trainer)
+    if not isinstance(share := trainer.limit_predict_batches, float) or share < 1:
+        raise UserError(
+            "predict writes every row. Leave out --trainer.limit_predict_batches and "
+            "--trainer.fast_dev_run."
+        )
     pieces = itertools.chain([next(pieces)], pieces)  # Most mistakes show before devices start.
     with table_writer(path) if trainer.is_global_zero else nullcontext() as write:
         writer = _Writer(write)

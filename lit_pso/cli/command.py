@@ -20,8 +20,8 @@ from lit_pso.core.errors import UserError
 from lit_pso.data import InMemoryDataModule
 from lit_pso.io import checkpoint
 from lit_pso.io.files import Place
-from lit_pso.loop.launch import require_whole_job
-from lit_pso.modules import PhasedModule
+from lit_pso.launch import require_whole_job
+from lit_pso.modules import BaseModule
 from lit_pso.training import DEFAULTS, make_trainer
 
 # The lines in which the parser reports the types that it tried on its way to the cause.
@@ -47,7 +47,7 @@ class Command(LightningCLI):
 
     needs_checkpoint: ClassVar[bool] = True
 
-    model: PhasedModule
+    model: BaseModule
     datamodule: LightningDataModule
 
     def __init__(self, program: str, args: list[str]) -> None:
@@ -58,7 +58,7 @@ class Command(LightningCLI):
         self._stored: dict[str, Any] = {}
         self.checkpoint = checkpoint.read(self.ckpt_path) if self.ckpt_path else {}
         super().__init__(
-            PhasedModule,
+            BaseModule,
             LightningDataModule,
             trainer_defaults=DEFAULTS,
             seed_everything_default=0,

@@ -19,7 +19,7 @@ from lit_pso.cli.output import say, say_metrics, say_verdict
 from lit_pso.core.errors import UserError, require_positive
 from lit_pso.data import InMemoryDataModule
 from lit_pso.io.files import Place, exists, place, replacing, write_error
-from lit_pso.loop.trainer_checks import callbacks_of, check_trainer
+from lit_pso.modules.trainers import callbacks_of, check_trainer
 from lit_pso.training import new_run_folder
 
 # Trainer settings that a resumed run does not inherit: its limits, and what could name any class.

@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lit_pso.cli.command import Command
 from lit_pso.core.errors import UserError
-from lit_pso.loop.verdict import Verdict
+from lit_pso.modules.verdict import Verdict
 
 say = rank_zero_only(print)
 

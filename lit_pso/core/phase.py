@@ -1,6 +1,5 @@
 """Phases: the stretches of steps that make up a fit."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,17 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-__all__ = ["Phase", "warmup_cosine"]
-
-
-def warmup_cosine(done: float) -> float:
-    """The learning rate's multiplier: a linear rise over the first 5%, then a cosine to zero."""
-    return min(1.0, done / 0.05) * 0.5 * (1 + math.cos(math.pi * done))
-
-
-def warmup_linear(done: float) -> float:
-    """The same rise, then a straight line to zero."""
-    return min(done / 0.05, (1 - done) / 0.95)
+from lit_pso.core.optim import warmup_cosine, warmup_linear  # noqa: F401
 
 
 def _nothing() -> None:

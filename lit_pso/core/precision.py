@@ -1,6 +1,5 @@
 """Keeping reduced precision away from algebra that cannot stand it."""
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
@@ -11,23 +10,31 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
+@contextmanager
+def _autocast_off() -> Iterator[None]:
+    gpu = torch.accelerator.current_accelerator() or torch.device("cuda")
+    with torch.autocast("cpu", enabled=False), torch.autocast(gpu.type, enabled=False):
+        yield
+
+
 def without_autocast(function: Callable[_P, _T]) -> Callable[_P, _T]:
     """Switch autocast off inside a function. In half precision, solves fail and densities drift."""
-
-    @functools.wraps(function)
-    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            return function(*args, **kwargs)
-
-    return wrapper
+    return _autocast_off()(function)
 
 
 def full_precision(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Run a function `in_full_precision`."""
+    return in_full_precision()(function)
+
+
+@contextmanager
+def in_full_precision() -> Iterator[None]:
     """Switch off autocast, and TF32 or bfloat16 inside float32 products, for GP algebra.
 
     A GP's variance is a small difference of large products, so it needs all their digits.
     """
-    return exact_products()(without_autocast(function))
+    with exact_products(), _autocast_off():
+        yield
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The base of datamodules whose splits fit in memory."""
 
 import dataclasses
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,11 +18,11 @@ from lit_pso.core.spec import Recorded, Spec, describe, live_arguments
 from lit_pso.data.batch import Batch
 from lit_pso.data.encoding import read_image_input, read_input
 from lit_pso.data.sampling import (
-    Epochs,
     EvaluationBatches,
     InputChunk,
-    Round,
-    training_rows,
+    TrainingBatches,
+    every_row,
+    shuffled_rows,
 )
 from lit_pso.data.schema import Schema
 from lit_pso.data.weighting import by_weight, resampled
@@ -50,6 +51,8 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
     Attributes:
         gives_weights: Whether `split` gives weighted rows as they are, or resamples them by their
             weights. The model sets it. Random training batches are always drawn by weight.
+        one_pass: Whether an epoch has each row once, in order, for a fit in closed form. The model
+            sets this too.
     """
 
     # Arguments that flags cannot change once there is a checkpoint.
@@ -65,11 +68,11 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
         self._splits: dict[Split, Batch] = {}
         self._resampled: dict[Split, Batch] = {}
         self._totals: torch.Tensor | None = None
-        self.gives_weights = False
+        self.gives_weights = self.one_pass = False
         self._resident: dict[int, tuple[Batch, Batch]] = {}
 
     def __str__(self) -> str:
-        """Lightning's would count batches, of which a fit in phases has no fixed number."""
+        """Unlike Lightning's, it reads no data."""
         made = ", ".join(f"{len(rows):,} {name} rows" for name, rows in self._splits.items())
         return f"{type(self).__name__}({made or 'not split yet'})"
 
@@ -184,23 +187,13 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
         """The number of training rows."""
         return len(self.split("train"))
 
-    def training_batches(self, plan: Round) -> Iterator[Batch]:
-        """This device's batches for the steps of a round."""
-        rank, ranks = (0, 1) if plan.shared else placement()
-        rows, size = len(self.split("train")), plan.batch_size or self.batch_size
-        shards = range(rank, ranks * plan.accumulate, ranks)
-        each = (training_rows(plan, rows, size, shard, ranks * len(shards)) for shard in shards)
-        for step, *chosen in zip(plan.steps, *each, strict=True):
-            for shard, indices in zip(shards, chosen, strict=True):
-                noise = generator(plan.stream, "noise", step, shard)
-                if plan.ordered and self.gives_weights:
-                    yield self.training_batch(indices, noise)
-                else:
-                    drawn = self.by_weight(indices, None if plan.ordered else noise)
-                    yield dataclasses.replace(self.training_batch(drawn, noise), weight=None)
+    def train_batches(self, devices: int) -> int:
+        """The number of batches that each of so many devices gets in an epoch."""
+        batches = self.train_rows / (self.batch_size * devices)
+        return math.ceil(batches) if self.one_pass else max(1, int(batches))
 
-    def train_dataloader(self) -> Epochs:
-        return Epochs(self._epoch)
+    def train_dataloader(self) -> TrainingBatches:
+        return TrainingBatches(self.train_batches(placement()[1]), self._epoch)
 
     def val_dataloader(self) -> EvaluationBatches:
         return EvaluationBatches(self.resident(self.split("val")), self.eval_batch_size)
@@ -216,7 +209,17 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
         return self._splits[name]
 
     def _epoch(self) -> Iterator[Batch]:
-        """One shuffled pass, for a module that is not fitted in phases."""
-        epoch = self.trainer.current_epoch if self.trainer else 0
-        steps = max(1, self.train_rows // (self.batch_size * placement()[1]))
-        return self.training_batches(Round(f"{self.seed}/{epoch}", range(steps)))
+        """This device's batches. Their order follows from the seed and the epoch."""
+        trainer, rows = self.trainer, self.train_rows
+        epoch = trainer.current_epoch if trainer and not trainer.overfit_batches else 0  # type: ignore[attr-defined]
+        noise = generator(self.seed, "noise", epoch, placement()[0])
+        if self.one_pass:
+            chosen = every_row(rows, self.batch_size)
+        else:
+            chosen = shuffled_rows(rows, self.batch_size, generator(self.seed, "order", epoch))
+        for indices in chosen:
+            if self.one_pass and self.gives_weights:
+                yield self.training_batch(indices, noise)
+            else:
+                drawn = self.by_weight(indices, None if self.one_pass else noise)
+                yield dataclasses.replace(self.training_batch(drawn, noise), weight=None)

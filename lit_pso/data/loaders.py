@@ -1,8 +1,7 @@
-"""A user's own loaders, behind the interface of our datamodules."""
+"""A user's own loaders: a sample of their rows, and their batches as a `Batch`."""
 
-import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,6 @@ from lit_pso.data.collating import TWO_SAMPLES, Keys, as_batch, one_side, parts_
 from lit_pso.data.datamodule import InMemoryDataModule, Split
 from lit_pso.data.kinds import with_kinds
 from lit_pso.data.loader_rows import HELD_OUT_ROWS, LoaderRows
-from lit_pso.data.sampling import Round
 from lit_pso.data.schema import Column, Schema
 from lit_pso.metrics.baselines import distribution_gaps
 
@@ -26,20 +24,21 @@ log = logging.getLogger(__name__)
 
 
 class LoaderData(InMemoryDataModule):
-    """Batches come from the loaders. Only a bounded sample is in memory, which `split` gives.
+    """A bounded sample of the loaders, which `split` gives. Lightning iterates the loaders itself.
 
     Each split has a list of sides: one `LoaderRows`, or for a ratio one for each sample.
 
     Args:
         keys: What the model calls the parts of a batch.
-        loaders: A loader for each split in use. Without one, validation rows are held out.
+        loaders: A loader for each split in use.
+        hold_out: Without a validation loader, hold rows out of the training batches.
     """
 
-    def __init__(self, keys: Keys, loaders: Mapping[Split, Any]) -> None:
+    def __init__(self, keys: Keys, loaders: Mapping[Split, Any], hold_out: bool = True) -> None:
         super().__init__()
-        self._keys, self._given = keys, 0
+        self._keys, self._given, self._loaders = keys, 0, loaders
         self._sides = {
-            name: self._read(loader, name, hold_out=name == "train" and "val" not in loaders)
+            name: self._read(loader, name, hold_out and name == "train" and "val" not in loaders)
             for name, loader in loaders.items()
         }
         self.batch_size = next(iter(self._sides.values()))[0].batch_size
@@ -48,10 +47,27 @@ class LoaderData(InMemoryDataModule):
     def train_rows(self) -> int:
         return sum(side.count for side in self._sides["train"])
 
-    def set_train_rows(self, train_rows: int) -> None:
-        """Take the count that an earlier pass over a stream found."""
-        if len(sides := self._sides["train"]) == 1:
-            sides[0].count = train_rows
+    def train_batches(self, devices: int) -> int:
+        return max(side.batches(devices) for side in self._sides["train"])
+
+    def convert(self, batch: Any, training: bool, dataloader_idx: int) -> Batch:
+        """A batch of one of the loaders. A ratio's training batch has as many rows of each side."""
+        if isinstance(batch, Batch) and not training:  # Held-out rows.
+            return batch
+        name = "train" if training else list(self._loaders)[-1]
+        loader, sides = self._loaders[name], self._sides[name]
+        if not isinstance(loader, Mapping):
+            parts = [side.convert(batch) for side in sides]
+        elif training:
+            parts = [side.convert(batch[key]) for side, key in zip(sides, TWO_SAMPLES, strict=True)]
+        else:  # Lightning evaluates on one loader after the other.
+            own = TWO_SAMPLES.index(list(loader)[dataloader_idx])
+            parts = [s.convert(batch) if i == own else s.sample[:0] for i, s in enumerate(sides)]
+        parts = [side.own_share(part) for side, part in zip(sides, parts, strict=True)]
+        if training and len(sides) > 1:
+            size = max(map(len, parts))
+            parts = [side.filled(part, size) for side, part in zip(sides, parts, strict=True)]
+        return self._joined(parts)
 
     def make_schema(self) -> Schema:
         train, val = self.make_split("train"), self.make_split("val")
@@ -76,45 +92,25 @@ class LoaderData(InMemoryDataModule):
         most = HELD_OUT_ROWS if name == "val" else None
         return self._joined([side.sample[:most] for side in self._sides[name]])
 
-    def training_batches(self, plan: Round) -> Iterator[Batch]:
-        if plan.shared:
-            yield from super().training_batches(plan)
-            return
-        size, parts = plan.batch_size or self.batch_size, plan.accumulate
-        for step in plan.steps:
-            sides = [
-                rows.batch(f"{plan.stream}/{side}", step, size * parts, plan.ordered)
-                for side, rows in enumerate(self._sides["train"])
-            ]
-            common = min(map(len, sides))
-            for part in range(parts):
-                yield self._joined([rows[min(part, common - 1) : common : parts] for rows in sides])
-
-    def evaluation_batches(self, name: Split) -> Iterator[Batch]:
-        """This device's share of all a loader's rows. The last batch is empty, so none has none."""
-        sides = self._sides[name]
-        passes = [
-            side.one_pass(f"{name}/{i}", side.batch_size, True) for i, side in enumerate(sides)
-        ]
-        for batches in itertools.chain(itertools.zip_longest(*passes), [[None] * len(sides)]):
-            yield self._joined([b or s.sample[:0] for b, s in zip(batches, sides, strict=True)])
-
     def _read(self, loader: Any, name: Split, hold_out: bool) -> list[LoaderRows]:
         """The rows of each side, of which only a ratio has two."""
-        if isinstance(loader, list) and len(loader) == 1 and isinstance(loader[0], DataLoader):
-            (loader,) = loader
+        if name != "train" and isinstance(loader, list) and len(loader) == 1:
+            loader = loader[0] if isinstance(loader[0], DataLoader) else loader
         sides: list[tuple[Any, Callable[[Any], Batch]]]
         if isinstance(loader, Mapping) and set(loader) == set(self._keys) == set(TWO_SAMPLES):
             alone = partial(as_batch, keys=TWO_SAMPLES[:1])
             sides = [(loader[side], alone) for side in TWO_SAMPLES]
-        elif isinstance(loader, Mapping) or (
-            isinstance(loader, Sequence) and isinstance(loader[0], DataLoader)
-        ):
+        elif isinstance(loader, Mapping):
             raise UserError(f"Give one {name} loader, or for a ratio a dict with {TWO_SAMPLES}.")
         elif self._keys == TWO_SAMPLES:
             sides = [(loader, partial(one_side, side)) for side in range(2)]
         else:
             sides = [(loader, self._convert)]
+        if any(isinstance(given, list | tuple) for given, _ in sides):
+            raise UserError(
+                f"Lightning takes a list for several loaders. Give one {name} loader: for a list "
+                "of batches, that is DataLoader(batches, batch_size=None)."
+            )
         rows = [LoaderRows(*side, f"{name}/{i}", hold_out) for i, side in enumerate(sides)]
         for side in rows if name == "train" else ():
             _inspect(side)
@@ -134,8 +130,13 @@ class LoaderData(InMemoryDataModule):
 
 
 def _checked(rows: Batch, schema: Schema | None) -> Batch:
-    """Refuse targets that are not those of the fit, which would be broadcast or misread."""
-    if schema is None or not schema.targets or not len(rows):
+    """Refuse rows and targets unlike those of the fit, which would be broadcast or misread."""
+    if schema is None or not len(rows):
+        return rows
+    if rows.x.shape[1:] not in ((schema.features,), tuple(schema.image_shape)):
+        wanted = tuple(schema.image_shape or [schema.features])
+        raise UserError(f"A batch's rows have shape {tuple(rows.x.shape[1:])}, not {wanted}.")
+    if not schema.targets:
         return rows
     if rows.y is None:
         raise UserError("A batch has no y. Each loader must give (x, y).")

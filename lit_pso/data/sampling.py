@@ -1,6 +1,5 @@
 """Which rows make up each batch. Batches are sliced from tensors, never collated row by row."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,64 +10,36 @@ import torch
 from torch import Tensor
 
 from lit_pso.core.collectives import placement
-from lit_pso.core.seeding import generator
 from lit_pso.data.batch import Batch
 
 
-@dataclass(frozen=True)
-class Round:
-    """The training steps up to the next validation, and the batches that they need.
-
-    Attributes:
-        stream: Names the random order of the rows, which then depends only on the step.
-        steps: The steps' indices.
-        batch_size: Rows in a batch on each device. None takes the datamodule's.
-        ordered: Give consecutive rows rather than random ones.
-        shared: Give every device the batches of a single one.
-        accumulate: The batches in each step, which share its rows out as devices do.
-    """
-
-    stream: str
-    steps: range
-    batch_size: int | None = None
-    ordered: bool = False
-    shared: bool = False
-    accumulate: int = 1
-
-
 @dataclass
-class Epochs:
-    """An iterable that Lightning starts afresh for each epoch."""
+class TrainingBatches:
+    """A loader of so many batches, which a function makes afresh for each epoch."""
 
-    batches: Callable[[], Iterator[Batch]]
+    count: int
+    epoch: Callable[[], Iterator[Batch]]
+
+    def __len__(self) -> int:
+        return self.count
 
     def __iter__(self) -> Iterator[Batch]:
-        return self.batches()
+        return self.epoch()
 
 
-def training_rows(plan: Round, rows: int, size: int, rank: int, ranks: int) -> Iterator[Tensor]:
-    """One device's row indices for each step of a round.
-
-    Random batches are of one size on all devices, and go through a fresh permutation on each pass.
-    Ordered ones cover each row once in `ceil(rows / (size * ranks))` steps, and then start again.
-    """
-    together = min(rows, size * ranks)
-    if not plan.ordered:
-        ranks = min(ranks, rows)  # Devices that would get no row repeat another's.
-        rank, together = rank % ranks, together - together % ranks
-    per_pass = math.ceil(rows / together) if plan.ordered else rows // together
-    for step in plan.steps:
-        sweep, index = divmod(step, per_pass)
-        start, stop = index * together, min(rows, (index + 1) * together)
-        if plan.ordered:
-            yield torch.arange(start, stop, device="cpu")[rank::ranks]
-        else:
-            yield _permutation(rows, plan.stream, sweep)[start:stop][rank::ranks]
+def shuffled_rows(rows: int, size: int, order: torch.Generator) -> Iterator[Tensor]:
+    """This device's row indices for an epoch. All batches are of one size, so a few rows wait."""
+    rank, ranks = placement()
+    ranks = min(ranks, rows)  # Devices that would get no row repeat another's.
+    together = min(rows, size * ranks) // ranks * ranks
+    shuffled = torch.randperm(rows, generator=order, device="cpu")[: rows - rows % together]
+    return (batch[rank % ranks :: ranks] for batch in shuffled.split(together))
 
 
-@functools.lru_cache(maxsize=1)
-def _permutation(rows: int, stream: str, sweep: int) -> Tensor:
-    return torch.randperm(rows, generator=generator(stream, sweep), device="cpu")
+def every_row(rows: int, size: int) -> Iterator[Tensor]:
+    """This device's row indices for a closed-form pass, which counts each row once."""
+    rank, ranks = placement()
+    return (batch[rank::ranks] for batch in torch.arange(rows, device="cpu").split(size * ranks))
 
 
 @dataclass

@@ -1,11 +1,12 @@
 """The checkpoint format, and opening a checkpoint as a model.
 
 Beside Lightning's own entries, a checkpoint has one under `KEY`, all of it plain data and tensors:
-the `format` version, the `model` and `data` specs, the columns' `schema`, the `dtype`, the fit's
-`progress`, and the `config` of the command that ran it.
+the `format` version, the `model` and `data` specs, the columns' `schema`, the `dtype`,
+whether the warm start has run, and the fit's `progress`.
 """
 
 import inspect
+import math
 import pickle
 import pkgutil
 import re
@@ -21,7 +22,7 @@ from lit_pso.core.errors import UserError
 from lit_pso.io.files import opened
 
 KEY = "lit_pso"
-FORMAT = 2
+FORMAT = 3
 
 # Arguments that came after a class's first checkpoints, each with the value that it stood at then.
 _EARLIER: dict[str, dict[str, Any]] = {
@@ -31,6 +32,16 @@ _EARLIER: dict[str, dict[str, Any]] = {
     "lit_pso.modules.Density": {"pooling": False},
     "lit_pso.modules.Ratio": {"folds": 1},
     "lit_pso.modules.MutualInformation": {"folds": 1},
+}
+
+# In formats 1 and 2, the phase at which training began, for the models whose warm start would undo
+# it. The others repeat their warm start, which leaves what they have trained alone.
+_TRAINING_PHASE = {
+    "CriticInfoMax": 0,
+    "DeepConvGP": 1,
+    "DeepKernelGP": 1,
+    "FunctionalBNN": 1,
+    "MIGE": 0,
 }
 
 # What a checkpoint may build without the user's word: a module's classes that have this base.
@@ -89,14 +100,26 @@ def read(path: str | Path | IO[bytes], weights_only: bool = True) -> dict[str, A
     return checkpoint
 
 
-def migrated(stored: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint's entry under `KEY`, in the current format.
+def migrate(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Bring a checkpoint to the current format, in place.
 
     Format 2 split tables by a new rule. It also added buffers, which load as empty if absent.
+    Formats 1 and 2 were fitted in phases, each with its own optimiser and count of steps. An
+    unfinished one goes on from its weights, with a new optimiser and a whole schedule.
     """
+    stored = checkpoint[KEY]
     if stored["format"] == 1:
-        stored = stored | {"format": 2, "schema": stored["schema"] | {"legacy_split": True}}
-    return stored
+        stored["schema"] = stored["schema"] | {"legacy_split": True}
+    if stored["format"] < 3:
+        old, name = stored["progress"], stored["model"].get("class_path", "").rpartition(".")[2]
+        stored["started"] = old["finished"] or old["phase"] >= _TRAINING_PHASE.get(name, math.inf)
+        kept = {key: old[key] for key in ("seed", "finished", "metrics", "checksum") if key in old}
+        stored["progress"] = kept | {"final": old["finished"]}
+        checkpoint.pop("loops", None)
+        checkpoint.update(optimizer_states=[], lr_schedulers=[])
+        checkpoint["state_dict"].pop("placeholder", None)
+    stored["format"] = FORMAT
+    return checkpoint
 
 
 def require_trusted(specs: Any, approved: Callable[[str], bool]) -> None:
@@ -138,8 +161,14 @@ def load(path: str | Path, *, trust: bool = False, **arguments: Any) -> Any:
 def rebuilt(
     checkpoint: dict[str, Any], kind: type | None, trust: bool, arguments: dict[str, Any]
 ) -> Any:
-    """The model of a checkpoint that has been read, as the given class or else the one it names."""
+    """The model of a checkpoint that has been read, as the given class or the subclass it names."""
     stored = checkpoint[KEY]["model"]
+    if kind and (path := stored.get("class_path")) and path != spec.import_path(kind):
+        require_trusted({"class_path": path}, lambda _: trust)
+        if issubclass(written := pkgutil.resolve_name(path), kind):
+            kind = written
+        elif not issubclass(kind, written):
+            raise UserError(f"The checkpoint holds a {written.__name__}, not a {kind.__name__}.")
     if kind is None and "class_path" not in stored:
         raise UserError("The model's class has no import path. Call its load_from_checkpoint.")
     needed = {name: v for name, v in stored.get("init_args", {}).items() if name not in arguments}

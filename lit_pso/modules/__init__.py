@@ -1,9 +1,8 @@
 """LightningModules. Each wires maths, metrics and optimisers together."""
 
-from lit_pso.core.phase import Phase
-from lit_pso.loop.phased import PhasedModule
 from lit_pso.modules.anomaly import Anomaly
 from lit_pso.modules.backbone import BackboneGPClassification, BackboneGPRegression
+from lit_pso.modules.base import BaseModule
 from lit_pso.modules.conditional_density import ConditionalDensity
 from lit_pso.modules.conv_gp import ConvGP
 from lit_pso.modules.deep_conv_gp import DeepConvGP
@@ -16,17 +15,20 @@ from lit_pso.modules.gp_regression import GPRegression
 from lit_pso.modules.infomax import MIGE, CriticInfoMax
 from lit_pso.modules.mutual_information import MutualInformation
 from lit_pso.modules.optimizer import AdamW, AdversarialAdam
+from lit_pso.modules.plain_pso import PSO
 from lit_pso.modules.ratio import Ratio
 from lit_pso.modules.regression import Regression
 from lit_pso.modules.score import KernelScore, SlicedScoreMatching
 
 __all__ = [
     "MIGE",
+    "PSO",
     "AdamW",
     "AdversarialAdam",
     "Anomaly",
     "BackboneGPClassification",
     "BackboneGPRegression",
+    "BaseModule",
     "ConditionalDensity",
     "ConvGP",
     "CriticInfoMax",
@@ -39,8 +41,6 @@ __all__ = [
     "Generator",
     "KernelScore",
     "MutualInformation",
-    "Phase",
-    "PhasedModule",
     "Ratio",
     "Regression",
     "SlicedScoreMatching",

@@ -17,12 +17,12 @@ from lit_pso.core.spec import as_factory
 from lit_pso.core.tensors import as_tensor
 from lit_pso.data import Batch, InMemoryDataModule, Schema
 from lit_pso.data.datamodule import Split
-from lit_pso.data.sampling import Round
+from lit_pso.data.inputs import require_image_shape
 from lit_pso.gp.exact import Rows
-from lit_pso.loop.modes import all_in_eval
 from lit_pso.modules.gp import GPModule
 from lit_pso.modules.gp_classification import GPClassification
 from lit_pso.modules.gp_regression import GPRegression
+from lit_pso.modules.modes import all_in_eval
 
 _CHUNK, _TUNING_ROWS, _ROUNDS = 64, 32, 4
 
@@ -56,7 +56,7 @@ class _Features(InMemoryDataModule):
                 torch.cat([self._embed(x).cpu() for x in parts]), rows.y, weight=rows.weight
             )
 
-    def training_batches(self, plan: Round) -> Iterator[Batch]:
+    def training_batches(self, plan: Any) -> Iterator[Batch]:
         for batch in super().training_batches(plan):
             yield _Embedded(**vars(batch))
 
@@ -107,7 +107,7 @@ class OnBackbone(GPModule):
     def embed(self, x: Tensor | ArrayLike) -> Tensor:
         """The (N, features) outputs of the backbone. A feature map gives its channels' means."""
         if self.schema.image_shape:
-            self.require_image_shape(x := as_tensor(x))
+            require_image_shape(x := as_tensor(x), self.schema)
         else:
             x = self.rows(x, self.schema.feature_names)
         like = next(self.backbone.parameters(), torch.zeros((), device=self.device))

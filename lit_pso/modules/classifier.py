@@ -12,15 +12,16 @@ from torchmetrics import Metric
 
 from lit_pso.core.errors import UserError
 from lit_pso.data import Batch, Schema
+from lit_pso.data.inputs import require_image_shape
 from lit_pso.gp import ClassLikelihood
 from lit_pso.gp.calibration import temperature
-from lit_pso.loop.phased import PhasedModule
-from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import CalibrationError, LogLikelihood, RowMean
+from lit_pso.modules.base import BaseModule
 from lit_pso.modules.judging import judge_classifier
+from lit_pso.modules.verdict import Verdict
 
 
-class Classifier(PhasedModule):
+class Classifier(BaseModule):
     """Class probabilities, with a temperature from validation rows. A subclass gives `log_probs`.
 
     Attributes:
@@ -62,7 +63,7 @@ class Classifier(PhasedModule):
     def pixels(self, images: Tensor | ArrayLike) -> Tensor:
         """(N, C, H, W) images, as bytes or as floats in [0, 1], as the latter on the device."""
         images = torch.as_tensor(images, device=self.device)
-        self.require_image_shape(images)
+        require_image_shape(images, self.schema)
         return images.to(self.dtype) / (1 if images.is_floating_point() else 255)
 
     def class_likelihood(self, make: Callable[[int], ClassLikelihood]) -> ClassLikelihood:

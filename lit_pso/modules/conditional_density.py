@@ -18,16 +18,17 @@ from lit_pso.core.spec import as_factory, is_default
 from lit_pso.core.tensors import as_tensor, thinned
 from lit_pso.data import Batch, Schema
 from lit_pso.data.bounding import modelled_bounds
+from lit_pso.data.inputs import require_spread
 from lit_pso.data.scaling import DensityScaling, WideScaling
 from lit_pso.data.schema import Coding
-from lit_pso.loop.modes import all_in_eval
-from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import LogLikelihood, RankGap, RowMean
 from lit_pso.metrics.calibration import weighted_ranks
 from lit_pso.modules import mixed
 from lit_pso.modules.judging import judge_density, judge_table
+from lit_pso.modules.modes import all_in_eval
 from lit_pso.modules.optimizer import AdamW
 from lit_pso.modules.surface import MAX_COLUMNS, SurfaceModule
+from lit_pso.modules.verdict import Verdict
 from lit_pso.nets import DenseSurface
 from lit_pso.pso import LDE
 from lit_pso.pso.embedded import Embed
@@ -115,7 +116,7 @@ class ConditionalDensity(SurfaceModule):
         if isinstance(self.density.down, pso.MaskedTable):
             self.density.down.fit_scores(train.x)
         else:
-            self.require_spread(train.x, skip=self._given)
+            require_spread(train.x, self.schema, skip=self._given)
             self.scaling.fit(train.x)
         self.check_instance(train.x)
 

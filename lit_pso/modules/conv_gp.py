@@ -19,7 +19,6 @@ from lit_pso.gp.conv import ConvolutionalKernel, Patches
 from lit_pso.gp.conv.model import GridGP
 from lit_pso.gp.conv.normal_equations import NormalEquations
 from lit_pso.gp.conv.strategy import grid_points
-from lit_pso.loop.sums import ShardedSums
 from lit_pso.modules.image_gp import ImageGP
 
 _SAMPLE_IMAGES = 256  # Images that the whitening, and each k-means step, look at.

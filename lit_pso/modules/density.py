@@ -20,9 +20,9 @@ from lit_pso.data import Batch, Schema
 from lit_pso.data.bounding import modelled_bounds
 from lit_pso.data.datamodule import Split
 from lit_pso.data.frames import with_columns
+from lit_pso.data.inputs import require_spread
 from lit_pso.data.scaling import DensityScaling, Warp, typical_rows
 from lit_pso.data.schema import Coding
-from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import LSQR, EffectiveSampleSize, LogLikelihood, LogNormaliser, RowMean
 from lit_pso.modules import mixed
 from lit_pso.modules.drawing import DrawingModule
@@ -30,6 +30,7 @@ from lit_pso.modules.imputing import Imputed, imputed
 from lit_pso.modules.judging import judge_density, judge_table
 from lit_pso.modules.optimizer import AdamW
 from lit_pso.modules.surface import SurfaceModule
+from lit_pso.modules.verdict import Verdict
 from lit_pso.nets import BlockDiagonalSurface
 from lit_pso.pso import LDE
 from lit_pso.pso.completing import Completer
@@ -126,7 +127,7 @@ class Density(DrawingModule):
             self.density.down.fit_scores(train.x)
             self.density.tilt.strength.zero_()
         else:
-            self.require_spread(train.x)
+            require_spread(train.x, self.schema)
             self.scaling.fit(train.x, gently=bool(self.blur))
         self.check_instance(train.x)
 

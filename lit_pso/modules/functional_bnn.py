@@ -20,10 +20,10 @@ from lit_pso.data.scaling import InputScaling
 from lit_pso.gp.calibration import variance_scale
 from lit_pso.gp.objectives import gaussian_log_density
 from lit_pso.gp.replicates import first_copies, has_replicates
-from lit_pso.loop.phased import PhasedModule
-from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import RMSE, IntervalCoverage, LogLikelihood
+from lit_pso.modules.base import BaseModule
 from lit_pso.modules.judging import judge_regression
+from lit_pso.modules.verdict import Verdict
 from lit_pso.nets import BayesianNet
 from lit_pso.priors import FunctionPrior, GPPrior
 from lit_pso.score import kl_surrogate
@@ -36,7 +36,7 @@ _FIRST_JITTER = 0.3
 _LEAST_NOISE = 1e-6
 
 
-class FunctionalBNN(PhasedModule):
+class FunctionalBNN(BaseModule):
     """y = f(x) + Gaussian noise, where f is a network with random weights (Sun et al., 2019).
 
     It maximises the log-likelihood less KL(q(f_X) || p(f_X)), where X is the batch and some random

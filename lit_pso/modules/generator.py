@@ -18,15 +18,16 @@ from lit_pso.core.spec import as_factory
 from lit_pso.data import Batch, Schema
 from lit_pso.data.bounding import modelled_bounds
 from lit_pso.data.datamodule import Split
+from lit_pso.data.inputs import require_spread
 from lit_pso.data.scaling import DensityScaling
 from lit_pso.data.schema import Coding
-from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import MMD
 from lit_pso.modules import mixed
 from lit_pso.modules.drawing import DrawingModule
 from lit_pso.modules.judging import judge_draws
 from lit_pso.modules.optimizer import AdversarialAdam
 from lit_pso.modules.surface import SurfaceModule
+from lit_pso.modules.verdict import Verdict
 from lit_pso.nets import DenseSurface
 from lit_pso.nets.layers import zero_output
 from lit_pso.pso import Logistic
@@ -94,7 +95,7 @@ class Generator(DrawingModule):
     def initialise(self, train: Batch) -> None:
         super().initialise(train)
         if not self.is_mixed:
-            self.require_spread(train.x)
+            require_spread(train.x, self.schema)
         self.scaling.fit(train.x)
         self.gaussian.fit(self._fitted_rows("train"))
         self.check_instance(train.x)

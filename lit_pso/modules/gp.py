@@ -29,8 +29,7 @@ from lit_pso.gp.noise import Noise
 from lit_pso.gp.replicates import first_copies, has_replicates
 from lit_pso.gp.search import Likelihood
 from lit_pso.gp.structure import Structure, StructuredKernel
-from lit_pso.loop.phased import PhasedModule
-from lit_pso.loop.sums import ShardedSums
+from lit_pso.modules.base import BaseModule
 from lit_pso.modules.gp_search import POOL_ROWS, SEARCH_ROWS, neighbourly, search_phase
 
 # Until the inducing points are placed, the model is a sketch: this many rows serve as its points.
@@ -43,7 +42,7 @@ def _hold_then_fall(done: float) -> float:
     return min(1.0, 2 * (1 - done))
 
 
-class GPModule(PhasedModule):
+class GPModule(BaseModule):
     """A SOLVE-GP on standardised inputs. A subclass supplies the likelihood.
 
     A fit finds the model's structure on one subset of the rows, learns its hyperparameters from

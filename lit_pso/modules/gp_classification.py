@@ -18,10 +18,10 @@ from lit_pso.gp.calibration import temperature
 from lit_pso.gp.exact import Rows
 from lit_pso.gp.logistic import fit_logistic, linear_logits
 from lit_pso.gp.search import WIDE
-from lit_pso.loop.verdict import Verdict
 from lit_pso.modules.classifier import Classifier
 from lit_pso.modules.gp import GPModule
 from lit_pso.modules.gp_search import POOL_ROWS, described
+from lit_pso.modules.verdict import Verdict
 
 
 class GPClassification(Classifier, GPModule):

@@ -23,11 +23,11 @@ from lit_pso.gp.exact import Exact
 from lit_pso.gp.noise import Noise
 from lit_pso.gp.predictive import Continuous, Counts
 from lit_pso.gp.search import Likelihood
-from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import RMSE, LogLikelihood, RowMean
 from lit_pso.modules.gp import GPModule
 from lit_pso.modules.gp_search import described
 from lit_pso.modules.judging import judge_regression
+from lit_pso.modules.verdict import Verdict
 
 _REFITS = 2
 _NOISE_ROWS = range(400, 8192)  # The validation rows that it takes to refit a varying noise.

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lit_pso.data import Batch, Schema
 from lit_pso.data.scaling import lopsided
-from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import Divergence, baselines
+from lit_pso.modules.verdict import Verdict
 
 _LEAST_HELD_OUT = 5
 _UNRELATED = (

@@ -16,6 +16,7 @@ from lit_pso.core.phase import Phase
 from lit_pso.core.seeding import seeded
 from lit_pso.core.tensors import as_tensor
 from lit_pso.data import Batch, Schema
+from lit_pso.data.inputs import require_image_shape
 from lit_pso.data.loaders import LoaderData
 from lit_pso.data.scaling import PixelScaling, Warp
 from lit_pso.data.weighting import resampled
@@ -115,7 +116,7 @@ class LogRatioModule(SurfaceModule):
     def replicas(self, x: Tensor | ArrayLike) -> Tensor:
         """The (N, folds) log-ratios of the replicas, whose spread shows the fit's own variation."""
         if self.schema.image_shape:
-            self.require_image_shape(points := as_tensor(x))
+            require_image_shape(points := as_tensor(x), self.schema)
         else:
             points = torch.atleast_2d(self.rows(x, self.schema.feature_names))
         return self.ratio.replicas(self.scaled(points))

@@ -12,10 +12,10 @@ from lit_pso.core.seeding import generator
 from lit_pso.core.tensors import register_optional
 from lit_pso.data import Batch, Schema
 from lit_pso.data.weighting import resampled
-from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import Divergence
 from lit_pso.modules.judging import judge_information, judge_shortfall
 from lit_pso.modules.log_ratio import SAMPLE_ROWS, LogRatioModule
+from lit_pso.modules.verdict import Verdict
 from lit_pso.pso.folds import Sample, Samples, effective
 
 _FEW_SYMBOLS, _COUNTED_ROWS, _JUDGED_ROWS = 32, 200_000, 3000

@@ -1,11 +1,15 @@
-"""The models' default optimisers, and making the one that a user names."""
+"""The models' default optimisers, making the one that a user names, and its schedule."""
 
+import math
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lit_pso.core.errors import UserError, require_positive
+from lit_pso.core.optim import JointOptimizer
 
 
 class AdamW(torch.optim.AdamW):
@@ -51,3 +55,41 @@ def new_optimizer(
         if isinstance(optimizer, torch.optim.Adam) and group["fused"] is group["foreach"] is None:
             group["fused"] = True
     return optimizer
+
+
+def with_scheduler(
+    model: Any, optimizer: Optimizer, make: Callable[[Optimizer], LRScheduler] | None
+) -> dict[str, Any]:
+    """What `configure_optimizers` returns: with a user's scheduler, or the model's `lr_factor`."""
+    trainer = model.trainer
+    if "mixed" in trainer.precision and not isinstance(optimizer, JointOptimizer):
+        optimizer = JointOptimizer(optimizer)  # Lightning would not clip a fused one's gradients.
+
+    def factor() -> float:
+        return float(model.lr_factor(min(1.0, (model.steps_done + 0.5) / model.progress.steps)))
+
+    scheduler = make(optimizer) if make else _Schedule(optimizer, factor)
+    config: dict[str, Any] = {"scheduler": scheduler, "interval": "step"}
+    if isinstance(scheduler, ReduceLROnPlateau):
+        worst = math.inf if model.mode == "min" else -math.inf
+        scheduler.mode, scheduler.mode_worse, scheduler.best = model.mode, worst, worst
+        epochs = trainer.check_val_every_n_epoch or math.ceil(
+            trainer.val_check_interval / model.data.train_batches(trainer.world_size)
+        )
+        config |= {"interval": "epoch", "frequency": epochs, "monitor": model.monitor}
+    return {"optimizer": optimizer, "lr_scheduler": config}
+
+
+class _Schedule(LRScheduler):
+    """As `LambdaLR`, but it also follows the groups that fine-tuning adds during a fit."""
+
+    def __init__(self, optimizer: Optimizer, factor: Callable[[], float]) -> None:
+        self._factor = factor
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[Any]:
+        groups, factor = self.optimizer.param_groups, self._factor()
+        return [factor * group.setdefault("initial_lr", group["lr"]) for group in groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_epoch": self.last_epoch}

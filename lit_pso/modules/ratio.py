@@ -18,12 +18,12 @@ from lit_pso.core.waits import may_wait
 from lit_pso.data import Batch, Schema, TwoSamples
 from lit_pso.data.loaders import LoaderData
 from lit_pso.data.weighting import normalised, resampled
-from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import Divergence, EffectiveSampleSize
 from lit_pso.metrics.divergences import DIVERGENCES
 from lit_pso.metrics.drift import DriftReport, Labelled, drift_report
 from lit_pso.modules.judging import judge_ratio
 from lit_pso.modules.log_ratio import SAMPLE_ROWS, LogRatioModule
+from lit_pso.modules.verdict import Verdict
 from lit_pso.pso.folds import Sample, Samples
 
 _QUICK_ROWS = 512  # Of each sample, that set the weights until the last phase sees them all.

@@ -1,6 +1,5 @@
 """A function fitted by least squares."""
 
-import math
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
@@ -10,23 +9,20 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lit_pso.core.errors import UserError, require_positive
-from lit_pso.core.phase import Phase
 from lit_pso.core.spec import as_factory
 from lit_pso.core.tensors import even_steps
 from lit_pso.data import Batch, Schema, Standardiser
 from lit_pso.data.scaling import InputScaling
-from lit_pso.loop.phased import PhasedModule
-from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import RMSE
+from lit_pso.modules.base import BaseModule
 from lit_pso.modules.judging import judge_regression
 from lit_pso.modules.optimizer import new_optimizer
+from lit_pso.modules.verdict import Verdict
 from lit_pso.nets import DenseSurface
 from lit_pso.ntk import KernelProbe
 
-_ROUNDS = 20
 
-
-class Regression(PhasedModule):
+class Regression(BaseModule):
     """A surface f that minimises mean((y - f(x))^2) / 2, on standardised inputs and target.
 
     The net force at a point is its residual, so this is the plainest case in which to watch the
@@ -90,22 +86,23 @@ class Regression(PhasedModule):
     def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
         return {"mean": self(x)}
 
-    def training_input(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        assert batch.y is not None
+    def scaled(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """A batch's standardised inputs and targets."""
         x, y = self.input_scaling(batch.x), self.target_scaling(batch.y)
         return x.to(self.dtype), y.flatten().to(self.dtype)
 
-    def phases(self) -> list[Phase]:
-        return [
-            Phase(
-                "surface",
-                self.steps,
-                self._loss,
-                lambda: [new_optimizer(self._make_optimizer, self.surface.parameters(), self.lr)],
-                schedule=lambda done: min(1.0, (1 - done) / self.cooldown),
-                round_steps=math.ceil(self.steps / _ROUNDS),
-            )
-        ]
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        x, y = self.scaled(batch)
+        error = (y - self.surface(x).flatten()).square().mean()
+        if self.reporting:
+            self.report({"rmse": error.detach().sqrt() * self.target_scaling.std})
+        return error / 2
+
+    def make_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        return new_optimizer(self._make_optimizer, parameters, self.lr)
+
+    def lr_factor(self, done: float) -> float:
+        return min(1.0, (1 - done) / self.cooldown)
 
     def make_metrics(self) -> dict[str, Metric]:
         return {"rmse": RMSE()}
@@ -121,13 +118,6 @@ class Regression(PhasedModule):
         """Training rows from all over the split, with their standardised targets."""
         train = self.data.split("train")
         rows = even_steps(len(train), count, train.x.device)
-        x, y = self.training_input(train[rows].to(self.device))
+        x, y = self.scaled(train[rows].to(self.device))
         names, to_units = self.schema.feature_names, self.input_scaling.inverse
         return KernelProbe(self.surface, x, y, names=names, to_units=to_units)
-
-    def _loss(self, rows: tuple[Tensor, Tensor], index: int) -> Tensor:
-        x, y = rows
-        error = (y - self.surface(x).flatten()).square().mean()
-        if self.reporting:
-            self.report({"rmse": error.detach().sqrt() * self.target_scaling.std})
-        return error / 2

@@ -18,11 +18,12 @@ from lit_pso.core.spec import as_factory
 from lit_pso.core.tensors import register_optional, thinned
 from lit_pso.core.wild import tame_limits, wild_cells
 from lit_pso.data import Batch, Schema, Standardiser
-from lit_pso.loop.phased import PhasedModule
-from lit_pso.loop.verdict import Verdict
+from lit_pso.data.inputs import require_spread
 from lit_pso.metrics import RowMean
+from lit_pso.modules.base import BaseModule
 from lit_pso.modules.judging import judge_score
 from lit_pso.modules.optimizer import AdamW, new_optimizer
+from lit_pso.modules.verdict import Verdict
 from lit_pso.nets import SmoothSurface
 from lit_pso.score import SSGE, ScoreEstimator, score_matching_loss
 from lit_pso.score.geometry import whitening
@@ -35,7 +36,7 @@ _KINKED = nn.ReLU, nn.LeakyReLU
 log = logging.getLogger("lit_pso.score")
 
 
-class ScoreModule(PhasedModule):
+class ScoreModule(BaseModule):
     """A model of grad log q in the data's own units. A subclass gives it for standardised rows.
 
     The monitor is the loss in standardised units, since in the data's own the column with the
@@ -73,7 +74,7 @@ class ScoreModule(PhasedModule):
         register_optional(self, "limits")
 
     def initialise(self, train: Batch) -> None:
-        self.require_spread(train.x)
+        require_spread(train.x, self.schema)
         if (limits := tame_limits(train.x)).isfinite().any():
             # Held-out rows may lie a little beyond the training rows, and not be wild.
             margin = train.x[~wild_cells(train.x, limits).any(1)].std(0)

@@ -17,7 +17,7 @@ from lit_pso.core.phase import Phase
 from lit_pso.core.seeding import seeded
 from lit_pso.core.spec import as_factory
 from lit_pso.data import Schema
-from lit_pso.loop.phased import PhasedModule
+from lit_pso.modules.base import BaseModule
 from lit_pso.modules.mixed import KeptCells
 from lit_pso.modules.optimizer import new_optimizer
 from lit_pso.ntk import KernelProbe
@@ -27,7 +27,7 @@ _AVERAGED = 0.05  # The share of the steps over which the weights are averaged.
 _RUNAWAY = 100  # A surface whose typical height is this many nats has diverged.
 
 
-class SurfaceModule(PhasedModule):
+class SurfaceModule(BaseModule):
     """A model with a network whose output PSO pushes towards log P^U / P^D.
 
     The instance's target is the link from that output to the instance's own surface, so any

@@ -8,11 +8,12 @@ from lit_pso.pso.density import TiltedDensity
 from lit_pso.pso.density_instances import (
     LDE,
     MAX,
+    NCE,
     DeepPDF,
     ImportanceSampling,
     UnnormalisedLikelihood,
 )
-from lit_pso.pso.down import Box, DownDensity, Gaussian
+from lit_pso.pso.down import Box, DownDensity, Gaussian, TorchDensity, down_factory
 from lit_pso.pso.flow import Flow
 from lit_pso.pso.forces import force_loss
 from lit_pso.pso.independent import IndependentComponents
@@ -30,6 +31,7 @@ __all__ = [
     "KLIEP",
     "LDE",
     "MAX",
+    "NCE",
     "NWJ",
     "ULSIF",
     "Autoregressive",
@@ -57,6 +59,8 @@ __all__ = [
     "TelescopedRatio",
     "TiltedConditional",
     "TiltedDensity",
+    "TorchDensity",
     "UnnormalisedLikelihood",
+    "down_factory",
     "force_loss",
 ]

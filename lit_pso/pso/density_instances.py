@@ -37,6 +37,13 @@ class LDE(_OfLogDensity):
         return logsigmoid(-scaled) / self.alpha, logsigmoid(scaled) / self.alpha
 
 
+class NCE(LDE):
+    """Noise-contrastive estimation: M^U = s(-d) and M^D = s(d), which is `LDE` at a = 1."""
+
+    def __init__(self) -> None:
+        super().__init__(alpha=1.0)
+
+
 class MAX(_OfLogDensity):
     """PSO-MAX, which is PSO-LDE as a grows: M^U = exp(-max(d, 0)) and M^D = exp(min(d, 0))."""
 

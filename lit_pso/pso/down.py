@@ -1,13 +1,19 @@
 """Down densities: what they must offer, and the two that are fitted in closed form."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution, Transform
 
-from lit_pso.core.phase import Phase
+from lit_pso.core.errors import UserError
 from lit_pso.core.precision import without_autocast
+from lit_pso.core.spec import as_factory
 
 
 class DownDensity(nn.Module, ABC):
@@ -38,9 +44,8 @@ class DownDensity(nn.Module, ABC):
     def sample(self, count: int) -> Tensor:
         """Draw (count, d) independent points."""
 
-    @abstractmethod
-    def phases(self, train: Tensor, val: Tensor) -> list[Phase]:
-        """The phases that fit it to these points. Their steps get batches of training points."""
+    def fit(self, train: Tensor, val: Tensor) -> None:
+        """Fit it to training points. Validation points may make its choices."""
 
 
 class Box(DownDensity):
@@ -73,13 +78,10 @@ class Box(DownDensity):
     def sample(self, count: int) -> Tensor:
         return self.low + self.width * self.low.new_empty(count, self.features).uniform_()
 
-    def phases(self, train: Tensor, val: Tensor) -> list[Phase]:
-        def enclose(batch: Tensor, index: int) -> None:
-            low, high = torch.cat([train, val]).aminmax(dim=0)
-            self.low.copy_(low - self.margin * (high - low))
-            self.width.copy_((1 + 2 * self.margin) * (high - low))
-
-        return [Phase("box", 1, enclose)]
+    def fit(self, train: Tensor, val: Tensor) -> None:
+        low, high = torch.cat([train, val]).aminmax(dim=0)
+        self.low.copy_(low - self.margin * (high - low))
+        self.width.copy_((1 + 2 * self.margin) * (high - low))
 
 
 class Gaussian(DownDensity):
@@ -113,7 +115,7 @@ class Gaussian(DownDensity):
     def sample(self, count: int) -> Tensor:
         return self.mean + self.mean.new_empty(count, self.features).normal_() @ self.root.T
 
-    def fit(self, train: Tensor) -> None:
+    def fit(self, train: Tensor, val: Tensor | None = None) -> None:
         """Match the moments of these points."""
         centred = (train - train.mean(0)).double()
         # One row's worth of unit covariance keeps it invertible with few rows.
@@ -121,5 +123,59 @@ class Gaussian(DownDensity):
         self.mean.copy_(train.mean(0))
         self.root.copy_(self.spread * torch.linalg.cholesky(scatter / len(train)))
 
-    def phases(self, train: Tensor, val: Tensor) -> list[Phase]:
-        return [Phase("Gaussian", 1, lambda *_: self.fit(train))]
+
+class TorchDensity(DownDensity):
+    """A torch distribution as a down density. It is used as it is, and never fitted.
+
+    One with a batch of d scalars, such as `Normal(torch.zeros(d), 1)`, stands for their product.
+
+    Example:
+        >>> box = TorchDensity(torch.distributions.Uniform(0.0, 2.0), features=2)
+        >>> box.log_prob(torch.tensor([[1.0, 1.0], [1.0, 3.0]]))
+        tensor([-1.3863,    -inf])
+    """
+
+    def __init__(self, distribution: Distribution, features: int) -> None:
+        super().__init__(features)
+        if not distribution.event_shape and distribution.batch_shape in ((), (1,)):
+            distribution = distribution.expand(torch.Size([features]))
+        if (shape := distribution.batch_shape + distribution.event_shape) != (features,):
+            raise UserError(
+                f"The down distribution draws points of shape {tuple(shape)}, and the data's have "
+                f"shape ({features},)."
+            )
+        self.distribution = distribution
+        self.register_buffer("like", torch.zeros(()), persistent=False)
+
+    @without_autocast
+    def log_prob(self, x: Tensor) -> Tensor:
+        return self._here.log_prob(x).reshape(len(x), -1).sum(1)
+
+    @without_autocast
+    def sample(self, count: int) -> Tensor:
+        return self._here.sample(torch.Size([count]))
+
+    @property
+    def _here(self) -> Distribution:
+        """The distribution on the module's device, without the checks that would wait for it."""
+        if vars(self).get("_place") != (place := (self.like.device, self.like.dtype)):
+            self._place, self._moved = place, _moved(self.distribution, self.like)
+        return self._moved
+
+
+def _moved(part: Any, like: Tensor) -> Any:
+    """A copy of a distribution or a transform, with its tensors where another is."""
+    if isinstance(part, Tensor):
+        return part.detach().to(like if part.is_floating_point() else like.device)
+    if isinstance(part, list):
+        return [_moved(item, like) for item in part]
+    if isinstance(part, Distribution | Transform):
+        part = copy.copy(part)
+        vars(part).update({name: _moved(value, like) for name, value in vars(part).items()})
+        vars(part)["_validate_args"] = False
+    return part
+
+
+def down_factory(down: Any) -> Callable[..., DownDensity]:
+    """What makes a model's `down` argument given the dimension, be it a class or an instance."""
+    return partial(TorchDensity, down) if isinstance(down, Distribution) else as_factory(down)

@@ -5,6 +5,7 @@ be differentiable. On first use it is tried over a range of values, and refused 
 have no stable balance.
 """
 
+import inspect
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,7 @@ from lit_pso.core.errors import UserError
 from lit_pso.pso.instance import ANYWHERE, Instance, Logistic, Points
 
 # With Tensor as its result, the parser would refuse a function that has no annotations.
-_Function = Callable[[Tensor, Tensor], Any]
+_Function = Callable[..., Any]
 
 _SEARCHED = 45.0  # Roots are sought between plus and minus this.
 _HALVINGS = 56
@@ -36,8 +37,8 @@ def _solve(rising: Callable[[Tensor], Tensor], wanted: Tensor) -> Tensor:
     return guess
 
 
-def _call(function: _Function, x: Tensor | None, values: Tensor) -> Tensor:
-    result = function(x, values)  # type: ignore[arg-type]
+def _call(function: _Function, x: Tensor | None, values: Tensor, *more: Tensor) -> Tensor:
+    result = function(x, values, *more)
     result = torch.as_tensor(result, dtype=values.dtype, device=values.device)
     if result.shape not in ((), values.shape):
         raise UserError(
@@ -45,6 +46,11 @@ def _call(function: _Function, x: Tensor | None, values: Tensor) -> Tensor:
             "give one number for each."
         )
     return result.expand_as(values)
+
+
+def _takes_three(function: _Function) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return sum(parameter.default is parameter.empty for parameter in parameters) == 3
 
 
 def _refuse(wrong: Tensor, values: Tensor, problem: str) -> None:
@@ -110,8 +116,9 @@ class Magnitudes(_Own):
     """The instance with the given magnitudes. Their ratio M^D / M^U must rise with f.
 
     Args:
-        up: M^U(x, f), positive between `low` and `high`.
-        down: M^D(x, f), likewise.
+        up: M^U(x, f), positive between `low` and `high`. With a third parameter it is
+            M^U(x, f, log_down), and also gets log P^D.
+        down: M^D, likewise.
         low: The surface stays above this.
         high: The surface stays below this.
         bounded: As in `Instance`.
@@ -134,15 +141,26 @@ class Magnitudes(_Own):
         if low is not None and high is not None and not low < high:
             raise UserError(f"low is {low}, and must be below high, which is {high}.")
         self.up, self.down, self.low, self.high = up, down, low, high
+        self._sees_down = {function: _takes_three(function) for function in (up, down)}
+        self.needs_down_density = any(self._sees_down.values())
 
     def log_magnitudes(self, surface: Tensor, at: Points) -> tuple[Tensor, Tensor]:
         self._check_once(at, surface)
-        return _call(self.up, at.x, surface).log(), _call(self.down, at.x, surface).log()
+        up, down = self._both(surface, at)
+        return up.log(), down.log()
 
     def target(self, log_ratio: Tensor, at: Points = ANYWHERE) -> Tensor:
         """T, found by bisection, so with no gradient."""
         place = _solve(lambda u: self.log_ratio(self._in_range(u), at), log_ratio)
         return self._in_range(place).to(log_ratio.dtype)
+
+    def _both(self, surface: Tensor, at: Points) -> tuple[Tensor, Tensor]:
+        log_down = [torch.zeros_like(surface) + at.log_down] if self.needs_down_density else []
+        up, down = (
+            _call(function, at.x, surface, *log_down * self._sees_down[function])
+            for function in (self.up, self.down)
+        )
+        return up, down
 
     def _in_range(self, place: Tensor) -> Tensor:
         """A rising map from the real line onto the surface's range."""
@@ -154,7 +172,7 @@ class Magnitudes(_Own):
 
     def _check(self, x: Tensor | None, grid: Tensor) -> None:
         f = self._in_range(grid)
-        up, down = _call(self.up, x, f), _call(self.down, x, f)
+        up, down = self._both(f, Points(x))
         undefined = (up.isnan() | down.isnan()) & (f.abs() < 100)
         remedy = "Keep the surface to where both are positive, with `low` and `high`."
         _refuse((up < 0) | (down < 0) | undefined, f, f"a force is not positive at {{}}. {remedy}")

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from lit_pso.core.seeding import seeded
 from lit_pso.data import InMemoryDataModule
-from lit_pso.modules import PhasedModule
-from lit_pso.training import make_trainer, quiet_lightning
+from lit_pso.modules import BaseModule
+from lit_pso.training import fit, quiet_lightning
 
 RandomState = int | np.random.RandomState | None
 
@@ -44,7 +44,7 @@ class Estimator(BaseEstimator):
 
     def _fit(
         self,
-        module: Callable[..., PhasedModule],
+        module: Callable[..., BaseModule],
         data: Callable[..., InMemoryDataModule],
         **arguments: Any,
     ) -> None:
@@ -54,7 +54,7 @@ class Estimator(BaseEstimator):
         with quiet_lightning(), seeded(torch.device("cpu"), seed), torch.enable_grad():
             model = module(**(arguments | (self.model_options or {})))
             rows = data(val_fraction=self.val_fraction, test_fraction=0.0, seed=seed)
-            make_trainer(folder, **options).fit(model, datamodule=rows)
+            fit(model, rows, folder, **options)
         model.trainer = None  # It holds the training rows.
         self.model_ = model.cpu().eval().requires_grad_(False)
 

@@ -142,7 +142,7 @@ class TestOneFamily:
         loaded = modules.Regression.load_from_checkpoint(path, "cpu", strict=True, steps=5)
         assert_close(loaded.state_dict(), model.cpu().state_dict())
         assert loaded.steps == loaded.hparams.steps == 5
-        assert type(modules.PhasedModule.load_from_checkpoint(path, True)) is modules.Regression
+        assert type(modules.BaseModule.load_from_checkpoint(path, True)) is modules.Regression
         with pytest.raises(UserError, match="holds a Regression, not a Density"):
             modules.Density.load_from_checkpoint(path)
         with pytest.raises(RuntimeError, match="Missing key"):

@@ -22,7 +22,7 @@ def descendants(cls):
 
 
 def test_the_table_has_every_family():
-    ours = {c for c in descendants(modules.PhasedModule) if c.__module__.startswith("lit_pso.")}
+    ours = {c for c in descendants(modules.BaseModule) if c.__module__.startswith("lit_pso.")}
     listed = {type(family.model()) for family in FAMILIES.values()}
     composed = {modules.BackboneGPRegression}  # It has no code of its own.
     assert {cls for cls in ours if not inspect.isabstract(cls)} == listed | composed

@@ -11,9 +11,9 @@ from sklearn.linear_model import LinearRegression
 from lit_pso import modules
 from lit_pso.data import Batch, Column, Schema, TensorData
 from lit_pso.gp.conv import normal_equations
-from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import baselines
 from lit_pso.modules import judging
+from lit_pso.modules.verdict import Verdict
 from lit_pso.score import Tikhonov, entropy_surrogate, iterative
 from lit_pso.training import make_trainer
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from lit_pso.data import Batch, InMemoryDataModule
-from lit_pso.loop.progress import Progress
+from lit_pso.modules.progress import Progress
 
 Metrics = dict[str, float]
 

@@ -1,0 +1,588 @@
+"""The LightningModule under every model. Its hooks stand in the order in which a fit calls them."""
+
+import copy
+import dataclasses
+import itertools
+import json
+import math
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import IO, Any, ClassVar, Literal, Self
+
+import torch
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import Timer
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torchmetrics import Metric
+
+from lit_pso.core.collectives import Team
+from lit_pso.core.errors import UserError
+from lit_pso.core.optim import warmup_cosine
+from lit_pso.core.precision import in_full_precision
+from lit_pso.core.private import cli_arguments, uncompiled
+from lit_pso.core.progress import watched
+from lit_pso.core.seeding import seed_of, seeded
+from lit_pso.core.spec import Recorded, describe, live_arguments
+from lit_pso.core.waits import StepGuard
+from lit_pso.data import Batch, InMemoryDataModule, Schema
+from lit_pso.data.collating import Keys, as_batch
+from lit_pso.data.dequantising import log_noise
+from lit_pso.data.inputs import model_rows
+from lit_pso.data.loaders import LoaderData
+from lit_pso.data.schema import Coding
+from lit_pso.io import checkpoint as checkpoints
+from lit_pso.modules import trainers
+from lit_pso.modules.closed_form import NoLoss
+from lit_pso.modules.modes import all_in_eval, start_training, users_layers_in_eval
+from lit_pso.modules.optimizer import with_scheduler
+from lit_pso.modules.progress import Progress
+from lit_pso.modules.verdict import Verdict, reach_verdict
+
+_CHECKED_ROWS = 256
+
+
+class BaseModule(Recorded, LightningModule, ABC):
+    """A LightningModule whose layers are made once the data's columns are known.
+
+    The constructor only keeps its arguments. With the schema they are all that a checkpoint needs
+    to rebuild the model without the data, and `hparams` has them as plain data.
+
+    A subclass writes `build`, `training_step`, `make_metrics`, `evaluate` and `predict`. Its steps
+    get a `Batch`, whatever the loader gave.
+
+    Args:
+        lr_scheduler: Makes a scheduler, in place of the model's own schedule. It steps with the
+            optimiser, except that `ReduceLROnPlateau` follows the validations.
+        compile: Pass `training_step` through `torch.compile`.
+
+    Attributes:
+        steps: The fit's length, where the Trainer has no `max_steps` or `max_epochs`. A model with
+            0 steps is fitted in closed form, in one epoch.
+        epochs: If set, the most passes over the rows that those steps may make.
+        lr: The peak learning rate.
+        started: Whether the warm start has run. Resuming and fine-tuning then skip it.
+        verdict: After a fit, on the first device, its baselines and the reasons to doubt it.
+    """
+
+    # The validation metric that ranks checkpoints, and which way is better.
+    monitor: ClassVar[str] = "val/log_likelihood"
+    mode: ClassVar[Literal["min", "max"]] = "max"
+    # The parts of a batch from a user's loader: see `lit_pso.data.collating.Keys`.
+    batch_keys: Keys = "x", "y"
+    # Whether splits and a closed-form pass have their row weights, or are resampled by them.
+    takes_weights: ClassVar[bool] = False
+    # Whether to hold rows out of a training loader that comes without a validation loader.
+    needs_held_out: ClassVar[bool] = True
+    # Whether to ignore mixed precision and TF32 throughout, backward passes included.
+    needs_full_precision: ClassVar[bool] = False
+    # Scale the gradient down to this norm where it is longer.
+    max_grad_norm: ClassVar[float | None] = None
+    # Arguments that flags may change once there is a checkpoint. Others are refused by name.
+    adjustable: ClassVar[frozenset[str]] = frozenset()
+    # Whether the `predict` command has anything to write.
+    predicts: ClassVar[bool] = True
+    # TensorBoard's custom layout: section, then chart, then patterns of the tags that it shows.
+    charts: ClassVar[dict[str, dict[str, list[str]]]] = {}
+
+    schema: Schema
+    steps: int = 0
+    epochs: int | None = None
+    lr: float | None = None
+    # End a fit of the model's own length once this share of it has passed without a better score.
+    patience: float | None = None
+
+    def __init__(
+        self, lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None, compile: bool = False
+    ) -> None:
+        super().__init__()
+        self._spec = describe(self)
+        configured = cli_arguments()  # A stock LightningCLI turns a class into a nameless function.
+        self._spec["init_args"] |= {
+            k: describe(configured[k]) for k in live_arguments(self._spec) if k in configured
+        }
+        self.save_hyperparameters(copy.deepcopy(self._spec["init_args"]))
+        self._make_scheduler, self._compiles = lr_scheduler, compile
+        self.no_loss, self.guard = NoLoss(), StepGuard()
+        self.started, self.progress = False, Progress()
+        self.verdict: Verdict | None = None
+        self.data_spec: dict[str, Any] | None = None
+        self._loader_data: LoaderData | None = None
+        self._metrics: dict[str, Metric] = {}
+        self._fitting = False  # It stays false while Lightning searches for a learning rate.
+
+    # What a model writes.
+
+    def coding(self, schema: Schema) -> Coding:
+        """How a fresh fit wants these columns in `x`: see `Schema.coding`."""
+        return "features"
+
+    @abstractmethod
+    def build(self, schema: Schema) -> None:
+        """Make the layers, and freeze those that `training_step` does not reach.
+
+        It must not need the data, since loading a checkpoint calls it too.
+        """
+
+    def initialise(self, train: Batch) -> None:
+        """Fit the scaling, and whatever decides which parameters there are, on a fresh model."""
+
+    def warm_start(self, train: Batch, val: Batch) -> None:
+        """Fit what the training starts from, in place. It runs once, and the rows are on the CPU."""
+
+    def make_optimizer(self, parameters: list[nn.Parameter]) -> Optimizer:
+        """The optimiser of all the parameters that need a gradient."""
+        return torch.optim.Adam(parameters, self.lr or 1e-3, fused=True)
+
+    def lr_factor(self, done: float) -> float:
+        """The multiplier of the learning rate, once this share of the steps is done."""
+        return warmup_cosine(done)
+
+    def calibrate(self, val: Batch) -> float | None:
+        """Make the model usable as it stands, before each validation.
+
+        Returns:
+            A held-out score, if the fit should end with the weights that had the highest.
+        """
+        return None
+
+    def finish(self, train: Batch, val: Batch) -> None:
+        """Do the work that is too slow for every validation, at the end of a fit."""
+
+    @abstractmethod
+    def make_metrics(self) -> dict[str, Metric]:
+        """Fresh metrics, by name. They are logged under `val/` or `test/`, unless never updated."""
+
+    @abstractmethod
+    def evaluate(self, batch: Batch, metrics: dict[str, Metric]) -> None:
+        """Update the metrics with a batch of held-out rows."""
+
+    @abstractmethod
+    def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
+        """The columns that the `predict` command writes, for inputs in the file's units."""
+
+    def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
+        """Add baselines and doubts to the verdict on a fit. The rows are on the CPU."""
+
+    # What a model may use.
+
+    @property
+    def data(self) -> InMemoryDataModule:
+        """The data of the current run: one of our datamodules, or a sample of a user's loaders."""
+        if (data := self._data) is None:
+            raise UserError(f"This {type(self).__name__} is in no run that has data.")
+        return data
+
+    @property
+    def device(self) -> torch.device:
+        """Where the weights are.
+
+        Lightning's own record is wrong during `setup`, and once a plain parent module has moved.
+        """
+        return self.no_loss.weight.device
+
+    @property
+    def team(self) -> Team:
+        """The devices of the current run."""
+        return Team(self.global_rank, self.trainer.world_size)
+
+    @property
+    def is_built(self) -> bool:
+        """Whether the layers exist, from a fit or from a checkpoint."""
+        return "schema" in vars(self)
+
+    @property
+    def steps_done(self) -> int:
+        """The optimiser steps that this fit has taken."""
+        return self.trainer.global_step - self.progress.first_step
+
+    @property
+    def total_steps(self) -> int:
+        """The steps that this fit will take: the Trainer's limit, or else the model's own."""
+        limit = trainers.limit(self.trainer) if self.steps else None
+        if limit is not None and limit < math.inf:
+            return max(1, int(limit) - self.progress.first_step)
+        per_epoch = trainers.steps_in_an_epoch(self.trainer, self.data)
+        if limit is not None:  # So many epochs over a stream, whose length is a guess.
+            return per_epoch * (self.trainer.max_epochs or 1)
+        return self.own_steps(per_epoch)
+
+    def own_steps(self, per_epoch: int) -> int:
+        """The length of a fit under a Trainer without limits, given the steps in an epoch."""
+        return min(self.steps, (self.epochs or self.steps) * per_epoch) or per_epoch
+
+    def validation_interval(self, steps: int) -> int:
+        """The steps between validations that the command line asks for, in a fit of so many."""
+        return max(20, math.ceil(steps / 10))
+
+    @property
+    def signed_monitor(self) -> float | None:
+        """The monitor at the last validation, signed so that higher is better."""
+        value = self.progress.metrics.get(self.monitor)
+        return value if value is None or self.mode == "max" else -value
+
+    @property
+    def reporting(self) -> bool:
+        """Whether the loggers write this step, so that `report` logs."""
+        every, step = self.trainer.log_every_n_steps, self.trainer.global_step + 1  # type: ignore[attr-defined]
+        last = self.steps_done + 1 == self.progress.steps
+        return last or not self._fitting or (every > 0 and step % every == 0)
+
+    @torch.compiler.disable
+    def report(self, scalars: Mapping[str, Tensor | float]) -> None:
+        """Log scalars under `train/`. Steps that the loggers skip pay nothing for them."""
+        if self.reporting:
+            self.log_dict({f"train/{name}": value for name, value in scalars.items()})
+
+    def rows(self, x: Tensor | ArrayLike, names: list[str]) -> Tensor:
+        """A caller's (..., columns) points as a tensor on the model's device.
+
+        A dataframe's columns are matched by their names.
+        """
+        return model_rows(x, self.schema, names).to(self.device)
+
+    def divergence(self, symptom: str) -> UserError:
+        """The error for a fit that has blown up."""
+        return UserError(
+            f"Training diverged by step {self.steps_done}: {symptom}. Lower the learning rate. "
+            "Checkpoints from before the divergence are unchanged."
+        )
+
+    # Setting up.
+
+    def configure_callbacks(self) -> list[Callback]:
+        return trainers.start_before_its_users(self.trainer)
+
+    def setup(self, stage: str) -> None:
+        self._loader_data = trainers.loader_data(
+            self.trainer, stage, self.batch_keys, self.needs_held_out
+        )
+        if data := self._data:
+            data.gives_weights, data.one_pass = self.takes_weights, not self.steps
+            if self.is_built:
+                data.schema = self.schema
+        if stage != "fit":
+            return
+        trainers.check_trainer(self.trainer)
+        seed = self.trainer.strategy.broadcast(int(torch.randint(2**62, ())))
+        self.progress = Progress(seed, self.trainer.global_step)
+        self._fitting, self.guard = False, StepGuard()
+        if not self.is_built:
+            schema = self.data.own_schema()
+            self.data.schema = schema = dataclasses.replace(schema, coding=self.coding(schema))
+            self._build(schema)
+            log_noise(schema)
+            self.to(self.trainer.strategy.root_device)
+            self._set_up(self.initialise, self.data.split("train"))
+        self.progress.checksum = self.data.split("train").checksum(_CHECKED_ROWS)
+        self.no_loss.requires_grad_(not self.steps)
+        start_training(self)
+
+    def configure_optimizers(self) -> Any:
+        parameters = [p for p in self.parameters() if p.requires_grad]
+        if not self.steps:
+            return torch.optim.SGD(parameters, lr=0.0)
+        if not parameters:
+            raise UserError("Every parameter is frozen, so there is nothing to train.")
+        self.progress.steps = self.total_steps
+        return with_scheduler(self, self.make_optimizer(parameters), self._make_scheduler)
+
+    def on_fit_start(self) -> None:
+        self.no_loss.hand_over(self.trainer.optimizers, self.parameters())
+        self.start()
+        self._fitting = True
+
+    def start(self) -> None:
+        """Run the warm start, unless it has run. One that `max_time` cut short will run again."""
+        if not self.started:
+            rows = self.data.split("train"), self.data.split("val")
+            self.started = self._set_up(self.warm_start, *rows)
+
+    # Training.
+
+    def on_train_start(self) -> None:
+        progress = self.progress
+        progress.steps, progress.finished, progress.final = self.total_steps, False, False
+        if self.trainer.world_size > 1 or self.steps_done:  # Or they would repeat random numbers.
+            torch.manual_seed(seed_of(progress.seed, self.global_rank, self.steps_done))
+        if self._compiles and "training_step" not in vars(self):
+            self.training_step = torch.compile(self.training_step)  # type: ignore[method-assign]
+        if self._fitting and self.steps_done >= progress.steps:  # Resumed from its end.
+            progress.finished = self.trainer.should_stop = True
+
+    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Batch:
+        if self._loader_data:
+            batch = self._loader_data.convert(batch, self.trainer.training, dataloader_idx)
+        elif not isinstance(batch, Batch):  # Rows to predict for.
+            batch = as_batch(batch, self.batch_keys[: 1 + ("given" in self.batch_keys)])
+        return batch.to(device)
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        with self._precision():
+            super().backward(loss, *args, **kwargs)
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        self.guard.skip_if_failed(self.parameters())
+        if self.max_grad_norm:
+            nn.utils.clip_grad_norm_(self.parameters(), self.max_grad_norm, foreach=True)
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._fitting and self._is_at_its_end():  # Unlike a limit, this ends with a validation.
+            self.progress.finished = self.trainer.should_stop = True
+
+    def on_train_end(self) -> None:
+        vars(self).pop("training_step", None)  # A compiled one cannot be pickled.
+        if not self._fitting:
+            return
+        progress, trainer = self.progress, self.trainer
+        if trainer.is_global_zero and progress.metrics and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            with self._held_out("judge"):
+                self.verdict = reach_verdict(self.judge, self.data, progress)
+        if not progress.final:  # It ended without a validation, or a callback set the weights.
+            self._calibrate(last=True)
+        self._fitting = False
+
+    # Evaluating.
+
+    def val_dataloader(self) -> Iterable[Batch]:
+        """The rows held out of a training loader that came without a validation loader."""
+        return self.data.val_dataloader()
+
+    def on_validation_epoch_start(self) -> None:
+        if self._in_fit:
+            self._calibrate(last=False)
+        self._start_metrics()
+
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        if len(batch):  # There may be fewer rows than devices.
+            with seeded(self.device, "evaluation", self.global_rank, batch_idx), self._precision():
+                self.evaluate(batch, self._metrics)
+
+    def on_validation_epoch_end(self) -> None:
+        metrics = self._log_metrics(self._metric_values("val"))
+        if self._in_fit:
+            if math.isnan(metrics.get(self.monitor, 0)):
+                raise self.divergence(f"{self.monitor} is not a number")
+            self.progress.metrics = metrics
+
+    def on_test_epoch_start(self) -> None:
+        self._start_metrics()
+
+    def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        BaseModule.validation_step(self, batch, batch_idx)
+
+    def on_test_epoch_end(self) -> None:
+        self._log_metrics(self._metric_values("test"))
+
+    def predict_step(
+        self, batch: Batch, batch_idx: int, dataloader_idx: int = 0
+    ) -> dict[str, Tensor | list[str]]:
+        self._require_layers()
+        with self._precision():
+            if len(batch):
+                return self.predict(batch.x)
+            # No usable rows, or fewer than devices. Not every layer takes an empty batch.
+            columns = self.predict(batch.x.new_zeros(1, *batch.x.shape[1:]))
+        return {name: column[:0] for name, column in columns.items()}
+
+    # Checkpoints.
+
+    def get_extra_state(self) -> Tensor:
+        """With this a state dict can make the layers, as it must after `ddp_spawn`."""
+        schema = dataclasses.asdict(self.schema) if self.is_built else None
+        text = json.dumps({"schema": schema, "started": self.started})
+        return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        stored = json.loads(state.numpy(force=True).astype("uint8").tobytes())
+        self.started = stored["started"]
+        if stored["schema"] and not self.is_built:
+            self._build(Schema.from_dict(stored["schema"]))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        state_dict = {"_extra_state": self.get_extra_state(), **state_dict}
+        self.set_extra_state(state_dict["_extra_state"])
+        self._require_layers()
+        return super().load_state_dict(state_dict, *args, **kwargs)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        arguments, data = self._spec["init_args"], self._data
+        if "lr" in arguments and isinstance(self.lr, float):
+            arguments["lr"] = float(self.lr)  # The Tuner sets it.
+        for key in {"hyper_parameters", "datamodule_hyper_parameters"} & checkpoint.keys():
+            checkpoint[key] = describe(checkpoint[key])  # A user's may hold paths and classes.
+        checkpoint[checkpoints.KEY] = {
+            "format": checkpoints.FORMAT,
+            "model": self._spec,
+            "data": data.spec() if data and not self._loader_data else self.data_spec,
+            "schema": dataclasses.asdict(self.schema),
+            "dtype": self.dtype,
+            "started": self.started,
+            "progress": dict(vars(self.progress)),
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        stored = checkpoints.migrate(checkpoint)[checkpoints.KEY]
+        self.data_spec, schema = stored["data"], Schema.from_dict(stored["schema"])
+        self.started, self.progress = stored["started"], Progress(**stored["progress"])
+        if not self.is_built or schema != self.schema:
+            self._build(schema)
+            if self._data:
+                self._data.schema = schema
+        if stored["dtype"] == torch.float64:
+            self.double()
+        then, now = stored["model"].get("init_args", {}), self._spec["init_args"]
+        if not self.steps:  # A checkpoint has no sums, so a closed-form pass starts again.
+            checkpoint.pop("loops", None)
+            self.progress.first_step = 0
+        if any(then[name] != now.get(name) for name in self.adjustable & then.keys()):
+            checkpoint.update(optimizer_states=[], lr_schedulers=[])  # They hold the old rates.
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        """Become the model that a checkpoint holds."""
+        self.on_load_checkpoint(checkpoint)
+        own = {uncompiled(key): key for key in self.state_dict()}
+        state = {own.get(uncompiled(k), k): value for k, value in checkpoint["state_dict"].items()}
+        self.load_state_dict(state, strict=checkpoint.get("strict", True))
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | Path | IO[bytes],
+        map_location: Any = None,
+        hparams_file: None = None,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
+        trust: bool = False,
+        **kwargs: Any,
+    ) -> Self:
+        """As Lightning's, but in eval mode, and `weights_only` by default. See `lit_pso.load`."""
+        if hparams_file is not None:
+            raise UserError("hparams_file is not supported. Pass its values as keywords.")
+        checkpoint = checkpoints.read(checkpoint_path, weights_only is not False)
+        checkpoint["strict"] = strict is not False
+        model: Self = checkpoints.rebuilt(checkpoint, cls, trust, kwargs)
+        if isinstance(map_location, Mapping):
+            map_location = map_location.get("cpu")
+        return model if map_location is None or callable(map_location) else model.to(map_location)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_loader_data": None}
+
+    @property
+    def _data(self) -> InMemoryDataModule | None:
+        try:
+            data = self._loader_data or self.trainer.datamodule  # type: ignore[attr-defined]
+        except RuntimeError:  # There is no Trainer.
+            return None
+        return data if isinstance(data, InMemoryDataModule) else None
+
+    @property
+    def _in_fit(self) -> bool:
+        return self._fitting and self.trainer.state.fn == "fit" and not self.trainer.sanity_checking
+
+    def _is_at_its_end(self) -> bool:
+        trainer = self.trainer
+        if not self.steps:  # The pass ends with the loader, or at the most rows of a stream.
+            ended = trainer.is_last_batch
+            return ended or self.steps_done >= self.progress.steps or trainers.spent(trainer)
+        if trainers.limit(trainer) == math.inf:  # Epochs over a stream.
+            return trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+        return self.steps_done >= self.progress.steps
+
+    def _require_layers(self) -> None:
+        if not self.is_built:
+            raise UserError(f"This {type(self).__name__} has no layers yet. Fit it, or load one.")
+
+    def _build(self, schema: Schema) -> None:
+        self.schema = schema
+        try:
+            self.build(schema)
+        except BaseException as error:
+            del self.schema
+            if isinstance(error, TypeError):
+                raise UserError(f"The model's arguments do not fit together: {error}") from error
+            raise
+        self.no_loss.requires_grad_(not self.steps)
+
+    def _precision(self) -> Any:
+        return in_full_precision() if self.needs_full_precision else nullcontext()
+
+    def _set_up(self, work: Callable[..., None], *rows: Batch) -> bool:
+        """Do work that precedes training, and say whether it ran to its end.
+
+        Every device does it with the same random numbers, and then takes the first one's result.
+        """
+        timers = trainers.callbacks_of(self.trainer, Timer) if self.team.size == 1 else []
+        bar = self.trainer.progress_bar_callback
+        shown = bar is not None and self.trainer.is_global_zero
+
+        def out_of_time() -> bool:
+            return any((timer.time_remaining() or 1) < 0 for timer in timers)
+
+        with ExitStack() as stack, torch.no_grad(), self._precision():
+            stack.enter_context(seeded(self.device, self.progress.seed, work.__name__))
+            stack.enter_context(users_layers_in_eval(self))
+            stack.enter_context(watched(shown, out_of_time))
+            work(*rows)
+        self._synchronise()
+        return not out_of_time()
+
+    @contextmanager
+    def _held_out(self, purpose: str) -> Iterator[None]:
+        """The context of work on held-out rows. It draws the same random numbers each time."""
+        stream = seeded(self.device, self.progress.seed, purpose)
+        with stream, torch.no_grad(), all_in_eval(self), self._precision():
+            yield
+
+    def _calibrate(self, last: bool) -> None:
+        """Calibrate, keep the weights if they are the best, and at the fit's end finish the best."""
+        progress, trainer = self.progress, self.trainer
+        if not all(bool(parameter.isfinite().all()) for parameter in self.parameters()):
+            raise self.divergence("a weight is not a number")
+        if self.guard.keeps_failing():
+            raise self.divergence("its gradient is not finite, even with more jitter")
+        with self._held_out("calibrate"):
+            score = self.calibrate(self.data.split("val"))
+        averaged = trainers.averages_weights(trainer)  # Then the callback chooses the weights.
+        if score is not None and not averaged:
+            progress.record(trainer.strategy.broadcast(float(score)), self.steps_done, self)
+            waited = (self.steps_done - progress.best_step) / progress.steps
+            if self.patience and waited > self.patience and trainers.limit(trainer) is None:
+                progress.finished = trainer.should_stop = True
+        if last or (progress.finished and not averaged):
+            progress.restore_best(self)
+            with self._held_out("finish"):
+                self.finish(self.data.split("train"), self.data.split("val"))
+            self._synchronise()
+            progress.final = True
+
+    def _synchronise(self) -> None:
+        """Copy the first device's weights to all, so that rounding cannot part them."""
+        if self.trainer.world_size > 1:
+            weights = {name: value.cpu() for name, value in self.state_dict().items()}
+            self.load_state_dict(self.trainer.strategy.broadcast(weights))
+
+    def _start_metrics(self) -> None:
+        self._require_layers()
+        self._metrics = {name: m.to(self.device) for name, m in self.make_metrics().items()}
+
+    def _metric_values(self, stage: str) -> dict[str, float]:
+        parts = (metric.modules() for metric in self._metrics.values())  # A sum of metrics has two.
+        updated = [sum(getattr(part, "update_called", 0) for part in each) for each in parts]
+        anywhere = self.team.all_reduce(torch.tensor(updated, device=self.device)).tolist()
+        with warnings.catch_warnings():  # A device that had no rows still takes part.
+            warnings.filterwarnings("ignore", ".*was called before the ``update``")
+            used = itertools.compress(self._metrics.items(), anywhere)
+            values = {f"{stage}/{name}": float(metric.compute()) for name, metric in used}
+        self._metrics = {}
+        return values
+
+    def _log_metrics(self, values: dict[str, float]) -> dict[str, float]:
+        self.log_dict(values, sync_dist=True, reduce_fx="max")  # They are equal on all devices.
+        return values

@@ -1,0 +1,185 @@
+"""Probabilistic Surface Optimization, as the talk gives it and with nothing added."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+from torch.nn.functional import softplus
+from torch.optim import Optimizer
+from torchmetrics import Metric
+
+from lit_pso import pso
+from lit_pso.core.errors import UserError, require_positive
+from lit_pso.core.seeding import seeded
+from lit_pso.core.spec import as_factory
+from lit_pso.data import Batch, Schema, Standardiser
+from lit_pso.data.collating import TWO_SAMPLES
+from lit_pso.metrics import LSQR, RowMean
+from lit_pso.modules.base import BaseModule
+from lit_pso.modules.optimizer import new_optimizer
+from lit_pso.nets import DenseSurface
+from lit_pso.ntk import KernelProbe
+from lit_pso.pso import NCE
+
+
+class PSO(BaseModule):
+    """A surface f between two forces (Kopitkov and Indelman, 2020).
+
+    Up samples push f up with the magnitude M^U(x, f), and down samples push it down with M^D(x, f).
+    It comes to rest where P^U M^U = P^D M^D, so the instance decides what f becomes. The network is
+    used exactly as it is given. If the instance needs f to stay in a range, end it in a link.
+
+    Args:
+        surface: The network f from (N, d) points to N heights, or what makes it given d.
+        instance: The pair of magnitudes.
+        down: P^D: a torch distribution, or one of our down densities, which is then fitted to the
+            up samples. With None, each batch is a pair of (up, down) samples.
+        optimizer: Makes the optimiser. Its rate follows a warm-up and a cosine decay.
+        steps: The gradient steps, where the Trainer has no limit.
+        down_per_up: Draws of P^D in a step for each up sample.
+        standardise: Give the network, and one of our down densities, standardised points. The
+            surface and log P^D are still functions of the points in the data's own units.
+        lr: A peak learning rate in place of the optimiser's own.
+
+    Example:
+        >>> normal = torch.distributions.MultivariateNormal(torch.zeros(2), 4 * torch.eye(2))
+        >>> PSO(nn.Linear(2, 1), pso.NCE(), normal)(torch.zeros(5, 2)).shape
+        torch.Size([5])
+    """
+
+    monitor, mode = "val/logistic_loss", "min"
+    adjustable = frozenset({"optimizer", "steps", "down_per_up", "lr", "lr_scheduler"})
+    needs_held_out = False
+    charts: ClassVar = {
+        "Fit": {"logistic loss": ["(train|val)/logistic_loss"], "squared error": ["val/lsqr"]},
+        "Model kernel": {"relative energy": ["kernel/energy_"], "alignment": ["kernel/alignment"]},
+    }
+
+    def __init__(
+        self,
+        surface: Callable[[int], nn.Module] = DenseSurface,
+        instance: pso.Instance = NCE(),  # noqa: B008
+        down: Callable[[int], pso.DownDensity] | Distribution | None = None,
+        optimizer: Callable[[Iterable], Optimizer] = torch.optim.Adam,
+        steps: int = 5000,
+        down_per_up: int = 1,
+        standardise: bool = False,
+        lr: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        require_positive(steps=steps, down_per_up=down_per_up, lr=lr)
+        if down is None and instance.needs_down_density:
+            raise UserError(f"{type(instance).__name__} needs P^D's value, so give it a `down`.")
+        self.instance, self.steps, self.down_per_up, self.lr = instance, steps, down_per_up, lr
+        self.standardise, self.batch_keys = standardise, TWO_SAMPLES if down is None else ("x",)
+        self._make_surface, self._make_optimizer = as_factory(surface), optimizer
+        self._make_down = None if down is None else pso.down_factory(down)
+        self.scaling: Standardiser | None = None
+        if isinstance(surface, nn.Module):
+            self.surface = surface
+
+    def build(self, schema: Schema) -> None:
+        if schema.targets or schema.given or (schema.image_shape and self._make_down):
+            raise UserError("PSO takes a table of up samples, or two samples and no `down`.")
+        d = schema.features or schema.image_shape[0]
+        self.surface = self._modules.get("surface") or self._make_surface(d)
+        self.down = self._make_down and self._make_down(d).requires_grad_(False)
+        self.scaling = Standardiser(d) if self.standardise else None
+
+    def warm_start(self, train: Batch, val: Batch) -> None:
+        if (self.down is None) == (train.y is None):
+            raise UserError("Give PSO either a `down` density, or data with two samples.")
+        if self.scaling:
+            self.scaling.fit(train.x.to(self.device))
+        if self.down is not None:
+            self.down.fit(self._for_down(train.x), self._for_down(val.x if len(val) else train.x))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The (N,) heights of the surface."""
+        x = self.scaling(x) if self.scaling else x
+        return self.surface(x.to(self.dtype)).reshape(len(x))
+
+    def samples(self, batch: Batch) -> tuple[pso.Points, pso.Points]:
+        """A training batch's up and down samples, each with their log P^D."""
+        if self.down is None:
+            up, down = batch.x.chunk(2)
+        else:
+            up, down = batch.x, self._draw(self.down_per_up * len(batch))
+        return self.points(up), self.points(down)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        up, down = self.samples(batch)
+        f_up, f_down = self(torch.cat([up.x, down.x])).tensor_split([len(up.x)])
+        if self.reporting:
+            losses = self._logistic_loss(f_up, up, 1), self._logistic_loss(f_down, down, -1)
+            self.report({"logistic_loss": losses[0].mean() + losses[1].mean()})
+        return pso.force_loss(self.instance, f_up, f_down, up, down)
+
+    def make_optimizer(self, parameters: list[nn.Parameter]) -> Optimizer:
+        return new_optimizer(self._make_optimizer, parameters, self.lr)
+
+    @torch.no_grad()
+    def points(self, x: Tensor) -> pso.Points:
+        """Points with their log P^D, which is taken as zero where there are only down samples."""
+        if self.down is None:
+            return pso.Points(x)
+        log_down = self.down.log_prob(self._for_down(x))
+        if self._scales_down:
+            log_down = log_down - self.scaling.std.log().sum()  # type: ignore[union-attr]
+        return pso.Points(x, log_down.to(self.dtype))
+
+    def make_metrics(self) -> dict[str, Metric]:
+        return {"logistic_loss": RowMean() + RowMean(), "lsqr": LSQR()}
+
+    def evaluate(self, batch: Batch, metrics: dict[str, Metric]) -> None:
+        """The surrogate's value means nothing, so score the log-ratio that f stands for."""
+        sides = metrics["logistic_loss"].metric_a, metrics["logistic_loss"].metric_b
+        for side, x, sign in zip(sides, self._sides(batch), (1, -1), strict=True):
+            if len(x):
+                side.update(self._logistic_loss(self(x), self.points(x), sign))
+        if batch.truth is not None and self.down is not None:
+            at = self.points(batch.x)
+            metrics["lsqr"].update(
+                self.instance.log_ratio(self(at.x), at) + at.log_down, batch.truth
+            )
+
+    def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
+        return {"surface": self(x)}
+
+    def kernel_probe(self, count: int) -> KernelProbe:
+        """Up and down samples, on which the residual is the net force."""
+        with seeded(self.device, "probe"):
+            up, down = (x[: count // 2] for x in self._sides(self.data.split("train"), count))
+        at = self.points(torch.cat([up.to(self.device), down.to(self.device)]))
+
+        def force(heights: Tensor) -> Tensor:
+            push_up, push_down = self.instance.magnitudes(heights.flatten(), at)
+            return torch.cat([push_up[: len(up)], -push_down[len(up) :]])
+
+        inputs = (self.scaling(at.x) if self.scaling else at.x).to(self.dtype)
+        to_units = self.scaling.inverse if self.scaling else None
+        return KernelProbe(self.surface, inputs, None, force, self.schema.feature_names, to_units)
+
+    def _sides(self, rows: Batch, most: int | None = None) -> tuple[Tensor, Tensor]:
+        if self.down is None:
+            return rows.x[rows.y == 1], rows.x[rows.y == 0]
+        return rows.x[:most], self._draw(len(rows.x[:most]))
+
+    def _logistic_loss(self, f: Tensor, at: pso.Points, sign: int) -> Tensor:
+        return softplus(-sign * self.instance.log_ratio(f.detach(), at))
+
+    @property
+    def _scales_down(self) -> bool:
+        return self.standardise and not isinstance(self.down, pso.TorchDensity)
+
+    def _for_down(self, x: Tensor) -> Tensor:
+        x = x.to(self.device)
+        return (self.scaling(x) if self.scaling and self._scales_down else x).to(self.dtype)
+
+    @torch.no_grad()
+    def _draw(self, count: int) -> Tensor:
+        x = self.down.sample(count)
+        return self.scaling.inverse(x) if self.scaling and self._scales_down else x
