@@ -15,35 +15,63 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lit_pso.callbacks.checkpoints import RunCheckpoints
 from lit_pso.callbacks.interrupt import GracefulInterrupt
 from lit_pso.cli.command import Command
-from lit_pso.cli.output import say, say_metrics, say_verdict
+from lit_pso.cli.output import files_read, say, say_metrics, say_verdict
 from lit_pso.core.errors import UserError, require_positive
 from lit_pso.data import InMemoryDataModule
+from lit_pso.io.checkpoint import KEY
 from lit_pso.io.files import Place, exists, place, replacing, write_error
+from lit_pso.io.permissions import keep_as_private
 from lit_pso.modules.trainers import callbacks_of, check_trainer
-from lit_pso.training import new_run_folder
+from lit_pso.training import new_run_folder, validation_interval
 
-# Trainer settings that a resumed run does not inherit: its limits, and what could name any class.
-_NOT_RESUMED = {"max_time", "max_steps", "max_epochs", "logger", "profiler", "plugins", "strategy"}
+# Trainer settings that a resumed run does not inherit: its time, and what could name any class.
+_NOT_RESUMED = {"max_time", "logger", "profiler", "plugins", "strategy"}
+_LIMITS = {"max_steps", "max_epochs"}  # It inherits these until it has reached them.
 
 
 class Fit(Command):
-    """Train a model, or resume a run from its last checkpoint."""
+    """Train a model, resume a run from its last checkpoint, or fine-tune a model."""
 
     needs_checkpoint = False
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)
+        parser.add_argument(
+            "--init_from", type=str | None, help="A checkpoint whose weights a new run starts from."
+        )
         parser.set_defaults({"trainer.default_root_dir": "runs"})
 
     def stored_config(self) -> dict[str, Any]:
+        config = self._saved_config | super().stored_config()
+        if "trainer" in config and (self._was_finished or not self.ckpt_path):
+            config["trainer"] = {k: v for k, v in config["trainer"].items() if k not in _LIMITS}
+        if "data" in config and not self.ckpt_path:  # Held-out files belong to the earlier data.
+            arguments = config["data"].get("init_args", {}).items()
+            kept = {k: v for k, v in arguments if not k.endswith(("val_path", "test_path"))}
+            config["data"] = config["data"] | {"init_args": kept}
+        return config
+
+    @property
+    def _saved_config(self) -> dict[str, Any]:
         saved = self.checkpoint.get("callbacks", {}).get(RunCheckpoints.__qualname__, {})
-        config: dict[str, Any] = saved.get("config", {})
-        return config | super().stored_config()
+        return dict(saved.get("config", {}))
+
+    @property
+    def _was_finished(self) -> bool:
+        return bool(self.checkpoint[KEY]["progress"]["finished"])
 
     def execute(self) -> None:
-        if self.model.progress.finished:
+        limited = _LIMITS & self._saved_config.get("trainer", {}).keys()
+        if (
+            self.ckpt_path
+            and self._was_finished
+            and not (limited or any(map(self.has_limit, _LIMITS)))
+        ):
             if changed := self.changed("model") + self.changed("data"):
-                raise UserError(f"This fit has finished, so {changed[0]} comes too late. Fit anew.")
+                raise UserError(
+                    f"This fit has finished, so {changed[0]} comes too late. To go on from its "
+                    "weights, use --init_from in place of --ckpt_path."
+                )
             say(f"The fit in {self.ckpt_path} has finished, so there is nothing to resume.")
             return
         minutes = self.config.checkpoint_minutes
@@ -51,21 +79,34 @@ class Fit(Command):
         if isinstance(data := self.data, InMemoryDataModule):  # Its mistakes come before a folder.
             data.split("train")
             data.split("val")
-        check_trainer(self.make_trainer())
+        check_trainer(trial := self.make_trainer())
         folder = self._run_folder()
-        trainer = self.make_trainer(folder, self._resumable_config(), minutes)
+        trainer = self.make_trainer(
+            folder, self._resumable_config(), minutes, **self._validations(trial)
+        )
         with _held(folder if trainer.is_global_zero else None):
             self._fit(trainer, folder)
         if number := callbacks_of(trainer, GracefulInterrupt)[0].received:
             raise SystemExit(128 + number)
 
+    def _validations(self, trainer: Trainer) -> dict[str, int]:
+        """Unless the user has said when to validate, count steps across epochs."""
+        interval, data = self.config.trainer.val_check_interval, self.own_data
+        if self.config.trainer.check_val_every_n_epoch != 1 or trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return {}
+        if interval is None and data:
+            interval = validation_interval(self.model, data, trainer)
+        across = {"val_check_interval": interval, "check_val_every_n_epoch": 0}
+        return across if isinstance(interval, int) else {}
+
     def _fit(self, trainer: Trainer, folder: Place) -> None:
         if trainer.is_global_zero:
+            keep_as_private(folder, files_read(self))
             with replacing(place(folder, "config.yaml")) as scratch:
                 config = {
                     k: v
                     for k, v in self.settings.items()
-                    if k not in ("ckpt_path", "trust", "base")
+                    if k not in ("ckpt_path", "init_from", "trust", "base")
                 }
                 scratch.write_text(yaml.safe_dump(config, sort_keys=False), "utf-8")
         watch = f"tensorboard --logdir {_quote(_above(folder))} --samples_per_plugin images=100"
@@ -92,7 +133,9 @@ class Fit(Command):
         return new_run_folder(root or "runs", name)
 
     def _resumable_config(self) -> dict[str, Any]:
-        trainer = {k: v for k, v in self.settings["trainer"].items() if k not in _NOT_RESUMED}
+        unset = {name for name in _LIMITS if not self.has_limit(name)}
+        settings = self.settings["trainer"].items()
+        trainer = {k: v for k, v in settings if k not in _NOT_RESUMED | unset}
         own = "name", "seed_everything", "checkpoint_minutes"
         return {"trainer": trainer} | {key: self.settings[key] for key in own}
 

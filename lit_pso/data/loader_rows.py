@@ -75,7 +75,7 @@ class LoaderRows:
         return batches if self._apart or self._repeated else math.ceil(batches / devices)
 
     def own_share(self, rows: Batch) -> Batch:
-        """A batch without its held-out rows, shared out if it is a stream's that all devices get."""
+        """A batch without its held-out rows, and shared out if all devices get the same."""
         if self._repeated:
             rank, ranks = placement()
             rows = rows[rank::ranks]

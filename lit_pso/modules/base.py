@@ -133,7 +133,7 @@ class BaseModule(Recorded, LightningModule, ABC):
         """Fit the scaling, and whatever decides which parameters there are, on a fresh model."""
 
     def warm_start(self, train: Batch, val: Batch) -> None:
-        """Fit what the training starts from, in place. It runs once, and the rows are on the CPU."""
+        """Fit what the training starts from, in place and once. The rows are on the CPU."""
 
     def make_optimizer(self, parameters: list[nn.Parameter]) -> Optimizer:
         """The optimiser of all the parameters that need a gradient."""
@@ -541,7 +541,7 @@ class BaseModule(Recorded, LightningModule, ABC):
             yield
 
     def _calibrate(self, last: bool) -> None:
-        """Calibrate, keep the weights if they are the best, and at the fit's end finish the best."""
+        """Calibrate, keep the weights if they are the best, and at the end finish the best."""
         progress, trainer = self.progress, self.trainer
         if not all(bool(parameter.isfinite().all()) for parameter in self.parameters()):
             raise self.divergence("a weight is not a number")

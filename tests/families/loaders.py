@@ -12,7 +12,7 @@ from tests.families.table import FAMILIES
 
 def columns(name, split):
     """A split's tensors, under the keys that the model looks for."""
-    data, keys = make_data(name), FAMILIES[name].model.func.batch_keys
+    data, keys = make_data(name), FAMILIES[name].model().batch_keys
     data.schema = replace(data.schema, coding=FAMILIES[name].model().coding(data.schema))
     rows, given = data.split(split), data.schema.conditions.features
     if "given" in keys:
@@ -42,9 +42,8 @@ class Endless(IterableDataset):
 
 def stock_trainer(**options):
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
-    return Trainer(
-        **quiet | {"max_epochs": -1, "devices": 1, "enable_model_summary": False} | options
-    )
+    usual = {"max_epochs": -1, "devices": 1, "enable_model_summary": False}
+    return Trainer(**quiet | usual | options)
 
 
 def new_model(name, **changes):

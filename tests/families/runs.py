@@ -1,7 +1,6 @@
 """Fitting, scoring and predicting with a row of the table, in the folder of its data."""
 
 import copy
-import dataclasses
 import functools
 from pathlib import Path
 
@@ -29,20 +28,10 @@ def fit(name, folder=None, prepare=None, ckpt_path=None, devices=1, changes=None
     model, data = FAMILIES[name].model(**changes or {}), copy.copy(make_data(name, devices))
     if prepare:
         prepare(model, data)
-    trainer = make_trainer(
-        folder, logger=False, enable_progress_bar=False, devices=devices, **options
-    )
+    options |= {"logger": False, "enable_progress_bar": False, "devices": devices}
+    trainer = make_trainer(folder, **options)
     trainer.fit(model, data, ckpt_path=ckpt_path)
     return model
-
-
-def fit_with_stops(name, folder, **options):
-    """Stop in the middle of each phase, and resume in a new model. Gives it, and the stops."""
-    stopper, last = _Stopper(), folder / "checkpoints/last.ckpt"
-    model = fit(name, folder, callbacks=[stopper], **options)
-    while not model.progress.finished:
-        model = fit(name, folder, ckpt_path=last, callbacks=[stopper], **options)
-    return model, stopper.stopped
 
 
 @quiet_lightning()
@@ -57,22 +46,11 @@ def results(name, model, output, **options):
     return metrics, output.read_text() if trainer.is_global_zero else None
 
 
-def wrap_phases(model, wrap):
-    """Replace the work of each phase by `wrap(function, phase)`."""
-    phases, jobs = model.phases, ("start", "prepare", "step", "settle", "score")
-    model.phases = lambda: [
-        dataclasses.replace(p, **{job: wrap(f, p) for job in jobs if (f := getattr(p, job))})
-        for p in phases()
-    ]
+class StopAt(Callback):
+    """Stops a fit as Ctrl-C does."""
 
+    def __init__(self, step):
+        self.step = step
 
-class _Stopper(Callback):
-    def __init__(self):
-        self.stopped = []
-
-    def on_train_batch_end(self, trainer, module, *args):
-        phase, progress = module.phase, module.progress
-        mid_round = phase.round_end(progress.step - 1) > progress.step
-        if mid_round and 3 * progress.step >= phase.steps and progress.phase not in self.stopped:
-            self.stopped.append(progress.phase)
-            trainer.should_stop = True
+    def on_train_batch_end(self, trainer, *args):
+        trainer.should_stop |= trainer.global_step == self.step

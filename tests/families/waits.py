@@ -46,25 +46,23 @@ class _Copies(TorchFunctionMode):
 
 
 class WaitCounter(Callback):
-    """Watches all that happens from the end of one gradient step to the end of the next.
+    """Watches each gradient step, from the model's `training_step` to the end of the optimiser's.
 
     Attributes:
-        steps: The phase, the waits and the collectives of each step that follows another.
+        steps: The waits of each step but the first, which sets things up.
     """
 
     def __init__(self):
-        self.steps, self._watching, self._open = [], contextlib.ExitStack(), False
+        self.steps, self._watching = [], contextlib.ExitStack()
 
-    def on_train_batch_end(self, trainer, module, *args):
-        self._watching.close()
-        if module.reporting and self._open:  # Lightning's own logging makes tensors of numbers.
-            self.steps[-1][1][:] = [name for name in self.steps[-1][1] if name != "lift_fresh"]
-        polls = trainer.world_size > 1 and module.polling
-        self._open = module.phase.descends and module.is_within_round and not polls
-        if self._open:
+    def on_train_batch_start(self, trainer, module, *args):
+        # Lightning's own logging makes tensors of numbers.
+        if trainer.global_step and not module.reporting:
             seen = self._watching.enter_context(Operators())
             self._watching.enter_context(_Copies(seen.waits))
-            self.steps.append((module.phase.name, seen.waits, seen.collectives))
+            self.steps.append(seen.waits)
 
-    def on_exception(self, *args):
+    def on_train_batch_end(self, *args):
         self._watching.close()
+
+    on_exception = on_train_batch_end
