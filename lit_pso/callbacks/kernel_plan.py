@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import Timer
 from torch import Tensor, nn
 
 from lit_pso.core import nested
-from lit_pso.loop.trainer_checks import callbacks_of
+from lit_pso.modules.trainers import callbacks_of
 from lit_pso.ntk import KernelProbe, points
 from lit_pso.ntk.outputs import Output, Outputs, undisturbed
 from lit_pso.ntk.routes import route_of

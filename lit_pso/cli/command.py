@@ -57,9 +57,7 @@ class Command(LightningCLI):
         self.configs: list[Path] = self._early.config
         self._stored: dict[str, Any] = {}
         if self.ckpt_path and self._early.init_from:
-            raise UserError(
-                "--ckpt_path resumes a run, and --init_from starts a new one. Give one."
-            )
+            raise UserError("--ckpt_path resumes a run, and --init_from starts one. Give either.")
         self.source: Place | None = self.ckpt_path or self._early.init_from
         self.checkpoint = checkpoint.read(self.source) if self.source else {}
         super().__init__(

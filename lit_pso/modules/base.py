@@ -315,12 +315,13 @@ class BaseModule(Recorded, LightningModule, ABC):
         if self._fitting and self.steps_done >= progress.steps:  # Resumed from its end.
             progress.finished = self.trainer.should_stop = True
 
-    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Batch:
+    def _on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
+        """Make any batch a `Batch`. Lightning warns of the public hook beside a datamodule."""
         if self._loader_data:
             batch = self._loader_data.convert(batch, self.trainer.training, dataloader_idx)
         elif not isinstance(batch, Batch):  # Rows to predict for.
             batch = as_batch(batch, self.batch_keys[: 1 + ("given" in self.batch_keys)])
-        return batch.to(device)
+        return super()._on_before_batch_transfer(batch, dataloader_idx)
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         with self._precision():
@@ -364,6 +365,8 @@ class BaseModule(Recorded, LightningModule, ABC):
                 self.evaluate(batch, self._metrics)
 
     def on_validation_epoch_end(self) -> None:
+        if self._loader_data and not len(self.data.split("val")):
+            return  # There is no validation loader, and the model holds no rows out.
         metrics = self._log_metrics(self._metric_values("val"))
         if self._in_fit:
             if math.isnan(metrics.get(self.monitor, 0)):

@@ -23,6 +23,8 @@ from lit_pso.nets import DenseSurface
 from lit_pso.ntk import KernelProbe
 from lit_pso.pso import NCE
 
+_HELD_OUT_DRAWS = 4096
+
 
 class PSO(BaseModule):
     """A surface f between two forces (Kopitkov and Indelman, 2020).
@@ -132,28 +134,32 @@ class PSO(BaseModule):
         return pso.Points(x, log_down.to(self.dtype))
 
     def make_metrics(self) -> dict[str, Metric]:
-        return {"logistic_loss": RowMean() + RowMean(), "lsqr": LSQR()}
+        """The surrogate's value means nothing, so they score the log-ratio that f stands for."""
+        of_up, of_down = RowMean().to(self.device), RowMean().to(self.device)
+        if self.down is not None:
+            with seeded(self.device, "held-out draws"):
+                x = self._draw(_HELD_OUT_DRAWS)[self.global_rank :: self.trainer.world_size]
+            of_down.update(self._logistic_loss(self(x), self.points(x), -1))
+        return {"logistic_loss": of_up + of_down, "lsqr": LSQR()}
 
-    def evaluate(self, batch: Batch, metrics: dict[str, Metric]) -> None:
-        """The surrogate's value means nothing, so score the log-ratio that f stands for."""
-        sides = metrics["logistic_loss"].metric_a, metrics["logistic_loss"].metric_b
-        for side, x, sign in zip(sides, self._sides(batch), (1, -1), strict=True):
-            if len(x):
-                side.update(self._logistic_loss(self(x), self.points(x), sign))
+    def evaluate(self, batch: Batch, metrics: dict[str, Any]) -> None:
+        f, at, loss = self(batch.x), self.points(batch.x), metrics["logistic_loss"]
+        is_up = torch.ones_like(f, dtype=torch.bool) if batch.y is None else batch.y == 1
+        loss.metric_a.update(self._logistic_loss(f, at, 1)[is_up])
+        loss.metric_b.update(self._logistic_loss(f, at, -1)[~is_up])
         if batch.truth is not None and self.down is not None:
-            at = self.points(batch.x)
-            metrics["lsqr"].update(
-                self.instance.log_ratio(self(at.x), at) + at.log_down, batch.truth
-            )
+            metrics["lsqr"].update(self.instance.log_ratio(f, at) + at.log_down, batch.truth)
 
     def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
         return {"surface": self(x)}
 
     def kernel_probe(self, count: int) -> KernelProbe:
         """Up and down samples, on which the residual is the net force."""
+        rows = self.data.split("train")
+        up = (rows.x if rows.y is None else rows.x[rows.y == 1])[: count // 2].to(self.device)
         with seeded(self.device, "probe"):
-            up, down = (x[: count // 2] for x in self._sides(self.data.split("train"), count))
-        at = self.points(torch.cat([up.to(self.device), down.to(self.device)]))
+            down = self._draw(len(up)) if rows.y is None else rows.x[rows.y == 0][: len(up)]
+        at = self.points(torch.cat([up, down.to(up)]))
 
         def force(heights: Tensor) -> Tensor:
             push_up, push_down = self.instance.magnitudes(heights.flatten(), at)
@@ -162,11 +168,6 @@ class PSO(BaseModule):
         inputs = (self.scaling(at.x) if self.scaling else at.x).to(self.dtype)
         to_units = self.scaling.inverse if self.scaling else None
         return KernelProbe(self.surface, inputs, None, force, self.schema.feature_names, to_units)
-
-    def _sides(self, rows: Batch, most: int | None = None) -> tuple[Tensor, Tensor]:
-        if self.down is None:
-            return rows.x[rows.y == 1], rows.x[rows.y == 0]
-        return rows.x[:most], self._draw(len(rows.x[:most]))
 
     def _logistic_loss(self, f: Tensor, at: pso.Points, sign: int) -> Tensor:
         return softplus(-sign * self.instance.log_ratio(f.detach(), at))

@@ -21,6 +21,7 @@ from lit_pso.data.datamodule import Split
 from lit_pso.data.loaders import LoaderData
 
 _UNSET_EPOCHS = 1000  # What Lightning puts in place of a max_epochs that was not given.
+_BATCH_HOOKS = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
 _AVERAGING = StochasticWeightAveraging, WeightAveraging
 
 
@@ -102,9 +103,9 @@ def loader_data(trainer: Trainer, stage: str, keys: Keys, hold_out: bool) -> Loa
     owners = [source.instance for source in sources.values()]
     if not owners or isinstance(owners[0], InMemoryDataModule):
         return None
-    for hook in ("transfer_batch_to_device", "on_after_batch_transfer"):
+    for hook in _BATCH_HOOKS:
         if isinstance(owners[0], LightningDataModule) and is_overridden(hook, owners[0]):
-            raise UserError(f"The model moves its batches, so move {hook} into a collate_fn.")
+            raise UserError(f"The model samples your loaders, so move {hook} into a collate_fn.")
     model = trainer.lightning_module
     loaders = {
         name: source.dataloader()

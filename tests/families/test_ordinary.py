@@ -155,7 +155,7 @@ def test_base_finetuning_freezes_a_layer_and_thaws_it(name, first):
         def finetune_function(self, module, epoch, optimizer):
             seen.append(module.get_parameter(key).detach().clone())
             if epoch == 1:
-                holder = nn.ParameterList([module.get_parameter(key)])
+                (holder := nn.Module()).weight = module.get_parameter(key)
                 self.unfreeze_and_add_param_group(holder, optimizer, lr=0.01)
 
     _, steps = run(name, new_model(name), Thawing(), max_epochs=3, limit_train_batches=1)
@@ -167,14 +167,15 @@ def test_base_finetuning_freezes_a_layer_and_thaws_it(name, first):
 def test_the_stock_command_line_chooses_the_optimiser_and_the_scheduler(name, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train.py"])
 
-    def model() -> FAMILIES[name].model.func:
-        return new_model(name)
+    class Tiny(FAMILIES[name].model.func):
+        def __init__(self):
+            super().__init__(*FAMILIES[name].model.args, **FAMILIES[name].model.keywords)
 
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
     flags = "--optimizer SGD --optimizer.lr 1e-4 --lr_scheduler StepLR --lr_scheduler.step_size 1"
     defaults = quiet | {"max_epochs": 2, "limit_train_batches": 1, "callbacks": [steps := Steps()]}
     cli = LightningCLI(
-        model,
+        Tiny,
         save_config_callback=None,
         trainer_defaults=defaults,
         args=flags.split(),
