@@ -153,8 +153,14 @@ def quiet_lightning() -> Iterator[None]:
         logger.setLevel(logging.WARNING)
     try:
         with warnings.catch_warnings():
+<<<<<<< HEAD
             for message in _UNHELPFUL:
                 warnings.filterwarnings("ignore", message=f".*{message}.*")
+=======
+            warnings.filterwarnings("ignore", message=".*LeafSpec.*")
+            # Lightning builds DDP on a CUDA stream of its own, of which torch then warns.
+            warnings.filterwarnings("ignore", message="The AccumulateGrad node's stream")
+>>>>>>> main
             yield
     finally:
         for logger, level in zip(loggers, levels, strict=True):

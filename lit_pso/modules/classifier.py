@@ -1,53 +1,53 @@
-"""What the classifiers share: calibration, metrics and the prediction file's columns."""
+"""What the classifiers share: their classes, calibration, metrics and prediction columns."""
 
-from abc import abstractmethod
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any
 
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.distributions import Categorical
+from torch.nn.functional import cross_entropy
 from torchmetrics import Metric
 
 from lit_pso.core.errors import UserError
-from lit_pso.data import Batch, Schema
+from lit_pso.data import Batch
 from lit_pso.data.inputs import require_image_shape
 from lit_pso.gp import ClassLikelihood
 from lit_pso.gp.calibration import temperature
 from lit_pso.metrics import CalibrationError, LogLikelihood, RowMean
-from lit_pso.modules.base import BaseModule
 from lit_pso.modules.judging import judge_classifier
 from lit_pso.modules.verdict import Verdict
 
+CHARTS = {
+    "Fit": {"log-likelihood": ["val/log_likelihood"], "accuracy": ["val/accuracy"]},
+    "Calibration": {"calibration error": ["val/calibration_error"]},
+    "Training": {"objective": ["train/(evidence|elbo)"]},
+}
 
-class Classifier(BaseModule):
-    """Class probabilities, with a temperature from validation rows. A subclass gives `log_probs`.
+
+class Classifying:
+    """A mixin that turns a model's `log_probs(x)` into calibrated predictions and their metrics.
+
+    It has no hook of Lightning's and takes no part in training.
 
     Attributes:
         classes: The names of the classes, in the order of their probabilities.
         temperature: What the calibration divides the log-probabilities by.
     """
 
-    charts: ClassVar = {
-        "Fit": {"log-likelihood": ["val/log_likelihood"], "accuracy": ["val/accuracy"]},
-        "Calibration": {"calibration error": ["val/calibration_error"]},
-        "Training": {"objective": ["train/(evidence|elbo)"]},
-    }
-    batch_keys: ClassVar[tuple[str, ...]] = "x", "label"
+    classes: list[str]
     temperature: Tensor
+    log_probs: Callable[..., Tensor]
 
-    @abstractmethod
-    def log_probs(self, x: Tensor | ArrayLike) -> Tensor:
-        """The (N, classes) log-probabilities before calibration."""
-
-    def build(self, schema: Schema) -> None:
-        if not schema.targets or not schema.targets[0].categories:
+    def build_classes(self: Any) -> None:
+        """Take the classes from the schema, and add the temperature."""
+        if not (targets := self.schema.targets) or not targets[0].categories:
             raise UserError(
                 "Classification needs labels to predict. Use datamodules.ClassificationTable, "
                 "give TensorData an integer y, or load batches of (x, y)."
             )
-        self.classes = schema.targets[0].categories
+        self.classes = targets[0].categories
         self.register_buffer("temperature", torch.ones((), dtype=torch.float64))
 
     def forward(self, x: Tensor | ArrayLike) -> Categorical:
@@ -55,12 +55,12 @@ class Classifier(BaseModule):
         return Categorical(logits=self.log_probs(x) / self.temperature, validate_args=False)
 
     def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
-        probs = self(x).probs
+        probs = self.forward(x).probs
         labels = [self.classes[index] for index in probs.argmax(1).tolist()]
         columns = {f"p_{name}": p for name, p in zip(self.classes, probs.T, strict=True)}
         return {"label": labels, **columns}
 
-    def pixels(self, images: Tensor | ArrayLike) -> Tensor:
+    def pixels(self: Any, images: Tensor | ArrayLike) -> Tensor:
         """(N, C, H, W) images, as bytes or as floats in [0, 1], as the latter on the device."""
         images = torch.as_tensor(images, device=self.device)
         require_image_shape(images, self.schema)
@@ -75,11 +75,12 @@ class Classifier(BaseModule):
             )
         return likelihood
 
-    def recalibrate(self, held_out: Batch) -> None:
-        """Fit the temperature."""
+    def recalibrate(self: Any, held_out: Batch) -> float:
+        """Fit the temperature, and give the rows' mean log-likelihood with it."""
         assert held_out.y is not None
         log_probs = self.team.map(self.log_probs, held_out.x, chunk=256)
         self.temperature.copy_(temperature(log_probs, held_out.y))
+        return -float(cross_entropy(log_probs / self.temperature, held_out.y))
 
     def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
         if train.y is not None and val.y is not None and "log_likelihood" in verdict.metrics:
@@ -93,7 +94,7 @@ class Classifier(BaseModule):
         }
 
     def evaluate(self, batch: Batch, metrics: dict[str, Metric]) -> None:
-        predicted = self(batch.x)
+        predicted = self.forward(batch.x)
         metrics["log_likelihood"].update(predicted.log_prob(batch.y))
         metrics["accuracy"].update(predicted.mode == batch.y)
         metrics["calibration_error"].update(predicted.probs, batch.y)

@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lit_pso.core.errors import require_positive
-from lit_pso.core.phase import Phase
 from lit_pso.core.solvers import improve_centres
 from lit_pso.data import Batch, Schema
 from lit_pso.gp import SoftmaxLikelihood

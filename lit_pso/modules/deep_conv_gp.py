@@ -13,7 +13,8 @@ from torch.optim import Adam, Optimizer
 
 from lit_pso import gp
 from lit_pso.core.errors import UserError, require_positive
-from lit_pso.core.phase import Phase, warmup_cosine, warmup_linear
+from lit_pso.core.optim import JointOptimizer, warmup_cosine, warmup_linear
+from lit_pso.core.progress import tracked
 from lit_pso.core.seeding import generator
 from lit_pso.core.solvers import k_means
 from lit_pso.core.spec import as_factory
@@ -55,7 +56,7 @@ class DeepConvGP(ImageGP):
         covariance: The form of the last layer's q: "full" for each class, or "shared".
         likelihood: Makes the likelihood, given the number of classes.
         steps: Gradient steps.
-        validate_every: Steps between validations.
+        validate_every: Steps between validations, on the command line.
         lr: Adam's learning rate: by default 0.02 with pooled layers, and 0.005 without.
         natural_lr: The size of natural-gradient steps on the last layer's q. None is Adam.
         decay_every: Quarter the rate after every so many steps. None lets it fall smoothly to zero.
@@ -126,7 +127,7 @@ class DeepConvGP(ImageGP):
         self.whiten, self.jitter, self.pooled_kl = whiten and not self._pooled, jitter, pooled_kl
         self.steps, self.validate_every, self.decay_every = steps, validate_every, decay_every
         self.lr, self.natural_lr = lr, natural_lr
-        self.test_samples, self.calibrate = test_samples, calibrate
+        self.test_samples, self.calibrates = test_samples, calibrate
         self.mirror, self.shift, self.float32_sums = mirror, shift, float32_sums
 
     def build(self, schema: Schema) -> None:
@@ -167,22 +168,64 @@ class DeepConvGP(ImageGP):
         each = torch.stack([self.likelihood.log_probs(*self.marginals(h)) for h in inputs])
         return each.logsumexp(0) - math.log(len(draws))
 
-    def phases(self) -> list[Phase]:
+    def warm_start(self, train: Batch, val: Batch) -> None:
+        images = self.sample_images()
         if self.stack:
             self.require_batches_to_centre()
-        placing = Phase("inducing points", len(self._plain), self._place, shared_noise=True)
-        learning = Phase(
-            "gradient steps",
-            self.steps,
-            self._negative_elbo,
-            self._optimizers,
-            self._schedule,
-            round_steps=self.validate_every,
-            settle=self._settle,
-            keep_best=True,
-            guarded=True,
+            self.stack.fit(images)
+        for depth in tracked(range(len(self._plain)), "inducing points"):
+            self._place(depth, self._inputs_of(depth, images, None))
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        with self.guard(self.device):
+            features = self.features(augmented(self.pixels(batch.x), self.mirror, self.shift))
+            fit = self.likelihood.expected(batch.y, *self.marginals(features)).mean()
+            kl = sum(part.kl_divergence() for part in (self.gp.variational_strategy, *self.hidden))
+            if self.stack:
+                kl = kl + self.pooled_kl * sum(layer.kl_divergence() for layer in self.stack.layers)
+        elbo = fit - kl / self.data.train_rows
+        self.report({"elbo": elbo.detach()})
+        return -elbo
+
+    def make_optimizer(self, parameters: list[nn.Parameter]) -> Optimizer:
+        """Natural gradients for the last q, Muon for pooled patches, and Adam for the rest."""
+        pooled = set(self.stack.parameters() if self.stack else ())
+        others, q = [p for p in parameters if p not in pooled], self.gp.variational_strategy.q
+        lr = self.lr or (_POOLED_LR if self.stack else _PLAIN_LR)
+        plain = natural_and_adam(others, q, self.data.train_rows, lr, self.natural_lr)
+        if not self.stack:
+            return JointOptimizer(*plain)
+        blocks = [block for layer in self.stack.layers for block in layer.q.blocks]
+        means, roots, patches = (
+            [p for p in part if p.requires_grad]
+            for part in (
+                [block.mean for block in blocks],
+                [block.root for block in blocks],
+                [layer.directions for layer in self.stack.layers],
+            )
         )
-        return [placing, learning]
+        groups = [
+            {"params": means, "lr": _MEAN_LR * lr * self._spread},
+            {"params": roots, "lr": _ROOT_LR * lr},
+        ]
+        muon = SphericalMuon([{"params": patches}], usual_rate(self.progress.steps))
+        return JointOptimizer(*plain, Adam(groups, betas=(0.9, 0.99), fused=True), muon)
+
+    def lr_factor(self, done: float) -> float:
+        if self.decay_every is None:
+            return (warmup_linear if self.stack else warmup_cosine)(done)
+        return 0.25 ** (self.steps_done // self.decay_every)
+
+    def validation_interval(self, steps: int) -> int:
+        return self.validate_every
+
+    def calibrate(self, val: Batch) -> float:
+        if self.stack:
+            self.stack.recentre(self.sample_images(4))
+        score = self.fit_temperature(val)
+        if not self.calibrates:
+            self.temperature.fill_(1)
+        return score
 
     @property
     def _spread(self) -> float:
@@ -225,13 +268,8 @@ class DeepConvGP(ImageGP):
             x = layer(x, noise)
         return x
 
-    @torch.no_grad()
-    def _place(self, batch: Batch, depth: int) -> None:
+    def _place(self, depth: int, x: Tensor) -> None:
         """Start one plain layer from k-means patches of what the layers before it give."""
-        images = self.sample_images()
-        if self.stack and depth == 0:
-            self.stack.fit(images)
-        x = self._inputs_of(depth, images, None)
         if depth < len(self.hidden):
             layer = self.hidden[depth]
             if self.hidden_mean == "pca":
@@ -243,42 +281,3 @@ class DeepConvGP(ImageGP):
             kernel.patches.fit(x)
             points.copy_(kernel.draw_points(x, len(points)))
             points[:, :-2] = k_means(kernel.embed(x)[0].flatten(0, 1), len(points), self.whiten)
-
-    def _negative_elbo(self, batch: Batch, index: int) -> Tensor:
-        assert batch.y is not None
-        features = self.features(augmented(self.pixels(batch.x), self.mirror, self.shift))
-        fit = self.likelihood.expected(batch.y, *self.marginals(features)).mean()
-        kl = sum(layer.kl_divergence() for layer in (self.gp.variational_strategy, *self.hidden))
-        if self.stack:
-            kl = kl + self.pooled_kl * sum(layer.kl_divergence() for layer in self.stack.layers)
-        elbo = fit - kl / self.data.train_rows
-        self.report({"elbo": elbo.detach()})
-        return -elbo
-
-    def _optimizers(self) -> list[Optimizer]:
-        parameters = *self.hidden.parameters(), *self.likelihood.parameters(), *self.gp.parameters()
-        learnt, q = [p for p in parameters if p.requires_grad], self.gp.variational_strategy.q
-        lr = self.lr or (_POOLED_LR if self.stack else _PLAIN_LR)
-        plain = natural_and_adam(learnt, q, self.data.train_rows, lr, self.natural_lr)
-        if not self.stack:
-            return plain
-        blocks = [block for layer in self.stack.layers for block in layer.q.blocks]
-        groups = [
-            {"params": [b.mean for b in blocks], "lr": _MEAN_LR * lr * self._spread},
-            {"params": [b.root for b in blocks], "lr": _ROOT_LR * lr},
-        ]
-        patches = SphericalMuon(
-            [layer.directions for layer in self.stack.layers], usual_rate(self.steps)
-        )
-        return [*plain, Adam(groups, betas=(0.9, 0.99), fused=True), patches]
-
-    def _schedule(self, done: float) -> float:
-        if self.decay_every is None:
-            return (warmup_linear if self.stack else warmup_cosine)(done)
-        return 0.25 ** (done * self.steps // self.decay_every)
-
-    def _settle(self) -> None:
-        if self.stack:
-            self.stack.recentre(self.sample_images(4))
-        if self.calibrate:
-            self.calibrate_on_held_out()

@@ -18,13 +18,13 @@ from lit_pso.gp.calibration import temperature
 from lit_pso.gp.exact import Rows
 from lit_pso.gp.logistic import fit_logistic, linear_logits
 from lit_pso.gp.search import WIDE
-from lit_pso.modules.classifier import Classifier
+from lit_pso.modules.classifier import Classifying
 from lit_pso.modules.gp import GPModule
 from lit_pso.modules.gp_search import POOL_ROWS, described
 from lit_pso.modules.verdict import Verdict
 
 
-class GPClassification(Classifier, GPModule):
+class GPClassification(Classifying, GPModule):
     """Class probabilities from a SOLVE-GP. The classes share a kernel and its points.
 
     The closed form regresses on the labels, and gradient steps on the true likelihood follow. With
@@ -58,7 +58,7 @@ class GPClassification(Classifier, GPModule):
         self._make_likelihood = as_factory(likelihood)
 
     def build(self, schema: Schema) -> None:
-        super().build(schema)
+        self.build_classes()
         usual = gp.BernoulliLikelihood if len(self.classes) == 2 else gp.SoftmaxLikelihood
         self.likelihood = self.class_likelihood(self._make_likelihood or usual)
         self.build_gp(schema, self.likelihood.outputs, noises=1)
@@ -108,6 +108,7 @@ class GPClassification(Classifier, GPModule):
     def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
         linear = "".join(f"; {s:.0%} of the logits are a linear model's" for s in self.linear_share)
         verdict.notes.append(f"Model: {described(self.exact, self.inputs, self.scaling)}{linear}.")
+        self.note_rows(verdict, train)
         super().judge(verdict, train, val)
 
     def _mixed(self, x: Tensor, shares: Tensor) -> Tensor:

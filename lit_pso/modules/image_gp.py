@@ -1,18 +1,21 @@
 """What the GPs on images share."""
 
+from typing import ClassVar
+
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lit_pso.core.errors import UserError
 from lit_pso.core.tensors import even_steps
-from lit_pso.data import Schema
+from lit_pso.data import Batch, Schema
 from lit_pso.gp import SparseGP
-from lit_pso.modules.classifier import Classifier
+from lit_pso.modules.base import BaseModule
+from lit_pso.modules.classifier import CHARTS, Classifying
 
 _SAMPLE_IMAGES, _CALIBRATION_IMAGES = 256, 2000
 
 
-class ImageGP(Classifier):
+class ImageGP(Classifying, BaseModule):
     """A classifier whose last layer is a GP on images, or on their features.
 
     Attributes:
@@ -21,6 +24,7 @@ class ImageGP(Classifier):
 
     needs_full_precision = True
     batch_keys = "image", "label"
+    charts: ClassVar = CHARTS
     gp: SparseGP
 
     def build(self, schema: Schema) -> None:
@@ -28,7 +32,7 @@ class ImageGP(Classifier):
             raise UserError(
                 "A convolutional GP needs images. Use datamodules.Images or datamodules.CIFAR10."
             )
-        super().build(schema)
+        self.build_classes()
 
     def flattened(self, images: Tensor | ArrayLike) -> Tensor:
         """(N, C, H, W) images, as bytes or as floats in [0, 1], in the form that kernels take."""
@@ -39,9 +43,9 @@ class ImageGP(Classifier):
         images = self.data.split("train").x
         return self.pixels(images[even_steps(len(images), times * _SAMPLE_IMAGES, images.device)])
 
-    def calibrate_on_held_out(self) -> None:
-        """Fit the temperature on validation images."""
-        self.recalibrate(self.data.split("val")[:_CALIBRATION_IMAGES].to(self.device))
+    def fit_temperature(self, val: Batch) -> float:
+        """Fit the temperature on some validation images, and give their log-likelihood."""
+        return self.recalibrate(val[:_CALIBRATION_IMAGES].to(self.device))
 
     def require_batches_to_centre(self) -> None:
         """Refuse batches of one image, which has nothing to be centred against."""

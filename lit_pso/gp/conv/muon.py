@@ -30,7 +30,7 @@ class SphericalMuon(torch.optim.Optimizer):
         tensor([[0.8000, 0.6000]])
     """
 
-    def __init__(self, params: Iterable[Tensor], lr: float, momentum: float = 0.85) -> None:
+    def __init__(self, params: Iterable[Any], lr: float, momentum: float = 0.85) -> None:
         super().__init__(params, {"lr": lr, "momentum": momentum})
 
     @torch.no_grad()
