@@ -29,14 +29,9 @@ from lit_pso.gp.noise import Noise
 from lit_pso.gp.replicates import first_copies, has_replicates, rows_among
 from lit_pso.gp.search import Likelihood, start
 from lit_pso.gp.structure import Structure, StructuredKernel
-<<<<<<< HEAD
 from lit_pso.modules.base import BaseModule
-=======
-from lit_pso.loop.phased import PhasedModule
-from lit_pso.loop.sums import ShardedSums
-from lit_pso.loop.verdict import Verdict
->>>>>>> main
 from lit_pso.modules.gp_search import POOL_ROWS, SEARCH_ROWS, neighbourly, search_phase
+from lit_pso.modules.verdict import Verdict
 
 # Until the inducing points are placed, the model is a sketch: this many rows serve as its points.
 _SKETCH_POINTS = 256

@@ -8,11 +8,7 @@ from torch import Tensor
 
 from lit_pso.data import Batch, Schema
 from lit_pso.data.scaling import lopsided
-<<<<<<< HEAD
-=======
 from lit_pso.gp.outliers import gross
-from lit_pso.loop.verdict import Verdict
->>>>>>> main
 from lit_pso.metrics import Divergence, baselines
 from lit_pso.modules.verdict import Verdict
 

@@ -17,13 +17,9 @@ from lit_pso.data.weighting import resampled
 from lit_pso.metrics import Divergence
 from lit_pso.modules.judging import judge_information, judge_shortfall
 from lit_pso.modules.log_ratio import SAMPLE_ROWS, LogRatioModule
-<<<<<<< HEAD
 from lit_pso.modules.verdict import Verdict
-from lit_pso.pso.folds import Sample, Samples, effective
-=======
 from lit_pso.pso import CrossFittedRatio
 from lit_pso.pso.folds import Sample, Samples, effective, kept_by_replicas
->>>>>>> main
 
 _FEW_SYMBOLS, _COUNTED_ROWS, _JUDGED_ROWS = 32, 200_000, 3000
 _DOWN_ROWS = 4000  # A smaller table's rows are paired in several ways, to make about so many.

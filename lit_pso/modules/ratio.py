@@ -23,12 +23,8 @@ from lit_pso.metrics.divergences import DIVERGENCES
 from lit_pso.metrics.drift import DriftReport, Labelled, drift_report
 from lit_pso.modules.judging import judge_ratio
 from lit_pso.modules.log_ratio import SAMPLE_ROWS, LogRatioModule
-<<<<<<< HEAD
 from lit_pso.modules.verdict import Verdict
-from lit_pso.pso.folds import Sample, Samples
-=======
 from lit_pso.pso.folds import Sample, Samples, kept_by_replicas
->>>>>>> main
 
 _QUICK_ROWS = 512  # Of each sample, that set the weights until the last phase sees them all.
 _TESTED_ROWS = 20_000  # Of each sample and split, in the drift report.

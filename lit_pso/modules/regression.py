@@ -13,12 +13,7 @@ from lit_pso.core.spec import as_factory
 from lit_pso.core.tensors import even_steps
 from lit_pso.data import Batch, Schema, Standardiser
 from lit_pso.data.scaling import InputScaling
-<<<<<<< HEAD
-=======
 from lit_pso.gp.balance import Balance
-from lit_pso.loop.phased import PhasedModule
-from lit_pso.loop.verdict import Verdict
->>>>>>> main
 from lit_pso.metrics import RMSE
 from lit_pso.modules.base import BaseModule
 from lit_pso.modules.judging import judge_regression
