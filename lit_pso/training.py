@@ -36,7 +36,13 @@ DEFAULTS: dict[str, Any] = {
     "enable_autolog_hparams": False,
 }
 # Steps are logged across epochs, and a resumed epoch needs no particular rows.
-_UNHELPFUL = "LeafSpec", "smaller than the logging interval", "ended before the epoch ended"
+# Lightning builds DDP on a CUDA stream of its own, of which torch then warns.
+_UNHELPFUL = (
+    "LeafSpec",
+    "The AccumulateGrad node's stream",
+    "smaller than the logging interval",
+    "ended before the epoch ended",
+)
 
 
 def new_run_folder(root: str | Path, name: str) -> Any:
@@ -153,14 +159,8 @@ def quiet_lightning() -> Iterator[None]:
         logger.setLevel(logging.WARNING)
     try:
         with warnings.catch_warnings():
-<<<<<<< HEAD
             for message in _UNHELPFUL:
                 warnings.filterwarnings("ignore", message=f".*{message}.*")
-=======
-            warnings.filterwarnings("ignore", message=".*LeafSpec.*")
-            # Lightning builds DDP on a CUDA stream of its own, of which torch then warns.
-            warnings.filterwarnings("ignore", message="The AccumulateGrad node's stream")
->>>>>>> main
             yield
     finally:
         for logger, level in zip(loggers, levels, strict=True):

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from gpytorch.kernels import RBFKernel
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from lit_pso.core.errors import require_positive
+from lit_pso.core.progress import tracked
 from lit_pso.core.solvers import improve_centres
 from lit_pso.data import Batch, Schema
 from lit_pso.gp import SoftmaxLikelihood
@@ -84,13 +86,8 @@ class ConvGP(ImageGP):
         self.gp = GridGP(kernel, points, len(self.classes), "shared", _JITTER)
         self.likelihood = SoftmaxLikelihood(len(self.classes))
         self.register_buffer("variance_scale", torch.ones(()))
-        # A frozen prior is factorised only once. DDP wants some parameter left that is not frozen.
-        self.gp.requires_grad_(False).variational_strategy.q.requires_grad_(True)
-
-    def initialise(self, train: Batch) -> None:
-        kernel, sample = self.gp.covar_module, self.flattened(train.x[:_SAMPLE_IMAGES])
-        kernel.patches.fit(sample)
-        self._place(kernel.draw_points(sample, self.patches)[:, :-2])
+        self.gp.requires_grad_(False)  # A frozen prior is factorised only once.
+        self._sums: NormalEquations | None = None
 
     def posterior(self, images: Tensor | ArrayLike) -> tuple[Tensor, Tensor]:
         """The (N, classes) posterior mean and variance of the latent functions."""
@@ -100,102 +97,71 @@ class ConvGP(ImageGP):
     def log_probs(self, x: Tensor | ArrayLike) -> Tensor:
         return self.likelihood.log_probs(*self.posterior(x))
 
-    def phases(self) -> list[Phase]:
-        """One phase, since there is nothing to validate until it has seen some images."""
-        train = self.data.split("train")
-        fit = _ClosedForm(self, self.data.split("val")[:_CALIBRATION_IMAGES].to(self.device))
-        batches = math.ceil(self.data.train_rows / (self.data.batch_size * self.trainer.world_size))
+    def warm_start(self, train: Batch, val: Batch) -> None:
+        """Whiten the patches, and place the inducing ones by minibatch k-means."""
+        kernel, images = self.gp.covar_module, self.flattened(train.x[:_SAMPLE_IMAGES])
+        kernel.patches.fit(images)
+        centres = kernel.draw_points(images, self.patches)[:, :-2]
+        for _ in tracked(range(_KMEANS_STEPS), "inducing points"):
+            chosen = train.x[torch.randperm(len(train), device="cpu")[:_SAMPLE_IMAGES]]
+            count = _PATCHES_PER_CENTRE * self.patches
+            sample = kernel.draw_points(self.flattened(chosen), count, self.team)
+            centres = improve_centres(centres, sample[:, :-2], self.spherical, self.team)
+        points = torch.cat(grid_points(centres, self.grid))
+        self.gp.variational_strategy.inducing_points.copy_(points)
 
-        def step(batch: Batch, index: int) -> None:
-            if index < _KMEANS_STEPS:
-                self._improve_patches(train.x)
-            elif index < _KMEANS_STEPS + batches:
-                fit.add(batch)  # Ordered batches wrap around, so these steps see each image once.
-            else:
-                fit.solve(self.noises[index - _KMEANS_STEPS - batches])
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self._sums = NormalEquations.zeros(self.gp.variational_strategy.q)
 
-        steps = _KMEANS_STEPS + batches + len(self.noises)
-        options: dict[str, Any] = {"ordered": True, "shared_noise": True, "state": fit.state}
-        return [
-            Phase("closed form", steps, step, settle=fit.settle, gather=fit.sums.gather, **options)
-        ]
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        assert self._sums
+        features = self.gp.variational_strategy.features(self.flattened(batch.x))
+        self._sums.add(features, self.likelihood.regression_targets(batch.y))
+        return self.no_loss()
 
-    def _improve_patches(self, images: Tensor) -> None:
-        chosen = self.flattened(images[torch.randperm(len(images), device="cpu")[:_SAMPLE_IMAGES]])
-        count = _PATCHES_PER_CENTRE * self.patches
-        sample = self.gp.covar_module.draw_points(chosen, count, self.team)
-        centres = self.gp.variational_strategy.point_blocks[0][:, :-2]
-        self._place(improve_centres(centres, sample[:, :-2], self.spherical, self.team))
-
-    def _place(self, patches: Tensor) -> None:
-        self.gp.variational_strategy.inducing_points.copy_(
-            torch.cat(grid_points(patches, self.grid))
-        )
-
-
-class _ClosedForm:
-    """The sums of a `ConvGP`'s pass, and the q that follows from them.
-
-    The devices share out the images, held-out ones too, and the blocks of the solve.
-    """
-
-    def __init__(self, model: ConvGP, held_out: Batch) -> None:
-        assert held_out.y is not None
-        self.model, self.strategy = model, model.gp.variational_strategy
-        self.team, self.images, self.labels = model.team, held_out.x, held_out.y
-        self.sums = ShardedSums(
-            lambda: NormalEquations.zeros(self.strategy.q), self.team, model.device
-        )
-        self.state = self.sums.state
-        self.state["best"] = None
-        self._features: list[Tensor] = []
-
-    def add(self, batch: Batch) -> None:
-        """Count a batch in."""
-        assert batch.y is not None
-        sums = NormalEquations(*self.sums.own())
-        features = self.strategy.features(self.model.flattened(batch.x))
-        sums.add(features, self.model.likelihood.regression_targets(batch.y))
-        self.state["best"] = None
-
-    def solve(self, noise: float) -> None:
-        """Find the mean for one noise variance, and keep it if held-out images like it best."""
-        sums, best = NormalEquations(*self.sums.total()), self.state["best"]
-        if best and best["passed"]:
-            return
-        start = best["mean"].to(sums.gram) if best else torch.zeros_like(sums.correlation)
-        mean = sums.mean(noise, start, self.team)
-        self._features = self._features or [
-            self.strategy.features(self.model.flattened(x))
-            for x in self.team.share(self.images).split(_CHUNK)
-        ]
-        scores = torch.cat([(part @ mean.mT).sum(0) for part in self._features])
-        scores = self.team.gather(scores, len(self.images)).log_softmax(1)
-        tempered = (scores / temperature(scores, self.labels)).log_softmax(1)
-        score = float(self.team.broadcast(tempered.gather(1, self.labels[:, None]).mean()))
-        if best and score <= best["score"]:
-            best["passed"] = True  # Less noise would only overfit more.
-        else:
-            self.state["best"] = {"score": score, "noise": noise, "mean": mean, "passed": False}
-
-    def settle(self) -> None:
-        """Set q from the images so far, and calibrate."""
-        if self.state["sums"] is None:
-            return
-        model, best = self.model, self.state["best"]
-        if best is None:
-            self.solve(model.noises[0])
-            best, self.state["best"] = self.state["best"], None
-        roots = NormalEquations(*self.sums.total()).roots(best["noise"], self.team)
-        for block, mean, root in zip(self.strategy.q.blocks, best["mean"], roots, strict=True):
+    def calibrate(self, val: Batch) -> None:
+        """Set q from the images so far. The devices share out the held-out ones and the blocks."""
+        assert self._sums
+        for own in self._sums:  # In place, since they may fill most of the memory.
+            self.team.all_reduce(own)
+        held_out = val[:_CALIBRATION_IMAGES].to(self.device)
+        noises = self.noises if self.progress.finished else self.noises[:1]
+        noise, means = self._best_mean(self._sums, noises, held_out)
+        roots = self._sums.roots(noise, self.team)
+        blocks = self.gp.variational_strategy.q.blocks
+        for block, mean, root in zip(blocks, means, roots, strict=True):
             block.mean.copy_(mean)
             block.root.copy_(root)
-        self._features = []
-        mean, variance = self.team.map(self._marginals, self.images, _CHUNK).unbind(1)
-        errors = model.likelihood.regression_targets(self.labels) - mean
-        model.variance_scale.copy_(variance_scale(errors, variance + best["noise"]).mean())
-        log_probs = model.likelihood.log_probs(mean, model.variance_scale * variance)
-        model.temperature.copy_(temperature(log_probs, self.labels))
+        for own in self._sums if self.team.rank else ():  # The first device carries the total.
+            own.zero_()
+        mean, variance = self.team.map(self._marginals, held_out.x, _CHUNK).unbind(1)
+        errors = self.likelihood.regression_targets(held_out.y) - mean
+        self.variance_scale.copy_(variance_scale(errors, variance + noise).mean())
+        log_probs = self.likelihood.log_probs(mean, self.variance_scale * variance)
+        self.temperature.copy_(temperature(log_probs, held_out.y))
+
+    def teardown(self, stage: str) -> None:
+        self._sums = None
+
+    def _best_mean(
+        self, sums: NormalEquations, noises: Sequence[float], held_out: Batch
+    ) -> tuple[float, Tensor]:
+        """Lower the noise for as long as held-out images like it, and give it with its mean."""
+        features = [
+            self.gp.variational_strategy.features(self.flattened(x))
+            for x in self.team.share(held_out.x).split(_CHUNK)
+        ]
+        least, best = math.inf, (noises[0], torch.zeros_like(sums.correlation))
+        for noise in noises:
+            mean = sums.mean(noise, best[1], self.team)
+            scores = torch.cat([(part @ mean.mT).sum(0) for part in features])
+            scores = self.team.gather(scores, len(held_out)).log_softmax(1)
+            loss = cross_entropy(scores / temperature(scores, held_out.y), held_out.y)
+            if not float(self.team.broadcast(loss)) < least:
+                break
+            least, best = float(loss), (noise, mean)
+        return best
 
     def _marginals(self, images: Tensor) -> Tensor:
-        return torch.stack(self.model.marginals(self.model.flattened(images)), 1)
+        return torch.stack(self.marginals(self.flattened(images)), 1)

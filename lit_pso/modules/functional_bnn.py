@@ -12,7 +12,7 @@ from torch.distributions import Normal
 from torchmetrics import Metric
 
 from lit_pso.core.errors import UserError, require_positive
-from lit_pso.core.phase import Phase
+from lit_pso.core.optim import descend
 from lit_pso.core.seeding import generator
 from lit_pso.core.spec import as_factory
 from lit_pso.data import Batch, Schema, Standardiser
@@ -30,7 +30,6 @@ from lit_pso.priors import FunctionPrior, GPPrior
 from lit_pso.score import kl_surrogate
 from lit_pso.score.surrogates import FewSamplesWarning
 
-_ROUNDS = 10
 _PRIOR_ROWS, _CALIBRATION_ROWS = 256, 2048
 _PREDICTION_DRAWS, _PREDICTION_ROWS = 256, 128
 _FIRST_JITTER = 0.3
@@ -68,7 +67,7 @@ class FunctionalBNN(BaseModule):
     charts: ClassVar = {
         "Fit": {"log-likelihood": ["val/log_likelihood"], "RMSE": ["val/rmse"]},
         "Calibration": {"coverage of the 95% interval": ["val/coverage"]},
-        "Training": {"prior's evidence": ["train/evidence"], "noise": ["train/noise"]},
+        "Training": {"noise": ["train/noise"]},
     }
     needs_full_precision = True
     box: Tensor
@@ -104,6 +103,8 @@ class FunctionalBNN(BaseModule):
             )
         self.input_scaling, self.target_scaling = InputScaling(schema.features), Standardiser(1)
         self.prior, self.net = self._make_prior(schema.features), self._make_net(schema.features)
+        self._prior_names = [name for name, p in self.prior.named_parameters() if p.requires_grad]
+        self.prior.requires_grad_(False)  # The warm start fits it.
         self.balance = Balance()
         self.log_noise = nn.Parameter(torch.tensor(math.log(0.05), dtype=torch.float64))
         self.register_buffer("variance_scale", torch.ones((), dtype=torch.float64))
@@ -144,27 +145,47 @@ class FunctionalBNN(BaseModule):
         noisy = self._with_noise(latent)
         return {"mean": noisy.mean, "std": noisy.stddev, "latent_std": latent.stddev}
 
-    def training_input(self, batch: Batch) -> Tensor:
-        """The standardised rows, with the target last."""
-        return torch.cat([self.input_scaling(batch.x), self.target_scaling(batch.y)], 1)
+    def scaled(self, rows: Batch) -> tuple[Tensor, Tensor]:
+        """The standardised (N, d) inputs and (N,) targets of some rows, on the model's device."""
+        rows = rows.to(self.device)
+        return self.input_scaling(rows.x), self.target_scaling(rows.y)[:, 0]
 
-    def phases(self) -> list[Phase]:
-        prior_phases = self._prior_phases()
+    def warm_start(self, train: Batch, val: Batch) -> None:
+        """Fit a GP prior's kernel, and the noise, by their evidence."""
+        prior = self.prior
+        if not isinstance(prior, GPPrior) or not self.prior_steps:
+            return
+        replicated = has_replicates(*self.scaled(train[:_CALIBRATION_ROWS]))
+        prior.start(*self.scaled(train[:_PRIOR_ROWS]), self.noise)
+
+        def negative_evidence(step: int) -> Tensor:
+            x, y = self.scaled(train[torch.randperm(len(train), device="cpu")[:_PRIOR_ROWS]])
+            covariance = prior.covariance(x, self.noise)[None]
+            mask = None if replicated else first_copies(x, y)
+            return -gaussian_log_density(covariance, y[None, :, None], mask)
+
+        named = {name: prior.get_parameter(name) for name in self._prior_names}
+        # A step as long as the others' would throw a period off its narrow peak.
+        groups = [
+            {"params": [parameter], "lr": 0.002 if "period" in name else 0.1}
+            for name, parameter in (named | {"noise": self.log_noise}).items()
+        ]
+        descend("prior", negative_evidence, torch.optim.Adam(groups, fused=True), self.prior_steps)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         # The evidence's noise suits the exact posterior, which is the aim only if X has all rows.
-        exact = bool(prior_phases) and self.data.train_rows <= self.data.batch_size
-        learnt = [*self.net.parameters(), *([] if exact else [self.log_noise])]
-        network = Phase(
-            "network",
-            self.steps,
-            self._negative_elbo,
-            lambda: [torch.optim.Adam(learnt, self.lr, betas=(0.9, 0.99), fused=True)],
-            shared_rows=exact,
-            settle=self._calibrate,
-            round_steps=math.ceil(self.steps / _ROUNDS),
-            prepare=self._with_jitter,
-            guarded=True,
-        )
-        return [*prior_phases, network]
+        exact = isinstance(self.prior, GPPrior) and self.prior_steps > 0
+        exact &= self.data.train_rows <= self.data.batch_size
+        x, y = self.scaled(self.data.split("train") if exact else batch)
+        with self.guard(self.device):
+            noise = self.noise.lerp(self.noise.detach(), float(exact))
+            values, kl = self._functions_and_kl(x)
+            fit = Normal(values, noise.sqrt(), validate_args=False).log_prob(y).mean()
+        self.report({"log_likelihood": fit.detach(), "noise": noise.detach()})
+        return kl / self.data.train_rows - fit
+
+    def make_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        return torch.optim.Adam(parameters, self.lr, betas=(0.9, 0.99), fused=True)
 
     def make_metrics(self) -> dict[str, Metric]:
         return {"log_likelihood": LogLikelihood(), "rmse": RMSE(), "coverage": IntervalCoverage()}
@@ -184,65 +205,24 @@ class FunctionalBNN(BaseModule):
         std = (self.variance_scale * variance).sqrt()
         return Normal(self.balance(latent.mean), std, validate_args=False)
 
-    @torch.no_grad()
-    def _calibrate(self) -> None:
-        held_out = self.data.split("val")[:_CALIBRATION_ROWS].to(self.device)
+    def calibrate(self, val: Batch) -> None:
+        held_out = val[:_CALIBRATION_ROWS].to(self.device)
         assert held_out.y is not None
         train = self.data.split("train")
         assert train.y is not None
         x, y = (part[:_CALIBRATION_ROWS].to(self.device) for part in (train.x, train.y))
+        self.balance.start(train.y)
         self.balance.fit(self.latent(x).mean[:, None], y, average=train.y.mean(0))
         self.variance_scale.fill_(1)
         predicted = self(held_out.x)
         errors = held_out.y[:, 0] - predicted.mean
         self.variance_scale.copy_(variance_scale(errors, predicted.variance))
 
-    def _prior_phases(self) -> list[Phase]:
-        prior = self.prior
-        if not isinstance(prior, GPPrior) or not self.prior_steps:
-            return []
-        sample = self.training_input(self.data.split("train")[:_CALIBRATION_ROWS].to(self.device))
-        replicated = has_replicates(sample[:, :-1], sample[:, -1])
-
-        def start() -> None:
-            rows = self.training_input(self.data.split("train")[:_PRIOR_ROWS].to(self.device))
-            prior.start(rows[:, :-1], rows[:, -1], self.noise)
-
-        def negative_evidence(rows: Tensor, index: int) -> Tensor:
-            x, y = rows[:, :-1], rows[:, -1]
-            mask = None if replicated else first_copies(x, y)
-            covariance = prior.covariance(x, self.noise)
-            evidence = gaussian_log_density(covariance[None], y[None, :, None], mask)
-            self.report({"evidence": evidence.detach()})
-            return -evidence
-
-        def optimizers() -> list[torch.optim.Optimizer]:
-            # A step as long as the others' would throw a period off its narrow peak.
-            named = [*prior.named_parameters(), ("noise", self.log_noise)]
-            groups = [{"params": [p], "lr": 0.002 if "period" in n else 0.1} for n, p in named]
-            return [torch.optim.Adam(groups, fused=True)]
-
-        return [
-            Phase(
-                "prior",
-                self.prior_steps,
-                negative_evidence,
-                optimizers,
-                batch_size=_PRIOR_ROWS,
-                shared_rows=True,
-                start=start,
-                guarded=True,
-            )
-        ]
-
-    def _with_jitter(self, rows: Tensor, index: int) -> tuple[Tensor, Tensor]:
-        """Against a narrow jitter the first steps would only chase the prior's stiffest parts."""
-        early = max(0, 1 - 2 * index / self.steps)
-        return rows, rows.new_full((), self.jitter * max(1, _FIRST_JITTER / self.jitter) ** early)
-
-    def _negative_elbo(self, inputs: tuple[Tensor, Any], index: int) -> Tensor:
-        rows, jitter = inputs
-        x, y = rows[:, :-1], rows[:, -1]
+    def _functions_and_kl(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Draws of f at x, and a surrogate of the KL there and at random measurement points."""
+        # Against a narrow jitter the first steps would only chase the prior's stiffest parts.
+        early = max(0, 1 - 2 * self.steps_done / self.progress.steps)
+        jitter = x.new_full((), self.jitter * max(1, _FIRST_JITTER / self.jitter) ** early)
         low, high = self.box
         shares = x.new_empty(self.measurement_points, len(low))
         shares.uniform_(-self.margin, 1 + self.margin)
@@ -253,6 +233,4 @@ class FunctionalBNN(BaseModule):
         # Function values vary in far fewer directions than there are points.
         with warnings.catch_warnings(action="ignore", category=FewSamplesWarning):
             kl = kl_surrogate(blurred, self.prior.marginal(points, jitter))
-        fit = Normal(values[:, : len(x)], self.noise.sqrt(), validate_args=False).log_prob(y).mean()
-        self.report({"log_likelihood": fit.detach(), "noise": self.noise.detach()})
-        return kl / self.data.train_rows - fit
+        return values[:, : len(x)], kl

@@ -106,6 +106,9 @@ class Regression(BaseModule):
     def lr_factor(self, done: float) -> float:
         return min(1.0, (1 - done) / self.cooldown)
 
+    def calibrate(self, val: Batch) -> None:
+        self.balance.start(self.data.split("train").y)  # A later fit may have negative targets.
+
     def make_metrics(self) -> dict[str, Metric]:
         return {"rmse": RMSE()}
 

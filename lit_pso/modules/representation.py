@@ -12,20 +12,22 @@ from torch.nn.functional import cross_entropy
 from torchmetrics import Metric
 
 from lit_pso.core.errors import UserError, require_positive
-from lit_pso.core.phase import Phase
+from lit_pso.core.optim import descend
 from lit_pso.core.spec import as_factory
+from lit_pso.core.waits import without_waits
 from lit_pso.data import Batch, Schema, Standardiser
 from lit_pso.data.scaling import PixelScaling
 from lit_pso.metrics import RowMean
-from lit_pso.modules.classifier import Classifier
+from lit_pso.modules.base import BaseModule
+from lit_pso.modules.classifier import Classifying
 from lit_pso.modules.optimizer import AdamW
 from lit_pso.nets import Encoder, RandomFilters, Sketch
 from lit_pso.nets.augmenting import augmented
 from lit_pso.nets.encoder import as_encoder
 
-_ROUNDS = 5
+_VALIDATIONS = 5
 _SAMPLE_ROWS = 4096
-_CLASSIFIER_ROWS = 256  # In a step, on all devices together.
+_CLASSIFIER_ROWS = 256  # In a step.
 
 
 class _Probe(nn.Module):
@@ -49,7 +51,7 @@ class _Probe(nn.Module):
         return self.output(self.hidden(scaled).relu())
 
 
-class Representation(Classifier):
+class Representation(Classifying, BaseModule):
     """An encoder whose code is trained to hold information about a fixed sketch of the image.
 
     A subclass gives the loss. Labels reach only the classifiers that score each layer. Those are
@@ -67,7 +69,7 @@ class Representation(Classifier):
     """
 
     adjustable = frozenset({"lr", "classifier_epochs", "lr_scheduler"})
-    batch_keys, main_phase = ("image", "label"), "encoder"
+    batch_keys = "image", "label"
     monitor = "val/accuracy"
     charts: ClassVar = {"Fit": {"accuracy by layer": ["val/accuracy"]}}
 
@@ -91,7 +93,6 @@ class Representation(Classifier):
         )
         self.steps, self.epochs, self.lr = steps, epochs, lr
         self.classifier_epochs = classifier_epochs
-        self._frozen: dict[str, Tensor] = {}
 
     @abstractmethod
     def information_loss(self, codes: Tensor, sketches: Tensor) -> Tensor:
@@ -100,13 +101,17 @@ class Representation(Classifier):
     def build(self, schema: Schema) -> None:
         if not schema.image_shape:
             raise UserError("An encoder needs images, from datamodules.Images or a CIFAR.")
-        super().build(schema)
+        self.build_classes()
         self.encoder = as_encoder(self._make_encoder(schema.image_shape), schema.image_shape)
         self.sketch = self._make_sketch(schema.image_shape)
         widths = self.encoder.widths | {"sketch": self.sketch.size}
         self.probes = nn.ModuleDict({k: _Probe(n, len(self.classes)) for k, n in widths.items()})
+        if not self.steps:
+            self.requires_grad_(False)
 
     def initialise(self, train: Batch) -> None:
+        if min(len(train) // self.trainer.world_size, self.data.batch_size) < 2:
+            raise UserError("Information is measured across a batch. Raise --data.batch_size.")
         self.sketch.fit(self._centred(train.x[:_SAMPLE_ROWS]))
 
     def features(self, images: Tensor | ArrayLike) -> dict[str, Tensor]:
@@ -121,29 +126,45 @@ class Representation(Classifier):
         codes = self._code(x).double()
         return super().predict(x) | {f"code_{i}": column for i, column in enumerate(codes.T)}
 
-    def phases(self) -> list[Phase]:
-        rows = len(self.data.split("train"))
-        if min(rows // self.trainer.world_size, self.data.batch_size) < 2:
-            raise UserError("Information is measured across a batch. Raise --data.batch_size.")
-        steps = self.steps_within(self.steps, self.epochs)
-        encoder = Phase(
-            "encoder",
-            steps,
-            self._encoder_loss,
-            lambda: [AdamW(self.parameters(), self.lr, weight_decay=0.05)],
-            round_steps=max(2, math.ceil(steps / _ROUNDS)),
-        )
-        classifiers = Phase(
-            "classifiers",
-            self.classifier_epochs * max(10, rows // _CLASSIFIER_ROWS),
-            lambda rows, index: self._probe_loss(*rows),
-            lambda: [AdamW(self.probes.parameters(), 0.005, weight_decay=0.5)],
-            batch_size=1,  # It draws its own rows, from the frozen features.
-            prepare=self._frozen_rows,
-            start=self._restart_probes,
-            settle=lambda: self.recalibrate(self.data.split("val")[:_SAMPLE_ROWS].to(self.device)),
-        )
-        return [encoder, classifiers] if steps > 0 else [classifiers]
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        if not self.steps:
+            return self.no_loss()
+        x = self._centred(batch.x)
+        features = {**self.encoder(augmented(x, self.mirror)), "sketch": self.sketch(x)}
+        codes, sketches = features["code"].to(x), features["sketch"].to(x)
+        # Information ignores the code's scale, so errors in its gradient must not move that.
+        codes = (codes - codes.mean(0)) / (codes.var(0) + 1e-12).sqrt()
+        losses = self._probe_losses(features, batch.y)
+        self.report({f"cross_entropy_{name}": loss.detach() for name, loss in losses.items()})
+        with without_waits():
+            return self.information_loss(codes, sketches) + sum(losses.values())
+
+    def make_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        return AdamW(parameters, self.lr, weight_decay=0.05)
+
+    def own_steps(self, per_epoch: int) -> int:
+        return super().own_steps(per_epoch) if self.steps else 1
+
+    def validation_interval(self, steps: int) -> int:
+        return max(2, math.ceil(steps / _VALIDATIONS))
+
+    def finish(self, train: Batch, val: Batch) -> None:
+        """Train the classifiers afresh, on the features of the frozen encoder."""
+        parts = [self.features(x) for x in train.x.split(256)]
+        frozen = {name: torch.cat([part.pop(name) for part in parts]) for name in self.probes}
+        labels = torch.as_tensor(train.y, device=self.device)
+        for name, probe in self.probes.items():
+            assert isinstance(probe, _Probe)
+            probe.restart(frozen[name][:_SAMPLE_ROWS])
+
+        def loss(step: int) -> Tensor:
+            rows = torch.randint(len(labels), (_CLASSIFIER_ROWS,), device=self.device)
+            losses = self._probe_losses({k: each[rows] for k, each in frozen.items()}, labels[rows])
+            return torch.stack(list(losses.values())).sum()
+
+        steps = self.classifier_epochs * max(10, len(train) // _CLASSIFIER_ROWS)
+        descend("classifiers", loss, AdamW(self.probes.parameters(), 0.005, 0.5), steps)
+        self.recalibrate(val[:_SAMPLE_ROWS].to(self.device))
 
     def make_metrics(self) -> dict[str, Metric]:
         others = {f"accuracy_{name}": RowMean() for name in self.probes if name != "code"}
@@ -155,45 +176,11 @@ class Representation(Classifier):
             if name != "code":
                 metrics[f"accuracy_{name}"].update(self.probes[name](features).argmax(1) == batch.y)
 
-    def teardown(self, stage: str) -> None:
-        super().teardown(stage)
-        self._frozen = {}
-
     def _centred(self, images: Tensor | ArrayLike) -> Tensor:
         return PixelScaling().forward(self.pixels(images))
 
     def _code(self, images: Tensor | ArrayLike) -> Tensor:
         return self.encoder(self._centred(images))["code"]
 
-    def _encoder_loss(self, batch: Batch, index: int) -> Tensor:
-        x = self._centred(batch.x)
-        features = {**self.encoder(augmented(x, self.mirror)), "sketch": self.sketch(x)}
-        codes, sketches = features["code"].to(x), features["sketch"].to(x)
-        # Information ignores the code's scale, so errors in its gradient must not move that.
-        codes = (codes - codes.mean(0)) / (codes.var(0) + 1e-12).sqrt()
-        assert batch.y is not None
-        return self.information_loss(codes, sketches) + self._probe_loss(features, batch.y)
-
-    def _frozen_features(self) -> dict[str, Tensor]:
-        if not self._frozen:
-            with torch.no_grad():
-                parts = [self.features(x) for x in self.data.split("train").x.split(256)]
-            self._frozen = {name: torch.cat([p.pop(name) for p in parts]) for name in self.probes}
-            self._frozen["label"] = torch.as_tensor(self.data.split("train").y, device=self.device)
-        return self._frozen
-
-    def _restart_probes(self) -> None:
-        for name, probe in self.probes.items():
-            assert isinstance(probe, _Probe)
-            probe.restart(self._frozen_features()[name][:_SAMPLE_ROWS])
-
-    def _frozen_rows(self, batch: Batch, index: int) -> tuple[dict[str, Tensor], Tensor]:
-        parts = self.team.size * self.trainer.accumulate_grad_batches
-        frozen, count = self._frozen_features(), math.ceil(_CLASSIFIER_ROWS / parts)
-        rows = torch.randint(len(frozen["label"]), (count,), device=self.device)
-        return {name: frozen[name][rows] for name in self.probes}, frozen["label"][rows]
-
-    def _probe_loss(self, features: dict[str, Tensor], labels: Tensor) -> Tensor:
-        losses = {k: cross_entropy(probe(features[k]), labels) for k, probe in self.probes.items()}
-        self.report({f"cross_entropy_{name}": loss.detach() for name, loss in losses.items()})
-        return torch.stack(list(losses.values())).sum()
+    def _probe_losses(self, features: dict[str, Tensor], labels: Any) -> dict[str, Tensor]:
+        return {k: cross_entropy(probe(features[k]), labels) for k, probe in self.probes.items()}

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lit_pso.core.errors import UserError, require_positive
-from lit_pso.core.phase import Phase
 from lit_pso.core.solvers import cautious_choice
 from lit_pso.core.spec import as_factory
 from lit_pso.core.squeezing import Squeeze
@@ -30,7 +29,7 @@ from lit_pso.score import SSGE, ScoreEstimator, score_matching_loss
 from lit_pso.score.geometry import whitening
 
 _EXACT_COLUMNS = 32  # Beyond this many columns, the metrics' divergence is sliced.
-_ROUNDS, _HELD_OUT_ROWS, _JUDGED_ROWS = 20, 10_000, 50_000
+_VALIDATIONS, _HELD_OUT_ROWS, _JUDGED_ROWS = 20, 10_000, 50_000
 _DOUBT = 2  # The standard errors that are added to a held-out loss.
 _KINKED = nn.ReLU, nn.LeakyReLU
 
@@ -122,7 +121,7 @@ class ScoreModule(BaseModule):
 
 
 class KernelScore(ScoreModule):
-    """One of the estimators of `lit_pso.score`, fitted to the training rows in a single step.
+    """One of the estimators of `lit_pso.score`, fitted to the training rows by its warm start.
 
     Args:
         estimator: Makes the estimator. Settings that it is not given are tuned.
@@ -140,13 +139,22 @@ class KernelScore(ScoreModule):
     def build(self, schema: Schema) -> None:
         super().build(schema)
         self.estimator = self._make_estimator()
-        self.placeholder = nn.Parameter(torch.zeros(()))  # DDP refuses a model with none.
 
     def standardised_score(self, z: Tensor) -> Tensor:
         return self.estimator(z) if self.estimator.is_fitted else -z
 
-    def phases(self) -> list[Phase]:
-        return [Phase("estimator", 1, self._fit_estimator, shared_noise=True)]
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self.started &= stage != "fit"  # The estimator is its rows, so each fit makes it anew.
+
+    def warm_start(self, train: Batch, val: Batch) -> None:
+        self.estimator.fit(self.scaled(self.tame(train.x)))
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        return self.no_loss()
+
+    def own_steps(self, per_epoch: int) -> int:
+        return 1
 
     def on_fit_end(self) -> None:
         if self.trainer.is_global_zero and (estimator := self.estimator).is_fitted:
@@ -155,16 +163,13 @@ class KernelScore(ScoreModule):
             settings = ", ".join(f"{name} {value}" for name, value in estimator.settings.items())
             log.info(f"{type(estimator).__name__} on {used:,} of {rows:,} rows: {settings}.")
 
-    def _fit_estimator(self, batch: Batch, index: int) -> None:
-        self.estimator.fit(self.scaled(self.tame(self.data.split("train").x)))
-
 
 class SlicedScoreMatching(ScoreModule):
     """The gradient of a surface, trained by sliced score matching (Song et al., 2019).
 
     The surface sees whitened rows and is added to a Gaussian fit's log-density. The estimate is
     curl-free, and a step's cost does not depend on the number of rows. The loss of a spiky surface
-    is so noisy that it often looks best by luck, so validation rows choose the round, and a factor
+    is so noisy that it often looks best by luck, so validation rows choose the weights, and a factor
     on the surface, by the loss plus two standard errors. The fewer they are, the sooner it stops.
 
     Args:
@@ -177,6 +182,7 @@ class SlicedScoreMatching(ScoreModule):
     """
 
     adjustable = frozenset({"optimizer", "steps", "epochs", "slices", "lr", "lr_scheduler"})
+    max_grad_norm = 1.0
     whitening: Tensor
     strength: Tensor
 
@@ -194,7 +200,6 @@ class SlicedScoreMatching(ScoreModule):
         require_positive(steps=steps, epochs=epochs, slices=slices, lr=lr)
         self._make_surface, self._make_optimizer = as_factory(surface), optimizer
         self.steps, self.epochs, self.slices, self.lr = steps, epochs, slices, lr
-        self._held_out_gain = 0.0
 
     def build(self, schema: Schema) -> None:
         super().build(schema)
@@ -215,38 +220,30 @@ class SlicedScoreMatching(ScoreModule):
         u = (z @ self.whitening).to(self.dtype)
         return (self.strength * self._slope(u) - u).double() @ self.whitening.T
 
-    def training_input(self, batch: Batch) -> Tensor:
-        return (self.scaled(self.tame(batch.x)) @ self.whitening).to(self.dtype)
+    def whitened(self, x: Tensor) -> Tensor:
+        """Rows as the surface takes them."""
+        return (self.scaled(self.tame(x)) @ self.whitening).to(self.dtype)
 
-    def phases(self) -> list[Phase]:
-        steps = self.steps_within(self.steps, self.epochs)
-        return [
-            Phase(
-                "surface",
-                steps,
-                self._loss,
-                lambda: [new_optimizer(self._make_optimizer, self.surface.parameters(), self.lr)],
-                max_grad_norm=1.0,
-                round_steps=math.ceil(steps / _ROUNDS),
-                settle=self._temper,
-                keep_best=True,
-                score=lambda: self._held_out_gain,
-                patience=max(4, len(self.data.split("val")) // 25),
-            )
-        ]
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self.patience = max(4, len(self.data.split("val")) // 25) / _VALIDATIONS
 
-    def _slope(self, u: Tensor) -> Tensor:
-        return torch.func.grad(lambda u: self.surface(u).sum())(u)
-
-    def _loss(self, u: Tensor, index: int) -> Tensor:
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        u = self.whitened(batch.x)
         loss = score_matching_loss(lambda u: self._slope(u) - u, u, self.slices).mean()
         self.report({"sliced_loss": loss.detach()})
-        return loss
+        # A slope has no gradient by the last bias, and DDP wants one for every parameter.
+        return loss + 0 * sum(parameter.sum() for parameter in self.surface.parameters())
 
-    @torch.no_grad()
-    def _temper(self) -> None:
+    def make_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        return new_optimizer(self._make_optimizer, parameters, self.lr)
+
+    def validation_interval(self, steps: int) -> int:
+        return math.ceil(steps / _VALIDATIONS)
+
+    def calibrate(self, val: Batch) -> float:
         """Set the factor on the surface, in which each row's loss is a parabola."""
-        u = self.training_input(Batch(thinned(self.data.split("val").x, _HELD_OUT_ROWS)))
+        u = self.whitened(thinned(val.x, _HELD_OUT_ROWS))
         slope = self._slope(u)
         square = slope.square().sum(1) / 2
         divergence = score_matching_loss(self._slope, u, self.held_out_slices) - square
@@ -254,4 +251,7 @@ class SlicedScoreMatching(ScoreModule):
         losses = factors * (divergence - (slope * u).sum(1)) + factors**2 * square
         bound, best = cautious_choice(losses, _DOUBT)
         self.strength.copy_(factors[best, 0])
-        self._held_out_gain = -float(bound)
+        return -float(bound)
+
+    def _slope(self, u: Tensor) -> Tensor:
+        return torch.func.grad(lambda u: self.surface(u).sum())(u)
