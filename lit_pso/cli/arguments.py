@@ -98,6 +98,7 @@ def early_arguments(args: list[str]) -> tuple[argparse.Namespace, list[str]]:
             flags.append(arg)
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--ckpt_path", type=place)
+    parser.add_argument("--init_from", type=place)
     parser.add_argument("--trust", default="false", type=str.lower)
     early = parser.parse_known_args(flags, argparse.Namespace(config=configs))[0]
     # Given a path, the parser would read it in the locale's encoding.

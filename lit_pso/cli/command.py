@@ -20,8 +20,8 @@ from lit_pso.core.errors import UserError
 from lit_pso.data import InMemoryDataModule
 from lit_pso.io import checkpoint
 from lit_pso.io.files import Place
-from lit_pso.loop.launch import require_whole_job
-from lit_pso.modules import PhasedModule
+from lit_pso.launch import require_whole_job
+from lit_pso.modules import BaseModule
 from lit_pso.training import DEFAULTS, make_trainer
 
 # The lines in which the parser reports the types that it tried on its way to the cause.
@@ -47,7 +47,7 @@ class Command(LightningCLI):
 
     needs_checkpoint: ClassVar[bool] = True
 
-    model: PhasedModule
+    model: BaseModule
     datamodule: LightningDataModule
 
     def __init__(self, program: str, args: list[str]) -> None:
@@ -56,9 +56,12 @@ class Command(LightningCLI):
         self.ckpt_path: Place | None = self._early.ckpt_path
         self.configs: list[Path] = self._early.config
         self._stored: dict[str, Any] = {}
-        self.checkpoint = checkpoint.read(self.ckpt_path) if self.ckpt_path else {}
+        if self.ckpt_path and self._early.init_from:
+            raise UserError("--ckpt_path resumes a run, and --init_from starts one. Give either.")
+        self.source: Place | None = self.ckpt_path or self._early.init_from
+        self.checkpoint = checkpoint.read(self.source) if self.source else {}
         super().__init__(
-            PhasedModule,
+            BaseModule,
             LightningDataModule,
             trainer_defaults=DEFAULTS,
             seed_everything_default=0,
@@ -126,8 +129,9 @@ class Command(LightningCLI):
         self._given = self._plain(given)
         self.config = parser.parse_object(given.update(given.model.class_path, "model"))
         self.settings = self._plain(self.config)
-        if self.config.ckpt_path and not self.checkpoint:
-            raise UserError("Pass ckpt_path as the flag --ckpt_path, not in a config.")
+        for name in ("ckpt_path", "init_from"):
+            if self.config.get(name) and not self.checkpoint:
+                raise UserError(f"Pass {name} as the flag --{name}, not in a config.")
 
     def instantiate_classes(self) -> None:
         """Build from plain specs, exactly as `lit_pso.load` does."""
@@ -146,7 +150,7 @@ class Command(LightningCLI):
         elif self.checkpoint:
             self._refuse_changes("data", lambda name: name in data.frozen)
             data.schema = self.model.schema
-            if state := self.checkpoint.get(type(data).__qualname__):
+            if self.ckpt_path and (state := self.checkpoint.get(type(data).__qualname__)):
                 data.load_state_dict(state)
 
     @property
@@ -161,6 +165,10 @@ class Command(LightningCLI):
         """The datamodule, if it is of our kind: it has splits to check, and reads input files."""
         ours = self.settings.get("data") and isinstance(self.datamodule, InMemoryDataModule)
         return cast(InMemoryDataModule, self.datamodule) if ours else None
+
+    def has_limit(self, name: str) -> bool:
+        """Whether a config or a flag sets this limit of the Trainer."""
+        return self._given.get("trainer", {}).get(name) not in (None, -1)
 
     def changed(self, section: str) -> list[str]:
         """The flags of the model or the data that differ from the checkpoint."""
@@ -196,6 +204,6 @@ class Command(LightningCLI):
             name = flag.split(".")[1:2]
             if not name or is_fixed(name[0]):
                 raise UserError(
-                    f"{flag} differs from what {self.ckpt_path} was fitted with, and cannot change "
+                    f"{flag} differs from what {self.source} was fitted with, and cannot change "
                     "afterwards. Leave it out, or start a new fit."
                 )

@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lit_pso.cli.command import Command
 from lit_pso.core.errors import UserError
 from lit_pso.io.receipts import has_receipt, write_receipt
-from lit_pso.loop.verdict import Verdict
+from lit_pso.modules.verdict import Verdict
 
 say = rank_zero_only(print)
 
@@ -89,7 +89,7 @@ def files_read(command: Command, *others: Path | None) -> list[Path]:
     specs = command.settings.get("data"), command.checkpoint and command.stored_config().get("data")
     values = [value for spec in specs if spec for value in spec.get("init_args", {}).values()]
     names = [os.path.expanduser(value) for value in values if isinstance(value, str)]  # noqa: PTH111
-    named = filter(None, [command.ckpt_path, *names, *others])
+    named = filter(None, [command.source, *names, *others])
     return [Path(name) for name in named if os.path.exists(name)]  # noqa: PTH110
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from gpytorch.kernels import RBFKernel, ScaleKernel
 from numpy.typing import ArrayLike
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
 from lit_pso.core.errors import UserError, require_positive
-from lit_pso.core.phase import Phase, warmup_linear
+from lit_pso.core.optim import JointOptimizer, warmup_linear
 from lit_pso.data import Batch, Schema
 from lit_pso.gp import SoftmaxLikelihood, SparseGP
 from lit_pso.gp.conv import KernelLayer, LayerStack
@@ -23,7 +23,7 @@ from lit_pso.nets.augmenting import augmented
 
 _LENGTHSCALE, _OUTPUTSCALE = 3.0, 200.0  # Where the top starts, for features of about unit length.
 _START = 0.1  # q's standard deviation starts at this share of the prior's.
-_ROUNDS = 4
+_VALIDATIONS = 4
 
 
 class DeepKernelGP(ImageGP):
@@ -102,43 +102,38 @@ class DeepKernelGP(ImageGP):
     def log_probs(self, x: Tensor | ArrayLike) -> Tensor:
         return self.likelihood.log_probs(*self.posterior(x))
 
-    def phases(self) -> list[Phase]:
-        rows, strategy = self.data.train_rows, self.gp.variational_strategy
+    def warm_start(self, train: Batch, val: Batch) -> None:
         self.require_batches_to_centre()
+        self.stack.fit(images := self.sample_images())
+        features = self.features(images)
+        points = features[torch.arange(sum(self.inducing), device=self.device) % len(features)] / 2
+        self.gp.variational_strategy.inducing_points.copy_(points + 0.1 * torch.randn_like(points))
 
-        @torch.no_grad()
-        def place(batch: Batch, index: int) -> None:
-            self.stack.fit(images := self.sample_images())
-            features = self.features(images)
-            chosen = torch.arange(sum(self.inducing), device=self.device) % len(features)
-            points = features[chosen] / 2
-            strategy.inducing_points.copy_(points + 0.1 * torch.randn_like(points))
-
-        def step(batch: Batch, index: int) -> Tensor:
-            assert batch.y is not None
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        with self.guard(self.device):
             images = augmented(self.pixels(batch.x), self.mirror, self.shift)
             fit = self.likelihood.expected(batch.y, *self.posterior(images)).mean()
-            elbo = fit - strategy.kl_divergence() / rows
-            self.report({"elbo": elbo.detach()})
-            return -elbo
+            elbo = fit - self.gp.variational_strategy.kl_divergence() / self.data.train_rows
+        self.report({"elbo": elbo.detach()})
+        return -elbo
 
-        def optimizers() -> list[Optimizer]:
-            top = Adam(self.gp.parameters(), self.lr, betas=(0.9, 0.99), fused=True)
-            return [top, SphericalMuon(self.stack.parameters(), self.patch_lr or usual_rate(steps))]
-
-        def settle() -> None:
-            self.stack.recentre(self.sample_images(4))
-            self.calibrate_on_held_out()
-
-        steps = self.steps_within(self.steps, self.epochs)
-        learning = Phase(
-            "gradient steps",
-            steps,
-            step,
-            optimizers,
-            warmup_linear,
-            round_steps=max(2, math.ceil(steps / _ROUNDS)),
-            settle=settle,
-            guarded=True,
+    def make_optimizer(self, parameters: list[nn.Parameter]) -> Optimizer:
+        patches = set(self.stack.parameters())
+        others = [p for p in parameters if p not in patches]
+        return JointOptimizer(
+            Adam([{"params": others}], self.lr, betas=(0.9, 0.99), fused=True),
+            SphericalMuon(
+                [{"params": [p for p in parameters if p in patches]}],
+                self.patch_lr or usual_rate(self.progress.steps),
+            ),
         )
-        return [Phase("inducing points", 1, place, shared_noise=True), learning]
+
+    def lr_factor(self, done: float) -> float:
+        return warmup_linear(done)
+
+    def validation_interval(self, steps: int) -> int:
+        return max(2, math.ceil(steps / _VALIDATIONS))
+
+    def calibrate(self, val: Batch) -> None:
+        self.stack.recentre(self.sample_images(4))
+        self.fit_temperature(val)

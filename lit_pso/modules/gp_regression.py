@@ -25,11 +25,11 @@ from lit_pso.gp.noise import Noise
 from lit_pso.gp.outliers import is_skewed
 from lit_pso.gp.predictive import Prediction
 from lit_pso.gp.search import Likelihood
-from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import RMSE, LogLikelihood, RowMean
 from lit_pso.modules.gp import GPModule
 from lit_pso.modules.gp_search import described
 from lit_pso.modules.judging import judge_regression
+from lit_pso.modules.verdict import Verdict
 
 _REFITS, _BALANCE_ROWS = 2, 2048
 _NOISE_ROWS = 400  # The validation rows that it takes to refit a varying noise.

@@ -26,8 +26,7 @@ from lit_pso.nets import (
 class Family:
     """How to make a model and its data, among the files of `write_data`.
 
-    Each phase that can should have a round of two steps or more, to be stopped in. `input` is the
-    file to predict for, if the model predicts.
+    `input` is the file to predict for, if the model predicts.
     """
 
     model: Callable
@@ -69,6 +68,10 @@ _ENCODER = {
 _IMAGES = partial(datamodules.Images, "images.npz", test_path="new.npz")
 
 FAMILIES = {
+    "pso": Family(
+        partial(modules.PSO, _DENSE, down=pso.Gaussian, steps=12, standardise=True),
+        _table(datamodules.Table, "ab"),
+    ),
     "density": Family(
         partial(modules.Density, _SURFACE, _DOWN, steps=6), _table(datamodules.Table, "ab")
     ),
@@ -193,13 +196,3 @@ FAMILIES = {
     ),
 }
 CLOSED_FORMS = "kernel_score", "conv_gp"
-# Their loss is no sum over rows, so each device has its own, as each batch of an accumulation does.
-COUPLED = (
-    "bnn",
-    "bnn_implicit",
-    "mige",
-    "critic_infomax",
-    "pooled_conv_gp",
-    "deep_kernel_gp",
-    "backbone_gp",
-)

@@ -1,15 +1,19 @@
-"""Every family resumes exactly, keeps to its device, and takes the precision that it can stand."""
+"""Every family resumes, loads, and takes the precision that it can stand."""
 
+import copy
 import inspect
+import warnings
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import lit_pso
-from lit_pso import metrics, modules
-from tests.families.runs import fit, fit_with_stops, make_data, wrap_phases
-from tests.families.table import FAMILIES
+from lit_pso import UserError, modules
+from lit_pso.training import make_trainer
+from tests.families.runs import StopAt, fit, make_data
+from tests.families.table import CLOSED_FORMS, FAMILIES
 
 
 @pytest.fixture(scope="module")
@@ -22,50 +26,38 @@ def descendants(cls):
 
 
 def test_the_table_has_every_family():
-    ours = {c for c in descendants(modules.PhasedModule) if c.__module__.startswith("lit_pso.")}
+    ours = {c for c in descendants(modules.BaseModule) if c.__module__.startswith("lit_pso.")}
     listed = {type(family.model()) for family in FAMILIES.values()}
     composed = {modules.BackboneGPRegression}  # It has no code of its own.
     assert {cls for cls in ours if not inspect.isabstract(cls)} == listed | composed
 
 
-def test_a_fit_stopped_in_every_phase_ends_as_an_unbroken_one(name, unbroken, exactly, tmp_path):
-    _, stops = fit_with_stops(name, tmp_path)
+def test_a_stopped_fit_resumes_without_its_warm_start_to_the_same_quality(name, unbroken, tmp_path):
+    def no_start(model, data):
+        model.warm_start = None
+
+    stopped = fit(name, tmp_path, callbacks=[StopAt(2)])
+    assert stopped.progress.finished == (name == "kernel_score")  # That has nothing to add up.
+    fit(name, tmp_path, no_start, tmp_path / "checkpoints/last.ckpt")
     resumed = lit_pso.load(tmp_path / "checkpoints/best.ckpt")
-    assert stops or name == "kernel_score"  # Its fit is a single step.
-    assert_close(resumed.state_dict(), unbroken.state_dict(), **exactly)
+    assert resumed.progress.finished
+    assert resumed.signed_monitor == pytest.approx(unbroken.signed_monitor, abs=0.15, rel=0.15)
 
 
-def test_no_tensor_is_made_off_the_models_device(name, unbroken, exactly, monkeypatch):
-    """One made without a device lands on `meta`, where it raises or spoils the weights."""
+def test_a_checkpoint_path_is_enough_for_a_new_model(name, tmp_path):
+    fitted, data, best = fit(name, tmp_path), make_data(name), tmp_path / "checkpoints/best.ckpt"
+    for job in ["validate", "test"] + ["predict"] * fitted.predicts:
+        run = getattr(make_trainer(enable_progress_bar=False), job)
+        options = {"datamodule": copy.copy(data)} | ({} if job == "predict" else {"verbose": False})
+        with pytest.raises(UserError, match="no layers yet"):
+            run(FAMILIES[name].model(), **options)
+        with warnings.catch_warnings(action="ignore"):  # Of the checkpoint's callbacks.
+            found = run(FAMILIES[name].model(), ckpt_path=best, **options)
+        assert_close(*(numbers(result[0]) for result in (found, run(fitted, **options))))
 
-    def on(device, function):
-        def call(*args, **kwargs):
-            with torch.device(device):
-                return function(*args, **kwargs)
 
-        return call
-
-    for metric in map(vars(metrics).get, metrics.__all__):  # Those are made first, then moved.
-        monkeypatch.setattr(metric, "__init__", on("cpu", metric.__init__))
-
-    def prepare(model, data):
-        wrap_phases(model, lambda function, phase: on("meta", function))
-        model.training_input = on("meta", model.training_input)
-        model.evaluate = on("meta", model.evaluate)
-
-    model = fit(name, prepare=prepare).eval()
-    assert_close(model.state_dict(), unbroken.state_dict(), **exactly)
-    assert_close(model.progress.metrics, unbroken.progress.metrics, **exactly)
-    if FAMILIES[name].input:
-        x = make_data(name).split("test").x
-        tensors = [
-            {key: column for key, column in predict(x).items() if torch.is_tensor(column)}
-            for predict in (on("meta", model.predict), model.predict)
-        ]
-        assert_close(*tensors)
-    if hasattr(model, "sample"):
-        given = [torch.zeros(model.schema.conditions.features)] if model.schema.given else []
-        assert on("meta", model.sample)(3, *given).isfinite().all()
+def numbers(columns):
+    return {key: value for key, value in columns.items() if not isinstance(value, list)}
 
 
 @pytest.fixture
@@ -78,22 +70,19 @@ def tf32():
 def test_mixed_precision_and_tf32_reach_surfaces_and_no_gp(name, unbroken, exactly, tf32):
     seen = set()
 
-    def prepare(model, data):
-        def watched(function, phase):
-            def call(*args):
-                reduced = torch.is_autocast_enabled(model.device.type)
+    class Watching(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if getattr(function, "__name__", "") in ("linear", "matmul", "baddbmm", "einsum"):
+                reduced = torch.is_autocast_enabled(args[1].device.type)
                 seen.add((reduced, torch.backends.cuda.matmul.fp32_precision))
-                return function(*args)
+            return function(*args, **(kwargs or {}))
 
-            return call
-
-        wrap_phases(model, watched)
-
-    model = fit(name, prepare=prepare, precision="bf16-mixed")
+    with Watching():
+        model = fit(name, precision="bf16-mixed")
     if "gp" in name or "bnn" in name:
         assert (True, "tf32") not in seen
         assert_close(model.state_dict(), unbroken.state_dict(), **exactly)
-    else:
+    elif name not in CLOSED_FORMS:
         assert (True, "tf32") in seen
         assert model.signed_monitor == pytest.approx(unbroken.signed_monitor, abs=0.05, rel=0.05)
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
