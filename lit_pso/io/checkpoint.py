@@ -118,6 +118,9 @@ def migrate(checkpoint: dict[str, Any]) -> dict[str, Any]:
         checkpoint.pop("loops", None)
         checkpoint.update(optimizer_states=[], lr_schedulers=[])
         checkpoint["state_dict"].pop("placeholder", None)
+        for key in [key for key in checkpoint["state_dict"] if key.startswith("pushed.")]:
+            weights = checkpoint["state_dict"].pop(key)
+            checkpoint["state_dict"][key.replace("pushed", "online", 1)] = weights
     stored["format"] = FORMAT
     return checkpoint
 

@@ -1,6 +1,6 @@
 """What the PSO models share: pushing a surface between up and down samples."""
 
-import math
+import copy
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
@@ -13,13 +13,13 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from lit_pso import pso
 from lit_pso.core.errors import UserError, require_positive
-from lit_pso.core.phase import Phase
 from lit_pso.core.seeding import seeded
-from lit_pso.core.spec import as_factory
-from lit_pso.data import Schema
+from lit_pso.core.spec import as_factory, describe
+from lit_pso.data import Batch, Schema
 from lit_pso.modules.base import BaseModule
 from lit_pso.modules.mixed import KeptCells
 from lit_pso.modules.optimizer import new_optimizer
+from lit_pso.nets.layers import with_outputs
 from lit_pso.ntk import KernelProbe
 
 MAX_COLUMNS = 500
@@ -31,10 +31,12 @@ class SurfaceModule(BaseModule):
     """A model with a network whose output PSO pushes towards log P^U / P^D.
 
     The instance's target is the link from that output to the instance's own surface, so any
-    instance serves any task. A subclass supplies the samples.
+    instance serves any task. A subclass supplies the samples, in its `training_step`. The forces
+    move the `online` network, and predictions use a running average of its weights.
 
     Args:
-        surface: A network, or what makes one given the dimension.
+        surface: A network, or what makes one given the dimension. Ours start at zero, and yours
+            keep the weights that they come with.
         instance: The PSO magnitudes.
         optimizer: Makes the surface's optimiser. Its rate follows a warm-up and a cosine decay.
         steps: The surface's gradient steps at most. Small tables take fewer: see `epochs`.
@@ -43,7 +45,7 @@ class SurfaceModule(BaseModule):
 
     Attributes:
         scaling: Maps points from the data's units to those that the network takes.
-        pushed: The network that the forces push.
+        online: The network that the forces push.
     """
 
     adjustable = frozenset({"optimizer", "steps", "epochs", "lr", "lr_scheduler"})
@@ -58,7 +60,7 @@ class SurfaceModule(BaseModule):
     needs_given: ClassVar[bool] = False
 
     scaling: Any
-    pushed: nn.Module
+    online: nn.Module
 
     def __init__(
         self,
@@ -80,6 +82,11 @@ class SurfaceModule(BaseModule):
         self._make_surface, self._make_optimizer = as_factory(surface), optimizer
         self.instance, self._linked = instance, instance.linked()
         self.steps, self.epochs, self.lr = steps, epochs, lr
+        self._averaged_step = 0
+
+    @abstractmethod
+    def averaged(self) -> tuple[nn.Module, nn.Module]:
+        """The frozen network that holds the running average, and the one that it follows."""
 
     @abstractmethod
     def probe_samples(self, count: int) -> tuple[Tensor, Tensor]:
@@ -107,6 +114,13 @@ class SurfaceModule(BaseModule):
                 f"A {type(self).__name__} model takes a table of 1 to {MAX_COLUMNS} columns, not "
                 f"{d}. Choose with --data.columns."
             )
+
+    def new_network(self, argument: str, *args: Any, outputs: int = 1, **kwargs: Any) -> nn.Module:
+        """Make the network that a constructor's argument stands for. One of ours starts at zero."""
+        make = getattr(self, f"_make_{argument}")
+        spec = self._spec["init_args"].get(argument) or describe(make)
+        ours = isinstance(spec, dict) and spec.get("class_path", "").startswith("lit_pso.")
+        return with_outputs(make(*args, **kwargs), outputs, zero=ours)
 
     def scaled(self, x: Tensor) -> Tensor:
         """Points in the coordinates that the network works in."""
@@ -139,11 +153,9 @@ class SurfaceModule(BaseModule):
         """How hard an up and a down sample would push the log-ratios at scaled points."""
         return self._linked.magnitudes(heights, self.points(scaled))
 
-    push, pushes = force_loss, magnitudes  # Released names.
-
     @torch.no_grad()
     def points(self, scaled: Tensor) -> pso.Points:
-        """As much of the points as the instance's pushes depend on."""
+        """As much of the points as the instance's magnitudes depend on."""
         if self._linked.needs_x:
             return pso.Points(self.scaling.inverse(scaled))
         return pso.Points(None, self.log_down(scaled) if self._linked.needs_down_density else 0.0)
@@ -152,53 +164,29 @@ class SurfaceModule(BaseModule):
         """Have an instance of the user's own refuse itself, on some rows, before any training."""
         self.instance.target(torch.zeros(len(x[:16]), device=x.device), pso.Points(x[:16]))
 
-    def surface_phase(
-        self,
-        average: nn.Module,
-        trained: nn.Module,
-        loss: Callable[[Any, int], Tensor],
-        settle: Callable[[], None],
-        rounds: int = 10,
-        prepare: Callable[[Any, int], Any] = lambda batch, index: batch,
-        **options: Any,
-    ) -> Phase:
-        """The phase that descends a loss, keeps a running average, and ends on its best round."""
-        steps = self.steps_within(self.steps, self.epochs)
-        optimizer = new_optimizer(self._make_optimizer, self.trained_parameters(), self.lr)
-        averages, weights = _floats(average), _floats(trained)
-        update = get_ema_multi_avg_fn(max(0, 1 - 1 / (_AVERAGED * steps)))
+    def make_optimizer(self, parameters: list[nn.Parameter]) -> Optimizer:
+        return new_optimizer(self._make_optimizer, parameters, self.lr)
 
-        def average_and_prepare(batch: Any, index: int) -> Any:
-            if self.shard == self.global_rank:  # Once, however many batches the step has.
-                update(averages, weights, index)
-            return prepare(batch, index)
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self._averaged_step = self.steps_done
+        self._averages, self._weights = map(_floats, self.averaged())
 
-        def check_and_settle() -> None:
-            with seeded(self.device, "check"):
-                up = self.probe_samples(256)[0]
-            if not (reach := float(self.pushed(up).abs().median())) < _RUNAWAY:
-                raise self.divergence(f"the surface has moved by {reach:.3g} nats")
-            settle()
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self.steps_done > self._averaged_step:  # Once, however many batches the step has.
+            self._averaged_step = self.steps_done
+            decay = max(0, 1 - 1 / (_AVERAGED * self.progress.steps))
+            get_ema_multi_avg_fn(decay)(self._averages, self._weights, None)
+        super().on_train_batch_end(outputs, batch, batch_idx)
 
-        options = {"round_steps": max(20, math.ceil(steps / rounds)), "keep_best": True} | options
-        return Phase(
-            "surface",
-            steps,
-            loss,
-            lambda: [optimizer],
-            settle=check_and_settle,
-            prepare=average_and_prepare,
-            **options,
-        )
+    def calibrate(self, val: Batch) -> float | None:
+        """Refuse a surface that has run away. A subclass calls this first."""
+        if not (reach := float(self.online(self.probe_samples(256)[0]).abs().median())) < _RUNAWAY:
+            raise self.divergence(f"the surface has moved by {reach:.3g} nats")
+        return None
 
-    def trained_parameters(self) -> Iterable[nn.Parameter]:
-        """What the surface phase's optimiser moves."""
-        return self.pushed.parameters()
-
-    def kernel_probe(self, count: int) -> KernelProbe | None:
-        """Up and down samples, on which the residual is the net force. None until the surface."""
-        if "surface" in [phase.name for phase in self._phases[self.progress.phase + 1 :]]:
-            return None
+    def kernel_probe(self, count: int) -> KernelProbe:
+        """Up and down samples, on which the residual is the net force."""
         with seeded(self.device, "probe"):
             up, down = self.probe_samples(count // 2)
         inputs = torch.cat([up, down])
@@ -214,7 +202,12 @@ class SurfaceModule(BaseModule):
 
     def probed(self, inputs: Tensor) -> tuple[nn.Module, Tensor | float, Tensor | None]:
         """The network to probe, what the log-ratios add to its outputs, and their goal if known."""
-        return self.pushed, 0.0, None
+        return self.online, 0.0, None
+
+
+def frozen_copy(net: nn.Module) -> nn.Module:
+    """A network to hold another's running average."""
+    return copy.deepcopy(net).requires_grad_(False)
 
 
 def _floats(net: nn.Module) -> list[Tensor]:

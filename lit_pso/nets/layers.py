@@ -65,3 +65,23 @@ def zero_output(net: nn.Module, outputs: int = 1) -> nn.Module:
     for name, parameter in list(last.named_parameters()):
         setattr(last, name, nn.Parameter(parameter.new_zeros(outputs, *parameter.shape[1:])))
     return net
+
+
+def with_outputs(net: nn.Module, outputs: int, zero: bool) -> nn.Module:
+    """Give a network's last `nn.Linear` so many outputs, in place. Added ones start at zero.
+
+    Args:
+        net: The network.
+        outputs: How many it is to have.
+        zero: Start those that it has already at zero too, rather than keep their weights.
+    """
+    *_, last = None, *(layer for layer in net.modules() if isinstance(layer, nn.Linear))
+    if last is None:
+        raise UserError(f"The network must end in an nn.Linear, and {type(net).__name__} has none.")
+    if zero or last.out_features != outputs:
+        kept = 0 if zero else min(outputs, last.out_features)
+        for name, old in list(last.named_parameters()):
+            new = torch.cat([old[:kept], old.new_zeros(outputs - kept, *old.shape[1:])])
+            setattr(last, name, nn.Parameter(new.detach(), old.requires_grad))
+        last.out_features = outputs
+    return net
