@@ -19,7 +19,9 @@ def smaller(config):
         return []
     flags = ["--data.batch_size", 2, "--data.rows", 20, "--data.val_fraction", 0.03]
     if "kernel" in config.stem:
-        return [*flags, "--model.side", 8]
+        flags += ["--model.side", 8]
+        patches = [size // 8 for size in model.get("patches", [])]
+        return flags + (["--model.patches", patches] if patches else [])
     if blocks := model.get("inducing"):
         flags += ["--model.inducing", [[size // 16 for size in layer] for layer in blocks]]
     return flags + (["--model.patches", 32] if config.stem == "conv_gp" else [])
