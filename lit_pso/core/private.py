@@ -22,6 +22,14 @@ def onednn_product(left: Tensor, right: Tensor) -> Tensor:
     return left @ right.T
 
 
+def is_traced() -> bool:
+    """Whether this is inside `torch.func.vmap` or `torch.export`, where no value can be read."""
+    if torch.compiler.is_exporting():
+        return True
+    transforms = torch._C._functorch.get_interpreter_stack() or []
+    return any(each.key() == torch._C._functorch.TransformType.Vmap for each in transforms)
+
+
 def uncompiled(key: str) -> str:
     """A weight's name as it would be had no part of the model gone through `torch.compile`."""
     return key.replace("_orig_mod.", "")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import normalize
 
 from lit_pso.core.collectives import ALONE, Team
 
@@ -26,24 +26,6 @@ def k_means(points: Tensor, count: int, spherical: bool) -> Tensor:
     for _ in range(10):
         centres = improve_centres(centres, sample, spherical)
     return centres
-
-
-def expected_moments(log_joint: Tensor, x: Tensor) -> Tensor:
-    """EM's E step: each Gaussian's sum of [x, 1] [x, 1]' over its share of the rows, in float64.
-
-    From (..., N, K) logs of weight times density and (..., N, d) rows, to (..., K, d + 1, d + 1).
-    """
-    # Without the floor, denormal numbers would slow a CPU's product down many times.
-    share, padded = log_joint.log_softmax(-1).clamp_min(-40).exp(), pad(x, (0, 1), value=1.0)
-    products = padded[..., None].double() * padded[..., None, :]
-    return (share.mT.double() @ products.flatten(-2)).unflatten(-1, products.shape[-2:])
-
-
-def centred_moments(moments: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For the M step: the (..., 1, 1) masses, (..., 1, d) means and (..., d, d) scatters."""
-    mass = moments[..., -1:, -1:]
-    mean = moments[..., -1:, :-1] / mass
-    return mass, mean, moments[..., :-1, :-1] - mass * mean.mT * mean
 
 
 def solve_factored(factor: Tensor, right: Tensor) -> Tensor:

@@ -33,6 +33,11 @@ def thinned(rows: Tensor, most: int) -> Tensor:
     return rows[:: math.ceil(len(rows) / most)]
 
 
+def chunks(rows: Tensor, size: int) -> tuple[Tensor, ...]:
+    """`rows.split(size)`, but whole under `torch.export`, so that the batch size stays free."""
+    return (rows,) if torch.compiler.is_exporting() else rows.split(size)
+
+
 def even_steps(rows: int, count: int, device: torch.device) -> Tensor:
     """The indices of exactly `count` of so many rows, or of all, at steps as even as can be."""
     count = min(rows, count)

@@ -1,6 +1,5 @@
 """Autoregressive mixtures: a down density, with or without conditions."""
 
-import dataclasses
 import math
 
 import torch
@@ -8,10 +7,11 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from lit_pso.core.errors import require_positive
-from lit_pso.core.phase import Phase
 from lit_pso.core.precision import without_autocast
+from lit_pso.core.tensors import chunks
 from lit_pso.pso.down import DownDensity
-from lit_pso.pso.likelihood import Descent, likelihood_phase
+from lit_pso.pso.embedded import Embed
+from lit_pso.pso.likelihood import Descent, held_out_score, maximise_likelihood
 
 _CHUNK = 1024  # Rows at once on a CPU, whose caches they should fit.
 _GAIN = 3.0  # On the first weights, so that units start out bent within the data.
@@ -109,7 +109,7 @@ class Autoregressive(DownDensity):
         return self.with_experts(x)[0]
 
     def with_experts(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        each = torch.cat([self._log_probs(rows) for rows in x.split(self._chunk)], 1)
+        each = torch.cat([self._log_probs(rows) for rows in chunks(x, self._chunk)], 1)
         return each.logsumexp(0) - math.log(self.members), each.T
 
     def sample(self, count: int) -> Tensor:
@@ -136,31 +136,29 @@ class Autoregressive(DownDensity):
             noise: (members, N, modelled columns, 2) numbers in [0, 1). The first of a pair picks a
                 component and the second a quantile of it.
         """
-        chunks = zip(given.split(self._chunk, 1), noise.split(self._chunk, 1), strict=True)
-        x = torch.cat([self._draw(c.mT, u.permute(2, 3, 0, 1)) for c, u in chunks], 2)
+        pieces = zip(given.split(self._chunk, 1), noise.split(self._chunk, 1), strict=True)
+        x = torch.cat([self._draw(c.mT, u.permute(2, 3, 0, 1)) for c, u in pieces], 2)
         return x.gather(1, self.order.argsort(1)[..., None].expand_as(x)).mT
 
-    def phases(self, train: Tensor, val: Tensor, embed: nn.Module | None = None) -> list[Phase]:
-        """The phase that fits it, together with any map of the points that embeds conditions."""
+    def fit(self, train: Tensor, val: Tensor, embed: Embed | None = None) -> None:
+        """Fit it, together with any map of the points that embeds their conditions."""
 
-        def loss(batch: Tensor) -> Tensor:
-            return -self._log_probs(batch).mean()
+        def score(done: float) -> float:
+            return held_out_score(self, embed(val) if embed else val)
 
-        @without_autocast
-        def whiten() -> None:
-            known = train if embed is None else train[:, self.given - self.features :]
-            moments = known.T.double() @ known.double() / len(train)
-            # A summary is yet to be learnt, so nothing is whitened against it.
-            summary = torch.eye(self.features - len(moments), device=train.device)
-            moments = torch.block_diag(summary.double(), moments)
-            moments += max(1e-6, 1 / len(train) ** 2) * torch.eye(
-                self.features, device=train.device
-            )
-            ordered = moments[self.order[:, :, None], self.order[:, None]]
-            self.whitening.copy_(torch.linalg.cholesky(ordered).inverse().tril())
+        self._whiten(train[:, self.given - self.features :] if embed else train)
+        maximise_likelihood(
+            "autoregressive", self, self._log_probs, train, score, self.descent, embed
+        )
 
-        phase = likelihood_phase("autoregressive", self, loss, train, val, self.descent, embed)
-        return [dataclasses.replace(phase, start=whiten)]
+    def _whiten(self, last: Tensor) -> None:
+        """From the last columns of the points. A summary before them is yet to be learnt."""
+        eye = torch.eye(self.features, dtype=torch.float64, device=last.device)
+        moments, first = eye.clone(), self.features - last.shape[1]
+        moments[first:, first:] = last.T.double() @ last.double() / len(last)
+        moments += max(1e-6, 1 / len(last) ** 2) * eye
+        ordered = moments[self.order[:, :, None], self.order[:, None]]
+        self.whitening.copy_(torch.linalg.cholesky(ordered).inverse().tril())
 
     @property
     def _chunk(self) -> int:

@@ -1,7 +1,8 @@
-"""Many Gaussian mixtures at once, each fitted by EM to its own weighting of the rows."""
+"""Expectation-maximisation (EM) of many Gaussian mixtures at once, each on its own rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple, Self
 
 import torch
@@ -9,6 +10,9 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 _CHUNK = 2**20  # Numbers of a (mixtures, components, rows) tensor that exist at once.
+
+# The M step's (..., C, d, d) covariances, from the components' scatters and (..., C, 1, 1) masses.
+Covariances = Callable[[Tensor, Tensor], Tensor]
 
 
 class Mixtures(NamedTuple):
@@ -35,14 +39,28 @@ class Mixtures(NamedTuple):
             iterations: Those of EM.
             floor: The least variance in each set, (G,).
         """
-        products, share = _products(x), _seed(x, weight, size)
-        for _ in range(iterations if size > 1 else 1):
-            moments = torch.einsum("bgcn,gnf->bgcf", share.mul_(weight[:, :, None]), products)
-            mixtures = cls(*_maximise(moments, x.shape[-1], floor))
-            joint = torch.einsum("bgcf,gnf->bgcn", mixtures._forms(), products)
-            # Without the floor, denormal numbers would slow a CPU's product down many times.
-            share = joint.sub_(joint.amax(2, keepdim=True)).clamp_min_(-40).exp_()
-            share /= share.sum(2, keepdim=True)
+        share, covariances = _seed(x, weight, size), partial(_shrunk, floor)
+        first = cls(*_maximise(_moments(share, _products(x), weight), x.shape[-1], covariances))
+        return first.improved(x, covariances, iterations - 1, weight) if size > 1 else first
+
+    def improved(
+        self, x: Tensor, covariances: Covariances, iterations: int = 1, weight: Tensor | None = None
+    ) -> Self:
+        """These (B, G) mixtures after iterations of EM on (G, N, d) points of (B, G, N) weights."""
+        x, mixtures, d = x.double(), self, x.shape[-1]
+        weight = torch.ones_like(x[None, ..., 0]) if weight is None else weight
+        width = max(self.log_weight.numel(), len(x) * d * d // 2)
+        size = max(16, (_CHUNK if x.is_cpu else 64 * _CHUNK) // width)
+        chunks: Iterable[tuple[Tensor, Tensor]] = zip(
+            map(_products, x.split(size, 1)), weight.split(size, 2), strict=True
+        )
+        chunks = list(chunks) if iterations > 1 else chunks
+        for _ in range(iterations):
+            forms = mixtures._forms()
+            moments = torch.zeros_like(forms)
+            for products, own in chunks:
+                moments += _moments(_responsibilities(forms, products), products, own)
+            mixtures = type(self)(*_maximise(moments, d, covariances))
         return mixtures
 
     @classmethod
@@ -90,8 +108,21 @@ class Mixtures(NamedTuple):
 
 def _products(x: Tensor) -> Tensor:
     """The upper triangle of [x, 1] [x, 1]' for each point."""
-    padded = pad(x, (0, 1), value=1.0)
-    return torch.cat([padded[..., [i]] * padded[..., i:] for i in range(padded.shape[-1])], -1)
+    padded = pad(x, (0, 1), value=1.0).mT.contiguous()
+    i, j = torch.triu_indices(padded.shape[-2], padded.shape[-2], device=x.device)
+    return (padded.index_select(-2, i) * padded.index_select(-2, j)).mT
+
+
+def _responsibilities(forms: Tensor, products: Tensor) -> Tensor:
+    """The E step: each component's (B, G, C, N) share of each point."""
+    joint = torch.einsum("bgcf,gnf->bgcn", forms, products)
+    # Without the floor, denormal numbers would slow a CPU's product down many times.
+    share = joint.sub_(joint.amax(2, keepdim=True)).clamp_min_(-40).exp_()
+    return share.div_(share.sum(2, keepdim=True))
+
+
+def _moments(share: Tensor, products: Tensor, weight: Tensor) -> Tensor:
+    return torch.einsum("bgcn,gnf->bgcf", share.mul_(weight[:, :, None]), products)
 
 
 def _seed(x: Tensor, weight: Tensor, size: int) -> Tensor:
@@ -108,17 +139,22 @@ def _seed(x: Tensor, weight: Tensor, size: int) -> Tensor:
     return one_hot(nearest, size).mT.double()
 
 
-def _maximise(moments: Tensor, d: int, floor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """EM's M step. A covariance is shrunk towards the components' mean shape, at its own size."""
+def _maximise(moments: Tensor, d: int, covariances: Covariances) -> tuple[Tensor, Tensor, Tensor]:
+    """The M step: the fields of `Mixtures`, from each component's sum of `_products`."""
     i, j = torch.triu_indices(d + 1, d + 1, device=moments.device)
     sums = moments.new_zeros(*moments.shape[:-1], d + 1, d + 1)
     sums[..., i, j] = sums[..., j, i] = moments
-    mass, eye = sums[..., -1:, -1:] + 1e-6, torch.eye(d, device=sums.device)
-    mean, total = sums[..., :-1, -1:] / mass, mass.sum(-3, keepdim=True)
-    least = floor[:, None, None, None] * eye
-    scatter = sums[..., :-1, :-1] - mass * mean * mean.mT
-    shape = scatter.sum(-3, keepdim=True) / total + least
+    mass = sums[..., -1:, -1:] + 1e-6
+    mean = sums[..., :-1, -1:] / mass
+    root = torch.linalg.cholesky(covariances(sums[..., :-1, :-1] - mass * mean * mean.mT, mass))
+    return mass[..., 0, 0].log().log_softmax(-1), mean[..., 0], root
+
+
+def _shrunk(floor: Tensor, scatter: Tensor, mass: Tensor) -> Tensor:
+    """Covariances that are shrunk towards the components' mean shape, each at its own size."""
+    d = scatter.shape[-1]
+    least = floor[:, None, None, None] * torch.eye(d, device=mass.device)
+    shape = scatter.sum(-3, keepdim=True) / mass.sum(-3, keepdim=True) + least
     size = ((torch.linalg.inv(shape) * scatter).sum((-2, -1), keepdim=True) / d + 1) / (mass + 1)
     prior_rows = d * d / 4 + 0.5
-    covariance = (scatter + prior_rows * size * shape) / (mass + prior_rows) + least
-    return (mass / total).log()[..., 0, 0], mean[..., 0], torch.linalg.cholesky(covariance)
+    return (scatter + prior_rows * size * shape) / (mass + prior_rows) + least

@@ -1,13 +1,10 @@
 """An average of several down densities."""
 
-import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-from lit_pso.core.phase import Phase
 from lit_pso.pso.autoregressive import Autoregressive
 from lit_pso.pso.down import DownDensity, Gaussian
 from lit_pso.pso.independent import IndependentComponents
@@ -48,8 +45,7 @@ class Blend(DownDensity):
         self.experts = sum(part.experts for part in fitted)
 
     def log_prob(self, x: Tensor) -> Tensor:
-        in_use = self._parts()[: int(self.weights.count_nonzero())]
-        return (_log_probs(in_use, x) + self.weights[: len(in_use)].log()).logsumexp(1)
+        return (self._log_probs(x) + self.weights.log()).logsumexp(1)
 
     def with_experts(self, x: Tensor) -> tuple[Tensor, Tensor]:
         parts, experts = zip(*(part.with_experts(x) for part in self._parts()), strict=True)
@@ -64,23 +60,16 @@ class Blend(DownDensity):
                 x[chosen == index] = self._parts()[index].sample(share).to(x.dtype)
         return x
 
-    def phases(self, train: Tensor, val: Tensor) -> list[Phase]:
-        def reweigh(settle: Callable[[], None], fitted: int) -> None:
-            settle()
-            self.weights[:fitted] = stacking_weights(_log_probs(self._parts()[:fitted], val))
+    def fit(self, train: Tensor, val: Tensor) -> None:
+        for part in self._parts():
+            part.fit(train, val)
+        self.weights.copy_(stacking_weights(self._log_probs(val)))
 
-        return [
-            dataclasses.replace(phase, settle=functools.partial(reweigh, phase.settle, index + 1))
-            for index, part in enumerate(self._parts())
-            for phase in part.phases(train, val)
-        ]
+    def _log_probs(self, x: Tensor) -> Tensor:
+        return _finite(torch.stack([part.log_prob(x) for part in self._parts()], 1))
 
     def _parts(self) -> list[DownDensity]:
         return list(self.parts)  # type: ignore[arg-type]
-
-
-def _log_probs(parts: Sequence[DownDensity], x: Tensor) -> Tensor:
-    return _finite(torch.stack([part.log_prob(x) for part in parts], 1))
 
 
 def _finite(log_probs: Tensor) -> Tensor:

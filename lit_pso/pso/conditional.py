@@ -62,10 +62,10 @@ class TiltedConditional(nn.Module):
             return self.down.sample_given(given)
         chosen = []
         for rows in self._chunks(given):
-            pool = self.down.sample_given(rows.repeat_interleave(self.draws, 0))
-            pool = pool.unflatten(0, (len(rows), self.draws))
-            picks = self._heights(pool).softmax(1).multinomial(1)
-            chosen.append(pool.take_along_dim(picks[..., None], 1)[:, 0])
+            draws = self.down.sample_given(rows.repeat_interleave(self.draws, 0))
+            draws = draws.unflatten(0, (len(rows), self.draws))
+            picks = self._heights(draws).softmax(1).multinomial(1)
+            chosen.append(draws.take_along_dim(picks[..., None], 1)[:, 0])
         return torch.cat(chosen)
 
     @torch.no_grad()
@@ -75,10 +75,10 @@ class TiltedConditional(nn.Module):
         With them come their log-weights d, and their log-densities up to each row's log Z.
         """
         for rows in self._chunks(points):
-            pool = torch.cat([rows[:, None], self.quadrature(rows[:, : self.down.given])], 1)
-            log_down = self.down.log_prob(pool.flatten(0, 1)).reshape(pool.shape[:2])
-            heights = self._heights(pool) if self.tilt.strength else torch.zeros_like(log_down)
-            yield pool, heights, log_down + heights
+            draws = torch.cat([rows[:, None], self.quadrature(rows[:, : self.down.given])], 1)
+            log_down = self.down.log_prob(draws.flatten(0, 1)).reshape(draws.shape[:2])
+            heights = self._heights(draws) if self.tilt.strength else torch.zeros_like(log_down)
+            yield draws, heights, log_down + heights
 
     def _heights(self, points: Tensor) -> Tensor:
         return self.tilt(points.flatten(0, 1)).reshape(points.shape[:2])

@@ -1,31 +1,31 @@
 """The density that PSO fits: a down density, tilted by a surface and normalised."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
 from lit_pso.core.solvers import cautious_choice
-from lit_pso.core.tensors import thinned
-from lit_pso.nets.layers import zero_output
+from lit_pso.core.tensors import chunks, thinned
 from lit_pso.pso.down import DownDensity
-from lit_pso.pso.pooling import Opinions, PooledSurface
+from lit_pso.pso.pooling import Components, PooledSurface
 
 _CHUNK = 8192
-_POOL, _POOL_CELLS = 2**18, 2**23  # Candidates that are resampled at once.
+_RESAMPLED, _RESAMPLED_CELLS = 2**18, 2**23  # Candidates that are resampled at once.
 _MAX_CANDIDATES = 256  # For each draw. Where that is too few, MALA does the rest.
 _MALA_STEPS = 100
 
 
 class Tilt(nn.Module):
-    """The height d = f - log P^D that a surface adds to the down density. It starts at zero.
+    """The height d = f - log P^D that a surface adds to the down density.
 
     No sample constrains the surface far from the data, where it could hide any amount of mass.
     So the tilt is flat outside the data's bounding box, and never above a ceiling. A surface also
     grows overconfident on its training points, so held-out points choose a factor on it.
 
     Args:
-        surface: A network from (N, d) to (N,), whose last `nn.Linear` is its output layer.
+        surface: A network from (N, d) to (N,).
         features: The dimension d.
     """
 
@@ -36,7 +36,7 @@ class Tilt(nn.Module):
 
     def __init__(self, surface: nn.Module, features: int) -> None:
         super().__init__()
-        self.surface = zero_output(surface)
+        self.surface = surface
         self.register_buffer("low", torch.full((features,), -math.inf))
         self.register_buffer("high", torch.full((features,), math.inf))
         self.register_buffer("ceiling", torch.tensor(math.inf))
@@ -46,7 +46,7 @@ class Tilt(nn.Module):
         return self.strength * self._heights(x).clamp_max(self.ceiling)
 
     @torch.no_grad()
-    def confine(self, train: Tensor) -> None:
+    def fit_clamps(self, train: Tensor) -> None:
         """Set the box, and a ceiling one nat above the highest of the training points."""
         low, high = train.nan_to_num(math.inf).amin(0), train.nan_to_num(-math.inf).amax(0)
         # The box is rounded, or else the checkpoint would give away each column's extremes.
@@ -57,7 +57,7 @@ class Tilt(nn.Module):
         self.ceiling.copy_(self._heights(thinned(train, _CHUNK)).max() + 1)
 
     @torch.no_grad()
-    def temper(self, val: Tensor, down: Tensor) -> None:
+    def fit_scale(self, val: Tensor, down: Tensor) -> float:
         """Set the factor that gives held-out points the highest likelihood, given down samples.
 
         Their mean height counts one standard error lower, so a few lucky points raise no tilt.
@@ -65,17 +65,23 @@ class Tilt(nn.Module):
         Args:
             val: The (N, d) held-out points.
             down: (1, M, d) down samples for them all, or (N, M, d) for each one's own conditions.
+
+        Returns:
+            What the tilt then adds to their mean log-density.
         """
         self.strength.fill_(1)
         at_val, at_down = self(val), self(down.flatten(0, 1)).reshape(down.shape[:2])
         factors = torch.linspace(0, 1.25, 26, dtype=val.dtype, device=val.device)[:, None]
         log_z = (factors[..., None] * at_down).logsumexp(2).mean(1, keepdim=True)
-        self.strength.copy_(factors[cautious_choice(log_z - factors * at_val, errors=1)[1], 0])
+        losses = log_z - math.log(down.shape[1]) - factors * at_val
+        best = cautious_choice(losses, errors=1)[1]
+        self.strength.copy_(factors[best, 0])
+        return -float(losses[best].mean())
 
     def _heights(self, x: Tensor) -> Tensor:
         size = min(_CHUNK, 16 * _CHUNK // x.shape[1]) if x.is_cpu else _CHUNK
-        heights = [self.surface(rows) for rows in x.clamp(self.low, self.high).split(size)]
-        return torch.cat(heights).reshape(len(x)).to(x.dtype)
+        heights = [self.surface(rows) for rows in chunks(x.clamp(self.low, self.high), size)]
+        return torch.cat(heights).flatten().to(x.dtype)
 
 
 class TiltedDensity(nn.Module):
@@ -90,9 +96,9 @@ class TiltedDensity(nn.Module):
         pooled: If it is in use, all of d, with the tilt among its features.
 
     Example:
-        >>> from lit_pso.nets import DenseSurface
         >>> from lit_pso.pso import Gaussian
-        >>> TiltedDensity(Gaussian(1), DenseSurface(1)).log_prob(torch.zeros(1, 1)).item()
+        >>> density = TiltedDensity(Gaussian(1), nn.Linear(1, 1, bias=False))
+        >>> density.log_prob(torch.zeros(1, 1)).item()
         -0.9189385...
     """
 
@@ -119,11 +125,11 @@ class TiltedDensity(nn.Module):
         """The (N,) values of log P^D and of `log_tilt`, for less than the cost of both."""
         if not self.is_pooled:
             return self.down.log_prob(x), self.log_tilt(x)
-        return (at := self._opinions(x)).log_down, self.pooled(at) - self.log_z
+        return (at := self._components(x)).log_down, self.pooled(at) - self.log_z
 
     def heights(self, x: Tensor) -> Tensor:
         """The (N,) values of d."""
-        return self.pooled(self._opinions(x)) if self.is_pooled else self.tilt(x)
+        return self.pooled(self._components(x)) if self.is_pooled else self.tilt(x)
 
     @property
     def is_pooled(self) -> bool:
@@ -133,30 +139,38 @@ class TiltedDensity(nn.Module):
     @torch.no_grad()
     def pool(self, train: Tensor, val: Tensor, down: Tensor) -> None:
         """Fit the pooled surface to held-out points and down samples. It may keep `train`."""
-        self.pooled.fit(train, self._opinions(val), at_down := self._opinions(down))
+        self.pooled.fit(train, self._components(val), self._components(down))
+
+    def unpool(self) -> None:
+        """Go back to the tilt alone, so that it can be trained further."""
         if self.is_pooled:
-            weights = (heights := self.pooled(at_down)).softmax(0)
-            self.log_z.copy_(heights.logsumexp(0) - math.log(len(down)))
-            self.efficiency.copy_(1 / weights.square().sum() / len(down))
+            self.pooled = PooledSurface().to(self.log_z.device)
+
+    @torch.no_grad()
+    def normalise(self, down: Iterable[Tensor]) -> None:
+        """Estimate Z and the efficiency, from blocks of down samples."""
+        heights = torch.cat([self.heights(block) for block in down]).double()
+        self.log_z.copy_(heights.logsumexp(0) - math.log(len(heights)))
+        self.efficiency.copy_(1 / heights.softmax(0).square().sum() / len(heights))
 
     @torch.no_grad()
     def sample(self, count: int) -> Tensor:
         """Draw (count, d) points, by resampling down samples with weights exp(d)."""
         wanted = math.ceil(16 / float(self.efficiency))
         candidates = min(wanted, _MAX_CANDIDATES)
-        size = max(1, min(_POOL, _POOL_CELLS // self.down.features) // candidates)
+        size = max(1, min(_RESAMPLED, _RESAMPLED_CELLS // self.down.features) // candidates)
         draws = [self._resample(min(size, count - i), candidates) for i in range(0, count, size)]
         return torch.cat([self._mala(x) for x in draws] if wanted > candidates else draws)
 
-    def _opinions(self, x: Tensor) -> Opinions:
-        return Opinions(x, self.tilt(x), *self.down.with_experts(x))
+    def _components(self, x: Tensor) -> Components:
+        return Components(x, self.tilt(x), *self.down.with_experts(x))
 
     def _resample(self, count: int, candidates: int) -> Tensor:
         """Choose without replacement, as the highest weights after adding Gumbel noise."""
-        pool = self.down.sample(count * candidates)
-        heights = self.heights(pool)
+        draws = self.down.sample(count * candidates)
+        heights = self.heights(draws)
         keys = heights - torch.empty_like(heights).exponential_().log()
-        return pool[keys.topk(count).indices[torch.randperm(count, device=pool.device)]]
+        return draws[keys.topk(count).indices[torch.randperm(count, device=draws.device)]]
 
     def _mala(self, x: Tensor) -> Tensor:
         """Metropolis-adjusted Langevin moves, with the step size steered to accept 57%."""

@@ -4,6 +4,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -149,7 +150,10 @@ class TorchDensity(DownDensity):
 
     @without_autocast
     def log_prob(self, x: Tensor) -> Tensor:
-        return self._here.log_prob(x).reshape(len(x), -1).sum(1)
+        log_prob = self._here.log_prob(x)
+        with suppress(NotImplementedError):  # A user's own distribution need not name its support.
+            log_prob = log_prob.where(self._here.support.check(x), -math.inf)
+        return log_prob.sum(1) if log_prob.ndim > 1 else log_prob
 
     @without_autocast
     def sample(self, count: int) -> Tensor:
@@ -161,6 +165,26 @@ class TorchDensity(DownDensity):
         if vars(self).get("_place") != (place := (self.like.device, self.like.dtype)):
             self._place, self._moved = place, _moved(self.distribution, self.like)
         return self._moved
+
+
+class Standardised(DownDensity):
+    """A fixed density in the data's units, as the density of standardised points.
+
+    Args:
+        original: The density in the data's units.
+        standardiser: Has the columns' `mean` and `std`, and their map's `inverse`.
+    """
+
+    def __init__(self, original: DownDensity, standardiser: Any) -> None:
+        super().__init__(original.features)
+        self.original, self.standardiser = original, standardiser
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        log_prob = self.original.log_prob(self.standardiser.inverse(x).to(x))
+        return log_prob + self.standardiser.std.log().sum().to(x)
+
+    def sample(self, count: int) -> Tensor:
+        return self.standardiser(x := self.original.sample(count)).to(x)
 
 
 def _moved(part: Any, like: Tensor) -> Any:

@@ -7,10 +7,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lit_pso.core.phase import Phase
 from lit_pso.core.precision import without_autocast
+from lit_pso.core.tensors import chunks
 from lit_pso.pso.down import DownDensity
-from lit_pso.pso.likelihood import Descent, likelihood_phase
+from lit_pso.pso.likelihood import Descent, held_out_score, maximise_likelihood
 from lit_pso.pso.zuko_import import zuko
 
 _CHUNK = 4096
@@ -59,7 +59,7 @@ class Flow(DownDensity):
 
     @without_autocast
     def log_prob(self, x: Tensor) -> Tensor:
-        mapped = [self.transform().call_and_ladj(rows) for rows in x.split(_CHUNK)]
+        mapped = [self.transform().call_and_ladj(rows) for rows in chunks(x, _CHUNK)]
         z, log_det = map(torch.cat, zip(*mapped, strict=True))
         return log_det - (z.square() + math.log(2 * math.pi)).sum(-1) / 2
 
@@ -69,8 +69,8 @@ class Flow(DownDensity):
         z = next(self.parameters()).new_empty(count, self.features).normal_()
         return torch.cat([self.transform().inv(rows) for rows in z.split(_CHUNK)])
 
-    def phases(self, train: Tensor, val: Tensor) -> list[Phase]:
-        def loss(batch: Tensor) -> Tensor:
-            return -self.log_prob(batch).mean()
+    def fit(self, train: Tensor, val: Tensor) -> None:
+        def score(done: float) -> float:
+            return held_out_score(self, val)
 
-        return [likelihood_phase("flow", self, loss, train, val, self.descent)]
+        maximise_likelihood("flow", self, self.log_prob, train, score, self.descent)

@@ -9,9 +9,9 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from lit_pso.core.errors import require_positive
-from lit_pso.core.phase import Phase
 from lit_pso.core.precision import without_autocast
-from lit_pso.core.solvers import centred_moments, expected_moments
+from lit_pso.core.tensors import chunks
+from lit_pso.pso.batched_mixture import Mixtures
 from lit_pso.pso.down import DownDensity
 
 _WORK = 1e7  # A cap on rows x d^2, which an iteration of FastICA costs.
@@ -50,8 +50,8 @@ class IndependentComponents(DownDensity):
 
     @without_autocast
     def log_prob(self, x: Tensor) -> Tensor:
-        chunks = (x @ self.unmixing).split(max(1, _CHUNK // self.mean.numel()))
-        sources = torch.cat([self._log_joint(s).logsumexp(2).sum(1) for s in chunks])
+        pieces = chunks(x @ self.unmixing, max(1, _CHUNK // self.mean.numel()))
+        sources = torch.cat([self._log_joint(s).logsumexp(2).sum(1) for s in pieces])
         return sources + self.unmixing.slogdet()[1]
 
     @without_autocast
@@ -60,11 +60,8 @@ class IndependentComponents(DownDensity):
         sources = torch.normal(self.mean.gather(1, chosen), self.std.gather(1, chosen))
         return torch.linalg.solve(self.unmixing.T, sources).T
 
-    def phases(self, train: Tensor, val: Tensor) -> list[Phase]:
-        return [Phase("components", 1, lambda *_: self._fit(train), shared_noise=True)]
-
     @without_autocast
-    def _fit(self, train: Tensor) -> None:
+    def fit(self, train: Tensor, val: Tensor) -> None:
         d = self.features
         train = train[: max(20 * d, int(_WORK / d**2))]
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
@@ -73,17 +70,14 @@ class IndependentComponents(DownDensity):
         self.unmixing.copy_(torch.from_numpy(ica.components_.T))
         ranked = (train @ self.unmixing).sort(0).values
         count = min(self.mean.shape[1], math.ceil(len(train) ** 0.5 / 6))
-        self.mean[:, :count] = _quantiles(ranked, count).T
-        self.std.fill_(2 / count)
-        self.log_weight.fill_(-math.inf)[:, :count] = -math.log(count)
-        sources = _quantiles(ranked, min(len(ranked), _QUANTILES))
-        for _ in range(_ITERATIONS):
-            joint = self._log_joint(sources)[..., :count].transpose(0, 1)
-            moments = centred_moments(expected_moments(joint, sources.T[..., None]))
-            mass, mean, scatter = (moment[..., 0, 0] for moment in moments)
-            variance = scatter.clamp_min(0) / mass
-            self.log_weight[:, :count] = (mass / len(sources)).log()
-            self.mean[:, :count], self.std[:, :count] = mean, (variance + 2 / len(train)).sqrt()
+        sources = _quantiles(ranked, min(len(ranked), _QUANTILES)).T[..., None]
+        mean = _quantiles(ranked, count).T[None, ..., None].double()
+        first = Mixtures(0 * mean[..., 0], mean, torch.full_like(mean, 2 / count)[..., None])
+        log_weight, mean, std = first.improved(
+            sources, lambda scatter, mass: scatter.clamp_min(0) / mass + 2 / len(train), _ITERATIONS
+        ).select(0)
+        self.log_weight.fill_(-math.inf)[:, :count] = log_weight
+        self.mean[:, :count], self.std[:, :count] = mean[..., 0], std[..., 0, 0]
 
     def _log_joint(self, sources: Tensor) -> Tensor:
         scale = self.log_weight - self.std.log() - math.log(2 * math.pi) / 2

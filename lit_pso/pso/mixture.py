@@ -1,18 +1,15 @@
 """A Gaussian mixture as down density, fitted by expectation-maximisation (EM)."""
 
-import functools
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lit_pso.core.errors import require_positive
-from lit_pso.core.phase import Phase
 from lit_pso.core.precision import without_autocast
-from lit_pso.core.solvers import centred_moments, expected_moments
-from lit_pso.core.tensors import resize_buffers, thinned
+from lit_pso.core.progress import tracked
+from lit_pso.core.tensors import chunks, resize_buffers, thinned
+from lit_pso.pso.batched_mixture import Mixtures
 from lit_pso.pso.down import DownDensity
 from lit_pso.pso.stacking import stacking_weights
 
@@ -21,61 +18,9 @@ _WORK = 2e9  # A cap on rows x components x d (d + 16), which EM's iteration cos
 _WORTHWHILE = 1.4e9  # The default cap on rows x components x d^3.
 _MAX_ROWS = 100_000
 _LEAST_ROWS = 5  # The mean of a component with fewer would be nearly somebody's row.
-_ITERATIONS = 10  # Of EM, in one step.
-# The steps that fit one size, each with the share of the rows that its iterations draw.
-_SHARES = (0.1, 0.1, 0.1, 0.1, 0.2, 0.4, 1.0)
-_STEPS = len(_SHARES)
-
-
-class _Components(NamedTuple):
-    log_weight: Tensor  # (K,)
-    mean: Tensor  # (K, d)
-    whitening: Tensor  # (K, d, d), upper triangular: (x - mean) @ whitening is standard normal.
-
-    def log_joint(self, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Chunks of `x`, each with its (rows, K) log of weight times density."""
-        count, d = self.mean.shape
-        matrix = self.whitening.permute(1, 2, 0).flatten(1)
-        shift = -(self.mean[:, None] @ self.whitening).squeeze(1).T.flatten()
-        log_scale = self.whitening.diagonal(dim1=1, dim2=2).log().sum(1)
-        offset = self.log_weight + log_scale - d * math.log(2 * math.pi) / 2
-        for rows in x.split(max(16, (_CHUNK if x.is_cpu else 128 * _CHUNK) // (max(count, d) * d))):
-            white = torch.addmm(shift, rows, matrix).unflatten(1, (d, count))
-            yield rows, offset - white.square().sum(1) / 2
-
-    @without_autocast
-    def log_prob(self, x: Tensor) -> Tensor:
-        return torch.cat([joint.logsumexp(1) for _, joint in self.log_joint(x)])
-
-
-def _seed_components(x: Tensor, count: int) -> _Components:
-    """Round components on randomly chosen rows, narrow enough to split the rows among them."""
-    d = x.shape[1]
-    mean = x[torch.randperm(len(x), device=x.device)[:count]]
-    whitening = count ** (1 / d) * torch.eye(d, dtype=x.dtype, device=x.device)
-    return _Components(x.new_full((count,), -math.log(count)), mean, whitening.repeat(count, 1, 1))
-
-
-@without_autocast
-def _improve(components: _Components, x: Tensor) -> _Components:
-    """One EM iteration. Covariances are shrunk towards their average, most where rows are few."""
-    each = (expected_moments(joint, rows) for rows, joint in components.log_joint(x))
-    mass, mean, scatter = centred_moments(functools.reduce(torch.add, each))
-    d = x.shape[1]
-    eye = torch.eye(d, device=x.device)
-    prior_rows = d / 2
-    prior = (scatter.sum(0) + eye) / len(x) / 2
-    root = torch.linalg.cholesky((scatter + prior_rows * prior) / (mass + prior_rows / 2))
-    whitening = torch.linalg.solve_triangular(root, eye.double(), upper=False).mT
-    parts = (mass.flatten() / mass.sum()).log(), mean.squeeze(1), whitening
-    return _Components(*(part.to(x.dtype) for part in parts))
-
-
-def _without_small(components: _Components, share: float) -> _Components:
-    """The largest component, and those with at least this share of the weight."""
-    kept = components.log_weight >= components.log_weight.max().clamp(max=math.log(share))
-    log_weight, mean, whitening = (part[kept] for part in components)
-    return _Components(log_weight.log_softmax(0), mean, whitening)
+# The share of the rows that each of EM's iterations draws.
+_SHARES = [share for share in (0.1, 0.1, 0.1, 0.1, 0.2, 0.4, 1.0) for _ in range(10)]
+_PATIENCE = 3  # Sizes in a row that may pass without a gain.
 
 
 class GaussianMixture(DownDensity):
@@ -108,7 +53,7 @@ class GaussianMixture(DownDensity):
         self.register_load_state_dict_pre_hook(resize_buffers)
 
     def log_prob(self, x: Tensor) -> Tensor:
-        return _Components(self.log_weight, self.mean, self.whitening).log_prob(x)
+        return _log_prob(x, self.log_weight, self.mean, self.whitening)
 
     @without_autocast
     def sample(self, count: int) -> Tensor:
@@ -126,7 +71,8 @@ class GaussianMixture(DownDensity):
         pieces = map(shaped, noise.split(rows), chosen.split(rows))
         return self.mean[chosen] + torch.cat(list(pieces)).squeeze(1)
 
-    def phases(self, train: Tensor, val: Tensor) -> list[Phase]:
+    @without_autocast
+    def fit(self, train: Tensor, val: Tensor) -> None:
         d = self.features
         train, val = thinned(train, _MAX_ROWS), thinned(val, _MAX_ROWS)
         largest = self.max_components or min(256, max(12, _WORTHWHILE / (len(train) * d**3)))
@@ -134,40 +80,56 @@ class GaussianMixture(DownDensity):
         most = min(largest, supported, _WORK / (len(train) * d * (d + 16)))
         ladder = {int(base * 2**power) for base in (1, 1.5) for power in range(16)}
         sizes = sorted(size for size in ladder if size <= max(1, most))
-        state: dict[str, Any] = {"fits": []}
+        fits, log_probs, best, best_count = [], [], -math.inf, 0
+        for size in tracked(sizes, "mixture"):
+            fits.append(_fitted(train, size))
+            log_probs.append(_log_prob(val, *fits[-1]))
+            each = torch.stack(log_probs, 1)
+            shares = stacking_weights(each).log()
+            if (score := float((each + shares).logsumexp(1).mean())) > best or not best_count:
+                best, best_count = score, len(fits)
+                parts = (
+                    (share + fit[0], *fit[1:]) for share, fit in zip(shares, fits, strict=True)
+                )
+                self.log_weight, self.mean, self.whitening = map(
+                    torch.cat, zip(*parts, strict=True)
+                )
+            if len(fits) - best_count == _PATIENCE:
+                break
 
-        def fits() -> list[_Components]:
-            return [_Components(*(t.to(train.device) for t in fit)) for fit in state["fits"]]
 
-        def step(batch: Tensor, index: int) -> None:
-            rung, within = divmod(index, _STEPS)
-            components = fits()[rung] if within else _seed_components(train, sizes[rung])
-            rows = max(int(_SHARES[within] * len(train)), 20 * sizes[rung] * (d + 1))
-            for _ in range(_ITERATIONS if sizes[rung] > 1 else 1):
-                chosen = torch.randperm(len(train), device=train.device)[:rows]
-                components = _improve(components, train[chosen])
-            if within == _STEPS - 1:
-                components = _without_small(components, _LEAST_ROWS / len(train))
-            state["fits"][rung:] = [list(components)]
+@without_autocast
+def _log_prob(x: Tensor, log_weight: Tensor, mean: Tensor, whitening: Tensor) -> Tensor:
+    """With (K, d, d) upper triangular matrices that make (x - mean) @ whitening standard normal."""
+    count, d = mean.shape
+    matrix = whitening.permute(1, 2, 0).flatten(1)
+    shift = -(mean[:, None] @ whitening).squeeze(1).T.flatten()
+    log_scale = whitening.diagonal(dim1=1, dim2=2).log().sum(1)
+    offset = log_weight + log_scale - d * math.log(2 * math.pi) / 2
+    size = max(16, (_CHUNK if x.is_cpu else 128 * _CHUNK) // (max(count, d) * d))
+    whites = (torch.addmm(shift, rows, matrix).unflatten(1, (d, count)) for rows in chunks(x, size))
+    return torch.cat([(offset - white.square().sum(1) / 2).logsumexp(1) for white in whites])
 
-        def average() -> None:
-            weights = stacking_weights(torch.stack([fit.log_prob(val) for fit in fits()], 1))
-            weighted = zip(fits(), weights.log(), strict=True)
-            parts = zip(
-                *((w + f.log_weight, f.mean, f.whitening) for f, w in weighted), strict=True
-            )
-            self.log_weight, self.mean, self.whitening = map(torch.cat, parts)
 
-        phase = Phase(
-            "mixture",
-            len(sizes) * _STEPS,
-            step,
-            shared_noise=True,
-            round_steps=_STEPS,
-            settle=average,
-            keep_best=True,
-            score=lambda: float(self.log_prob(val).mean()),
-            patience=3,
-            state=state,
-        )
-        return [phase]
+def _fitted(x: Tensor, size: int) -> tuple[Tensor, ...]:
+    """The parameters of `_log_prob` for one size, without the components that have too few rows."""
+    rows, d = x.shape
+    eye = torch.eye(d, dtype=torch.float64, device=x.device)
+
+    def some(count: int) -> Tensor:
+        return x[None, torch.randperm(rows, device=x.device)[:count]].double()
+
+    def covariances(scatter: Tensor, mass: Tensor) -> Tensor:
+        """They are shrunk towards their average, most where rows are few."""
+        average = (scatter.sum(-3, keepdim=True) + eye) / mass.sum()
+        return (scatter + d / 4 * average) / (mass + d / 4)
+
+    # It starts from round components on random rows, narrow enough to split the rows among them.
+    roots = eye.expand(1, 1, size, d, d) / size ** (1 / d)
+    mixture = Mixtures(eye.new_zeros(1, 1, size), some(size)[None], roots)
+    for share in _SHARES if size > 1 else [1]:
+        mixture = mixture.improved(some(max(int(share * rows), 20 * size * (d + 1))), covariances)
+    log_weight, mean, root = mixture.select(0).select(0)
+    kept = log_weight >= log_weight.max().clamp(max=math.log(_LEAST_ROWS / rows))
+    whitening = torch.linalg.solve_triangular(root[kept], eye, upper=False).mT
+    return tuple(part.to(x) for part in (log_weight[kept].log_softmax(0), mean[kept], whitening))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lit_pso.core.tensors import register_optional
+from lit_pso.core.tensors import chunks, register_optional
 
 _GROUPS = 8
 _FLOOR = 0.02  # In standard deviations. Nearer points count as this near.
@@ -39,9 +39,9 @@ class Neighbours(nn.Module):
         if not len(self.points):
             return x[:, :0]
         points, size = self.points.to(x), _CHUNK if x.is_cpu else 256 * _CHUNK
-        chunks = (x @ self.whitening.to(x)).split(max(16, size // len(points)))
+        pieces = chunks(x @ self.whitening.to(x), max(16, size // len(points)))
         lengths = points.square().sum(1)
-        squares = torch.cat([_least_squares(rows, points, lengths) for rows in chunks])
+        squares = torch.cat([_least_squares(rows, points, lengths) for rows in pieces])
         logs = (squares.sort(1).values.clamp(0, 1e12) + _FLOOR**2).log()
         return torch.column_stack([logs[:, :2], logs[:, 2:].mean(1)])
 

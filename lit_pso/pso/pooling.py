@@ -12,15 +12,15 @@ from lit_pso.core.solvers import cautious_choice
 from lit_pso.core.tensors import register_optional
 from lit_pso.pso.neighbours import Neighbours
 
-_VETOES = 2.0, 10.0  # In nats below the down density: how far down an expert's say reaches.
+_VETOES = 2.0, 10.0  # In nats below the down density: how far down an expert counts.
 _FOLDS, _ITERATIONS, _RIDGE = 4, 12, 4.0
 _COSTS = 0.01, 0.05  # The nats that the experts must add, and the experts with the neighbours.
 _LEAST_EFFICIENCY = 0.1
 _LEAST_ABOVE = 4  # So many down samples reach the ceiling, so that no mass hides above them.
 
 
-class Opinions(NamedTuple):
-    """What a fitted density's parts say of N points.
+class Components(NamedTuple):
+    """The log-probabilities of N points under a fitted density's components.
 
     Attributes:
         x: The (N, d) points.
@@ -60,13 +60,13 @@ class PooledSurface(nn.Module):
             register_optional(self, name)
 
     @without_autocast
-    def forward(self, at: Opinions) -> Tensor:
+    def forward(self, at: Components) -> Tensor:
         features = self._features(at).clamp(*self.ranges.double())
         return (features @ self.weights.double()).clamp_max(self.ceiling).to(at.x.dtype)
 
     @without_autocast
     @torch.no_grad()
-    def fit(self, train: Tensor, val: Opinions, down: Opinions) -> None:
+    def fit(self, train: Tensor, val: Components, down: Components) -> None:
         """Take the features that gain most on `val`, if any do. Only neighbours keep `train`."""
         self.neighbours.fit(train)
         at_down = self._features(down)
@@ -87,7 +87,7 @@ class PooledSurface(nn.Module):
         self.weights, self.ranges = weights / scale[:size], ranges[:, :size].clone()
         self.ceiling = _ceiling(at_down[:, :size] @ weights)
 
-    def _features(self, at: Opinions) -> Tensor:
+    def _features(self, at: Components) -> Tensor:
         below = at.experts.double() - at.log_down[:, None]
         vetoes = [softplus(below + depth) for depth in _VETOES]
         return torch.column_stack([at.tilt, at.log_down, *vetoes, self.neighbours(at.x)]).double()

@@ -6,6 +6,7 @@ from torch import nn
 from torch.distributions import Categorical, MixtureSameFamily, MultivariateNormal
 
 from lit_pso import pso
+from lit_pso.pso.down import Standardised
 
 SmallFlow = functools.partial(pso.Flow, transforms=2, hidden_features=[16], steps=60)
 DOWNS = {
@@ -27,24 +28,14 @@ TRUTH = MixtureSameFamily(
 
 
 def fitted(make, rows=2000):
-    """Run the phases in a bare loop."""
-    down, train = make(2), TRUTH.sample((rows,))
-    for phase in down.phases(train, TRUTH.sample((500,))):
-        phase.start()
-        optimizers = phase.optimizers()
-        for index in range(phase.steps):
-            if (loss := phase.step(train[:256], index)) is not None:
-                down.zero_grad()
-                loss.backward()
-                optimizers[0].step()
-        with torch.no_grad():
-            phase.settle()
+    with torch.no_grad():
+        (down := make(2)).fit(TRUTH.sample((rows,)), TRUTH.sample((500,)))
     return down.requires_grad_(False)
 
 
 def test_every_down_density_is_tested():
     shipped = {c for c in pso.DownDensity.__subclasses__() if c.__module__.startswith("lit_pso")}
-    assert shipped == {*DOWNS, pso.MaskedTable}  # That one takes cells: see test_cells.py.
+    assert shipped == {*DOWNS, pso.MaskedTable, pso.TorchDensity, Standardised}  # Tested elsewhere.
 
 
 @pytest.mark.parametrize("kind", DOWNS, ids=lambda kind: kind.__name__)
@@ -77,7 +68,7 @@ def test_a_blend_gives_a_far_point_a_finite_tiny_density():
 
 @pytest.mark.parametrize(("slope", "efficiency"), [(1.0, 0.37), (4.0, 1e-4)], ids=["pool", "mala"])
 def test_a_tilted_gaussian_samples_as_the_shifted_gaussian_that_it_is(slope, efficiency):
-    density = pso.TiltedDensity(pso.Gaussian(1), nn.Linear(1, 1)).eval()
+    density = pso.TiltedDensity(pso.Gaussian(1), nn.Linear(1, 1, bias=False)).eval()
     nn.init.constant_(density.tilt.surface.weight, slope)
     density.efficiency.fill_(efficiency)
     draws = density.sample(3000)
@@ -86,9 +77,9 @@ def test_a_tilted_gaussian_samples_as_the_shifted_gaussian_that_it_is(slope, eff
 
 
 def test_the_tilt_cannot_grow_away_from_the_data():
-    tilt = pso.TiltedDensity(pso.Gaussian(1), nn.Linear(1, 1)).tilt.eval()
+    tilt = pso.TiltedDensity(pso.Gaussian(1), nn.Linear(1, 1, bias=False)).tilt.eval()
     nn.init.constant_(tilt.surface.weight, 20.0)
-    tilt.confine(torch.tensor([[0.0], [1.0]]))
+    tilt.fit_clamps(torch.tensor([[0.0], [1.0]]))
     heights = tilt(torch.tensor([[0.5], [1e6], [-1e6]])).tolist()
     assert heights == pytest.approx([10, 21, -1.875])  # The box starts at -0.1, rounded to -3/32.
 
