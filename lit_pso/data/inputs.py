@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lit_pso.core.errors import UserError
+from lit_pso.data.batch import Batch
 from lit_pso.data.coding import to_cells, to_features
 from lit_pso.data.frames import by_name
 from lit_pso.data.schema import Schema
@@ -25,6 +26,17 @@ def require_image_shape(images: Tensor, schema: Schema) -> None:
     """Refuse a caller's images unless they have the shape of the fit's."""
     if list(images.shape[1:]) != (shape := schema.image_shape):
         raise UserError(f"Expected images of shape (N, *{shape}), not {tuple(images.shape)}.")
+
+
+def require_width(rows: Batch, schema: Schema) -> None:
+    """Refuse to go on with rows that are unlike those of the model's first fit."""
+    if schema.image_shape:
+        require_image_shape(rows.x, schema)
+    elif rows.x.shape[1] != schema.features:
+        raise UserError(
+            f"The data has {rows.x.shape[1]} columns, and the model was fitted to "
+            f"{schema.features}. A second fit goes on from the weights, so make a new model."
+        )
 
 
 def require_spread(x: Tensor, schema: Schema, skip: int = 0) -> None:

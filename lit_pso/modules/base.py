@@ -33,7 +33,7 @@ from lit_pso.core.waits import StepGuard
 from lit_pso.data import Batch, InMemoryDataModule, Schema
 from lit_pso.data.collating import Keys, as_batch
 from lit_pso.data.dequantising import log_noise
-from lit_pso.data.inputs import model_rows
+from lit_pso.data.inputs import model_rows, require_width
 from lit_pso.data.loaders import LoaderData
 from lit_pso.data.schema import Coding
 from lit_pso.io import checkpoint as checkpoints
@@ -279,7 +279,8 @@ class BaseModule(Recorded, LightningModule, ABC):
             log_noise(schema)
             self.to(self.trainer.strategy.root_device)
             self._set_up(self.initialise, self.data.split("train"))
-        self.progress.checksum = self.data.split("train").checksum(_CHECKED_ROWS)
+        require_width(train := self.data.split("train"), self.schema)
+        self.progress.checksum = train.checksum(_CHECKED_ROWS)
         self.no_loss.requires_grad_(not self.steps)
         start_training(self)
 

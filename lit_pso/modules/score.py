@@ -121,7 +121,7 @@ class ScoreModule(BaseModule):
 
 
 class KernelScore(ScoreModule):
-    """One of the estimators of `lit_pso.score`, fitted to the training rows by its warm start.
+    """One of the estimators of `lit_pso.score`, fitted to the training rows.
 
     Args:
         estimator: Makes the estimator. Settings that it is not given are tuned.

@@ -54,3 +54,8 @@ class StopAt(Callback):
 
     def on_train_batch_end(self, trainer, *args):
         trainer.should_stop |= trainer.global_step == self.step
+
+
+def quality(model):
+    """The last validation's score. An accuracy on a few images would be too coarse."""
+    return model.progress.metrics.get("val/log_likelihood", model.signed_monitor)

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import lit_pso
 from lit_pso import UserError, modules
 from lit_pso.training import make_trainer
-from tests.families.runs import StopAt, fit, make_data
+from tests.families.runs import StopAt, fit, make_data, quality
 from tests.families.table import CLOSED_FORMS, FAMILIES
 
 
@@ -36,12 +36,12 @@ def test_a_stopped_fit_resumes_without_its_warm_start_to_the_same_quality(name, 
     def no_start(model, data):
         model.warm_start = None
 
-    stopped = fit(name, tmp_path, callbacks=[StopAt(2)])
+    stopped = fit(name, tmp_path, callbacks=[StopAt(1)])
     assert stopped.progress.finished == (name == "kernel_score")  # That has nothing to add up.
     fit(name, tmp_path, no_start, tmp_path / "checkpoints/last.ckpt")
     resumed = lit_pso.load(tmp_path / "checkpoints/best.ckpt")
     assert resumed.progress.finished
-    assert resumed.signed_monitor == pytest.approx(unbroken.signed_monitor, abs=0.15, rel=0.15)
+    assert quality(resumed) == pytest.approx(quality(unbroken), abs=0.15, rel=0.15)
 
 
 def test_a_checkpoint_path_is_enough_for_a_new_model(name, tmp_path):
@@ -84,5 +84,5 @@ def test_mixed_precision_and_tf32_reach_surfaces_and_no_gp(name, unbroken, exact
         assert_close(model.state_dict(), unbroken.state_dict(), **exactly)
     elif name not in CLOSED_FORMS:
         assert (True, "tf32") in seen
-        assert model.signed_monitor == pytest.approx(unbroken.signed_monitor, abs=0.05, rel=0.05)
+        assert quality(model) == pytest.approx(quality(unbroken), abs=0.05, rel=0.05)
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"

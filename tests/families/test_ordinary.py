@@ -97,21 +97,21 @@ def test_a_subclass_adds_a_parameter_and_an_optimiser(name):
     class Shifted(FAMILIES[name].model.func):
         def build(self, schema):
             super().build(schema)
-            self.shift = nn.Parameter(torch.zeros(()))
+            self.offset = nn.Parameter(torch.zeros(()))
 
         def training_step(self, batch, batch_idx):
-            return super().training_step(batch, batch_idx) - self.shift
+            return super().training_step(batch, batch_idx) - self.offset
 
     class Own(Shifted):
         def configure_optimizers(self):
-            return torch.optim.SGD([self.shift], lr=0.25)
+            return torch.optim.SGD([self.offset], lr=0.25)
 
     arguments, keywords = FAMILIES[name].model.args, FAMILIES[name].model.keywords
     _, steps = run(name, shifted := Shifted(*arguments, **keywords), max_steps=2)
-    assert steps.after["shift"] > 0
+    assert steps.after["offset"] > 0
     (own := Own(*arguments, **keywords)).load_state_dict(shifted.state_dict())
     _, steps = run(name, own, max_steps=2)
-    assert steps.moved == {"shift"}
+    assert steps.moved == {"offset"}
 
 
 def test_the_trainers_flags_cut_the_epochs(name, fitted):

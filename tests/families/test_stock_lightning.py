@@ -16,7 +16,7 @@ from torch.testing import assert_close
 import lit_pso
 from lit_pso.data import loader_rows
 from tests.families.loaders import Endless, loader, new_model, stock_trainer
-from tests.families.runs import make_data
+from tests.families.runs import make_data, quality
 from tests.families.table import CLOSED_FORMS, FAMILIES
 
 
@@ -31,7 +31,7 @@ def test_loaders_give_the_quality_of_our_datamodules(name, reference):
     stock_trainer().fit(model, loader(name, "train", shuffle=True), val)
     assert model.progress.finished
     assert model.verdict.rows == len(val.dataset)
-    assert model.signed_monitor == pytest.approx(reference.signed_monitor, abs=0.15, rel=0.15)
+    assert quality(model) == pytest.approx(quality(reference), abs=0.15, rel=0.15)
 
 
 def test_a_loader_is_scored_and_predicted_for_as_our_datamodule_is(name, reference):
@@ -53,7 +53,7 @@ def test_an_endless_stream_is_enough(name, reference, monkeypatch):
     monkeypatch.setattr(loader_rows, "UNKNOWN_ROWS", 400)
     stock_trainer().fit(model := new_model(name), Endless(name), loader(name, "val"))
     assert model.progress.finished
-    assert model.signed_monitor == pytest.approx(reference.signed_monitor, abs=0.5, rel=0.5)
+    assert quality(model) == pytest.approx(quality(reference), abs=0.5, rel=0.5)
 
 
 def test_stock_callbacks_and_flags_work_together(name, tmp_path):

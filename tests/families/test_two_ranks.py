@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import lit_pso
 from tests.families.loaders import loader, new_model, stock_trainer
-from tests.families.runs import fit, make_data, results
+from tests.families.runs import fit, make_data, quality, results
 from tests.families.table import CLOSED_FORMS
 from tests.processes import PAIR_ACCELERATOR, start_pair
 
@@ -33,7 +33,7 @@ def run_rank(name, folder):
     steps = Steps()
     fitted = fit(name, folder, devices=2, callbacks=[steps], max_time="01:00:00:00", **OPTIONS)
     model = lit_pso.load(folder / "checkpoints/best.ckpt")
-    seen = steps.seen | {"weights": fitted.state_dict(), "score": fitted.signed_monitor}
+    seen = steps.seen | {"weights": fitted.state_dict(), "score": quality(fitted)}
     seen["results"] = results(name, model, folder / "two.csv", devices=2, **OPTIONS)
     torch.save(seen, folder / f"rank{fitted.global_rank}.pt")
 
@@ -68,7 +68,7 @@ def test_ranks_have_their_own_rows_and_noise(ranks):
 
 def test_two_ranks_reach_the_quality_of_one_process(name, ranks, alone):
     slack = 1e-5 if name in CLOSED_FORMS else 0.15
-    assert ranks[0]["score"] == pytest.approx(alone.signed_monitor, abs=slack, rel=slack)
+    assert ranks[0]["score"] == pytest.approx(quality(alone), abs=slack, rel=slack)
 
 
 def test_metrics_and_predictions_on_an_odd_set_equal_one_processs(name, folder, ranks):
@@ -88,5 +88,6 @@ def test_spawned_ranks_hand_the_fitted_model_back(name, alone, monkeypatch):
     trainer = stock_trainer(devices=2, accelerator=PAIR_ACCELERATOR, strategy=strategy)
     val = loader(name, "val")
     trainer.fit(model := new_model(name), loader(name, "train", batch_size=16), val)
-    score = stock_trainer().validate(model, val, verbose=False)[0][model.monitor]
-    assert score == pytest.approx(alone.progress.metrics[model.monitor], abs=0.25, rel=0.25)
+    (metrics,) = stock_trainer().validate(model, val, verbose=False)
+    name = "val/log_likelihood" if "val/log_likelihood" in metrics else model.monitor
+    assert metrics[name] == pytest.approx(alone.progress.metrics[name], abs=0.25, rel=0.25)

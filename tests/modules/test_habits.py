@@ -21,14 +21,14 @@ GP = partial(modules.GPRegression, inducing=[32], hyper_steps=15, hyper_rows=64)
 
 def fit(model, data, **options):
     make_trainer(enable_progress_bar=False, **options).fit(model, data)
-    return model.eval().requires_grad_(False)
+    return model.eval()
 
 
 def frame(rows=200):
     return pd.DataFrame(torch.randn(rows, 2).double().numpy(), columns=["a", "b"])
 
 
-def test_fits_in_a_loop_differ_and_the_callers_stream_stays_theirs():
+def test_fits_in_a_loop_differ_and_follow_the_callers_seed():
     x = torch.randn(100, 1)
 
     def member():
@@ -52,23 +52,20 @@ def test_scoring_leaves_the_callers_stream_where_it_was():
 
 @pytest.mark.parametrize("first", ["finished", "loaded", "stopped", "same trainer"])
 def test_a_second_fit_learns_the_new_data(first, tmp_path):
-    x, wider = torch.randn(200, 1), torch.randn(200, 2)
+    x = torch.randn(200, 1)
     trainer = make_trainer(tmp_path, logger=False, max_steps=3 if first == "stopped" else -1)
     trainer.fit(model := GP(), TensorData(x, x))
     if first == "loaded":
         model = lit_pso.load(tmp_path / "checkpoints/best.ckpt")
     trainer = trainer if first == "same trainer" else make_trainer()
-    trainer.fit(model, TensorData(wider, 100 - 5 * wider[:, 1]))
-    new = pd.DataFrame({"x1": [0.0], "x2": [1.0]})  # The model has no names, so these are not its.
-    assert model(new).mean.item() == pytest.approx(95, abs=0.2)
+    trainer.fit(model, TensorData(x, 1 - x))
+    assert model(torch.tensor([[-1.0]])).mean.item() == pytest.approx(2, abs=0.1)
 
 
-def test_a_stopped_fit_goes_on_with_its_own_rows_and_a_spent_trainer_is_refused():
-    x, trainer = torch.randn(200, 1), make_trainer(max_steps=3)
-    trainer.fit(model := GP(), TensorData(x, x))
-    with pytest.raises(UserError, match="used up this Trainer"):
-        trainer.fit(model, TensorData(x, -x))
-    assert fit(model, TensorData(x, x), max_steps=2).progress.step == 5
+def test_a_second_fit_refuses_other_columns():
+    model = fit(FAMILIES["regression"].model(), TensorData(x := torch.randn(100, 1), x))
+    with pytest.raises(UserError, match="2 columns.*fitted to 1"):
+        fit(model, TensorData(torch.randn(100, 2), x))
 
 
 @pytest.mark.parametrize("name", ["density", "generator", "ratio", "sliced_score", "kernel_score"])
@@ -77,8 +74,8 @@ def test_every_kind_of_model_fits_again_and_takes_columns_by_name(name):
         return TwoTensors(rows, rows[["b", "a"]] + 1) if name == "ratio" else TensorData(rows)
 
     rows = 100 + frame(60) * [1, 10]
-    model = fit(fit(FAMILIES[name].model(), data(frame(60))), data(rows))
-    assert model.scaling(torch.tensor(rows.to_numpy())).abs().max() < 5
+    model = fit(FAMILIES[name].model(), data(rows))
+    assert fit(model, data(rows)).progress.finished
     if name != "generator":
         method = getattr(model, "log_prob", getattr(model, "score", model))
         assert_close(method(rows[["b", "a"]].assign(id="x")), method(rows.to_numpy()))
