@@ -18,6 +18,7 @@ from lit_pso.data.describing import categories_of
 from lit_pso.data.encoding import cells_like, holds_text
 from lit_pso.data.inspection import name_row_counters, rows_to_learn_from
 from lit_pso.data.kinds import log_kinds, with_kinds
+from lit_pso.data.series import split_series, with_time
 from lit_pso.data.splitting import (
     as_groups,
     group_keys,
@@ -64,6 +65,7 @@ class _Table(TableFiles):
             for name, file in (("val", val_path), ("test", test_path))
             if file is not None
         }
+        self._latest_share = self.fractions[1]
         self.fractions = 0 if val_path else self.fractions[0], 0 if test_path else self.fractions[1]
         self.weight = weight
         self._shares: dict[str, Batch] = {}  # As cells, so that they outlast a change of coding.
@@ -88,6 +90,8 @@ class _Table(TableFiles):
         sheet = read_sheet(self.path, self.format)
         cells = self._cells(sheet, schema := self._describe(sheet))
         log_kinds(schema := with_kinds(schema, cells.x))
+        if self.fractions[1] and not schema.group:
+            schema = with_time(schema, cells.x)
         self._divide(sheet, cells, schema)
         name_row_counters(coded(self._shares["train"], schema).x, schema, str(self.path))
         return schema
@@ -113,6 +117,12 @@ class _Table(TableFiles):
             )
         return coded(rows, schema)
 
+    def latest_rows(self) -> Batch | None:
+        if not self.schema.time or "test" in self._own_files:
+            return None
+        self.split("test")
+        return coded(normalised(self._shares["latest"]), self.schema)
+
     def _cells(self, sheet: Sheet, schema: Schema) -> Batch:
         cells = cells_like(sheet, schema, self.missing, self.weight)
         if len(cells) < MIN_ROWS:
@@ -133,8 +143,12 @@ class _Table(TableFiles):
         keys = hashes if schema.legacy_split else group_keys(record_keys(rows, hashes), subjects)
         cells = dataclasses.replace(cells, group=as_groups(keys))
         usable = rows_to_learn_from(rows, schema, str(self.path), self.wild)
-        shares = without(split_rows(keys, *self.fractions, self.seed, bool(schema.group)), usable)
-        self._shares = {name: cells[indices] for name, indices in shares.items()}
+        if schema.time:
+            fractions = self.fractions[0], self._latest_share
+            shares = split_series(schema, cells.x, keys, *fractions, self.seed)
+        else:
+            shares = split_rows(keys, *self.fractions, self.seed, bool(schema.group))
+        self._shares = {name: cells[indices] for name, indices in without(shares, usable).items()}
         self._reading = schema.reading
 
 

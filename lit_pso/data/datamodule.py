@@ -157,6 +157,10 @@ class InMemoryDataModule(Recorded, LightningDataModule, ABC):
         """A split without any dequantising noise."""
         return self.split(name)
 
+    def latest_rows(self) -> Batch | None:
+        """The usable test rows, if they are the end of a series that the training rows begin."""
+        return None
+
     def by_weight(self, rows: torch.Tensor, noise: torch.Generator | None) -> torch.Tensor:
         """Turn evenly drawn training rows into ones drawn by weight; without noise, as `split`."""
         if (weight := self._made("train").weight) is None:

@@ -65,6 +65,7 @@ class Schema:
             with a category's index, NaN for an empty cell, and no noise. `numbers` are cells with
             the noise of each column's resolution.
         group: The name of the file's column whose subjects each stay on one side of the split.
+        time: The name of the input that is the time of a series, whose latest rows are for testing.
         rules: What all rows keep, as the plain data of `lit_pso.data.rules`.
         gap_trees: Which cells are empty, as the plain data of `lit_pso.data.gaps`.
 
@@ -81,6 +82,7 @@ class Schema:
     legacy_split: bool = False
     coding: Coding = "features"
     group: str | None = None
+    time: str | None = None
     rules: list[dict[str, Any]] = field(default_factory=list)
     gap_trees: list[dict[str, Any]] = field(default_factory=list)
 
@@ -112,7 +114,7 @@ class Schema:
     def reading(self) -> object:
         """All that decides which cells a file gives, and how they are split."""
         columns = [(c.name, c.categories, c.date_format) for c in (*self.inputs, *self.targets)]
-        return columns, self.image_shape, self.given, self.legacy_split, self.group
+        return columns, self.image_shape, self.given, self.legacy_split, self.group, self.time
 
     @classmethod
     def numbered(cls, features: int) -> "Schema":

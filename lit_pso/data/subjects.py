@@ -23,8 +23,8 @@ AUTO = "auto"
 
 _PERSON = re.compile(
     r"(.* )?(patient|subject|subj|participant|respondent|person|user|customer|client|employee"
-    r"|student|e ?mail|phone|ssn)( ?(id|no|nr|number|name|code|address))?"
-    r"|id|(first|last|full|sur)? ?name"
+    r"|student|contact)(?P<sure> ?(id|no|nr|number|name|code))?|id|name"
+    r"|(?P<certain>(.* )?(e ?mail|phone|ssn)( address| number)?|(first|last|full|sur) ?name)"
 )
 _KEY = re.compile(r"(.* )?(id|uuid|guid)")
 _MEASURE = r"\W*\d*[.,:]\d[^.]*|\d+ \D+"  # As in 0.5, 12:30 and 12 kg.
@@ -69,15 +69,16 @@ def find_subjects(
     for position, name in enumerate(map(_words, sheet.names)):
         if position in spared or position in sheet.reserved:
             continue
-        is_used, is_personal = position in used, bool(_PERSON.fullmatch(name))
-        is_key = _is_key(name)
+        is_used, person, is_key = position in used, _PERSON.fullmatch(name), _is_key(name)
         if is_used and not is_key and not holds_text(sheet, position):
             continue
         if not len(labels := _labels(sheet, position)) or labels.is_unique:
             continue
         count, addresses = labels.nunique(), labels[:1000].str.contains(r"\S@\S").mean() > 0.5
-        if addresses or (count >= _FEWEST and (is_personal or (is_key and not is_used))):
-            found.append((not (addresses or is_personal), count, position))
+        # A `customer` may be new or returning, and `has_email` yes or no.
+        fewest = 3 if person and person.lastgroup in ("sure", "certain") else _FEWEST
+        if addresses or (count >= fewest and (person or (is_key and not is_used))):
+            found.append((not (addresses or person), count, position))
         elif _effective_count(labels) >= _MANY:
             others = compared().drop(columns=position, errors="ignore")
             if _acts_as_identifier(labels, others, is_used, is_key or holds_text(sheet, position)):

@@ -28,6 +28,7 @@ from lit_pso.data.inspection import (
 )
 from lit_pso.data.kinds import with_kinds
 from lit_pso.data.schema import Column, Schema
+from lit_pso.data.series import split_series, with_time
 from lit_pso.data.splitting import (
     as_groups,
     group_keys,
@@ -102,6 +103,8 @@ class TensorData(InMemoryDataModule):
             ]
         columns = with_bounds(conditions + inputs, bounds or {})
         self._described = with_kinds(Schema(columns, targets, given=len(conditions)), self._own.x)
+        if 0 < test_fraction < 1 and self._subjects is None:
+            self._described = with_time(self._described, self._own.x)
         require_bounds(self._own, self._described, "The data")
 
     def spec(self) -> None:
@@ -119,6 +122,10 @@ class TensorData(InMemoryDataModule):
 
     def noiseless(self, name: Split) -> Batch:
         return resampled(normalised(self._rows[self._shares[name]]))
+
+    def latest_rows(self) -> Batch | None:
+        rows = self._shares.get("latest")
+        return None if rows is None else normalised(self._rows[rows])
 
     def training_batch(self, rows: Tensor, noise: torch.Generator) -> Batch:
         if not self.dequantise:
@@ -146,6 +153,8 @@ class TensorData(InMemoryDataModule):
 
     @property
     def _shares(self) -> dict[str, Tensor]:
+        if self._described.time and (self._schema or self._described).time:
+            return self._series_shares
         return self._legacy_shares if self.legacy_split else self._fair_shares
 
     @functools.cached_property
@@ -154,8 +163,16 @@ class TensorData(InMemoryDataModule):
 
     @functools.cached_property
     def _fair_shares(self) -> dict[str, Tensor]:
+        has_subjects = self._subjects is not None
+        return self._usable(split_rows(self._keys, *self.fractions, self.seed, has_subjects))
+
+    @functools.cached_property
+    def _series_shares(self) -> dict[str, Tensor]:
+        rows = self._described, self._own.x, self._keys
+        return self._usable(split_series(*rows, *self.fractions, self.seed))
+
+    def _usable(self, shares: dict[str, Tensor]) -> dict[str, Tensor]:
         rows = coded(self._own, self._described)
-        shares = split_rows(self._keys, *self.fractions, self.seed, self._subjects is not None)
         name_row_counters(rows.x, self._described, "the data")
         usable = rows_to_learn_from(rows, self._described, "the data", self.wild)
         return without(shares, usable if rows.weight is None else usable & (rows.weight > 0))

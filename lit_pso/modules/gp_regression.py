@@ -29,6 +29,7 @@ from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import RMSE, LogLikelihood, RowMean
 from lit_pso.modules.gp import GPModule
 from lit_pso.modules.gp_search import described
+from lit_pso.modules.gp_series import catch_up, forget_latest
 from lit_pso.modules.judging import judge_regression
 
 _REFITS, _BALANCE_ROWS = 2, 2048
@@ -44,6 +45,7 @@ class GPRegression(GPModule):
 
     Attributes:
         variance_scale: The calibration's factor on each target's variances.
+        forecast_rmse: After a fit to a series, the error of a forecast of its latest rows.
     """
 
     charts: ClassVar = {
@@ -56,6 +58,7 @@ class GPRegression(GPModule):
     variance_scale: Tensor
     scatter: Tensor
     spread: Tensor
+    forecast_rmse: float | None = None
 
     def __init__(
         self,
@@ -210,7 +213,14 @@ class GPRegression(GPModule):
         noise = Phase("noise", 1, refit_spread, settle=self._calibrate, wanted=varies)
         # Minibatches leave q noisy, and one more pass gives the best q for the new points.
         again = [self.closed_form_phase()] if self.steps else []
-        return [*super().phases(), *again, *[noise] * (self.wanted_law != "gaussian")]
+        latest = [Phase("latest rows", 1, lambda *_: catch_up(self))] * bool(self.schema.time)
+        return [*super().phases(), *again, *[noise] * (self.wanted_law != "gaussian"), *latest]
+
+    def on_test_start(self) -> None:
+        self._recall = forget_latest(self)
+
+    def on_test_end(self) -> None:
+        vars(self).pop("_recall")()
 
     def make_metrics(self) -> dict[str, Metric]:
         each = {f"rmse{suffix}": RMSE() for suffix in ["", *self._suffixes()]}
@@ -230,10 +240,16 @@ class GPRegression(GPModule):
             metrics[f"rmse{suffix}"].update(values)
 
     def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
+        if self.forecast_rmse is not None:
+            verdict.notes.append(
+                f"A forecast of the latest rows has an rmse of {self.forecast_rmse:.4g}. "
+                "The validation figures are for rows between known ones."
+            )
         verdict.notes.append(
             f"Model: {described(self.exact, self.inputs, self.scaling)}; {self.law}."
         )
-        self.note_rows(verdict, train)
+        latest = self.data.latest_rows()
+        self.note_rows(verdict, Batch.cat([train, latest]) if latest else train)
 
         def means(x: Tensor) -> Tensor:
             scaled = self.scaling(x.to(self.device)).to(self.placed)

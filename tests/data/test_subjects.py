@@ -95,8 +95,10 @@ def test_a_schema_without_a_group_keeps_its_split(tmp_path):
     assert torch.equal(before.split("test").x, after.split("test").x)
 
 
-def test_a_density_never_models_an_address(tmp_path):
-    frame = visits(4, 100).assign(contact=lambda f: f.y.astype(str) + "@example.com")
+@pytest.mark.parametrize(("name", "end"), [("to", "@example.com"), ("Full Name", " Smith")])
+def test_a_density_never_models_an_identifier_however_few_its_owners(name, end, tmp_path):
+    frame = visits(4, 100)
+    frame[name] = frame.y.map(dict(enumerate(["Al", "Bo", "Cy", "Di"]))) + end
     assert Table(saved(frame, tmp_path)).schema.feature_names == ["a", "b", "y"]
     assert TensorData(frame).schema.feature_names == ["a", "b", "y"]
 
