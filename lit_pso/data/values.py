@@ -14,6 +14,7 @@ from lit_pso.io.tables.layout import MISSING
 from lit_pso.io.tables.reading import TEXT, Sheet
 
 _SAMPLE = 2000
+_MARK_SAMPLE = 200
 _TICKS = {"seconds": 1e9, "milliseconds": 1e12}  # Unix times from 2001 to 2033 are 1 to 2 of these.
 _MULTIPLES = {"k", "m", "b", "mn", "bn", "thousand", "million", "billion"}
 
@@ -40,8 +41,8 @@ def holds_text(sheet: Sheet, position: int) -> bool:
     """Whether a column is text, rather than numbers with some bad cells among them."""
     if (cells := cells_of(sheet, position)).dtype.kind == "f":
         return False
-    sample = _thinned(cells)
-    return not numbers.are_numbers(sample[~are_empty(sample)].tolist())
+    sample = _thinned(cells, _SAMPLE)
+    return not numbers.are_numbers([cell for cell in sample if cell.lower() not in MISSING])
 
 
 def unit_of(sheet: Sheet, position: int) -> str:
@@ -105,15 +106,15 @@ def _place(sheet: Sheet, number: int, position: int) -> str:
     return f"{sheet.source}, row {number}, column {sheet.names[position]!r}"
 
 
-def _thinned(cells: pd.Series) -> pd.Series:
-    return cells.iloc[:: len(cells) // _SAMPLE + 1]
+def _thinned(cells: pd.Series, size: int) -> list[str]:
+    return cells.iloc[:: len(cells) // size + 1].tolist()
 
 
 def _decimal_mark(sheet: Sheet, position: int, digits: pd.Series, units: pd.Series) -> str:
     """The mark that a column shows, or else the one that was declared or that its file shows."""
     if position not in sheet.marks:
-        marked = _thinned(digits[digits.str.contains("[.,]")])
-        mark, open_ = numbers.evident_mark(marked.tolist())
+        marked = _thinned(digits[digits.str.contains("[.,]")], _MARK_SAMPLE)
+        mark, open_ = numbers.evident_mark(marked)
         if not (mark or open_):
             return "."
         mark = mark or sheet.form.decimal or ("." if units.isin(["$", "£"]).any() else None)
@@ -155,12 +156,13 @@ def _in_another_unit(
     unit, own = column.unit or numbers.commonest_unit(digits, units), units.reindex(digits.index)
     bare = own.isna().to_numpy()
     other = ~bare & (own.fillna("") != unit).to_numpy(bool)
+    multiple = unit.strip("$€£¥") in _MULTIPLES
     if column.kind and not column.unit:  # The fit saw bare numbers.
-        rescaled = unit in _MULTIPLES or (unit == "%" and abs(column.fill) <= 1)
+        rescaled = multiple or (unit == "%" and abs(column.fill) <= 1)
         return ~bare if rescaled else other
     shares = unit == "%" and not (np.abs(values[bare]) > 1).any()
     shares &= not units.empty or abs(column.fill) > 1
-    unclear = shares or (unit in _MULTIPLES and not units.empty)
+    unclear = shares or (multiple and not units.empty)
     return other | (bare & (values != 0) & unclear)
 
 
@@ -193,7 +195,7 @@ def _days(sheet: Sheet, position: int, cells: pd.Series, column: Column) -> np.n
 
 def _own_format(sheet: Sheet, position: int, cells: pd.Series, column: Column) -> str:
     """How a later file writes its dates. Two-digit years are those nearest to the fit's dates."""
-    stored, forms = column.date_format or "", dates.possible_formats(cells)
+    stored, forms = column.date_format or "", dates.possible_formats(cells, share=0.5)
     if not forms or dates.pattern(stored) in forms:
         return stored
     form, *others = [form for form in forms if form[:5] == stored[:5]] or forms

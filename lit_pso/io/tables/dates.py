@@ -19,13 +19,14 @@ SECONDS = 86_400
 
 _DAYS = (
     "%Y-%m-%d|%Y/%m/%d|%Y.%m.%d|%d.%m.%Y|%d.%m.%y|%d/%m/%Y|%m/%d/%Y|%d/%m/%y|%m/%d/%y|%d-%m-%Y|"
-    "%m-%d-%Y|%d %b %Y|%d %B %Y|%d-%b-%Y|%d-%b-%y|%b %d, %Y|%B %d, %Y"
+    "%m-%d-%Y|%d %b %Y|%d %B %Y|%d %b %y|%d-%b-%Y|%d-%b-%y|%b %d, %Y|%B %d, %Y"
 )
 _TIMES = "%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p"
 _CLOCKS = ["", *map("".join, itertools.product(" T", _TIMES, ("", "%z")))]
 _MONTHS = "%Y-%m", "%Y/%m", "%m/%Y", "%b %Y", "%B %Y", "%b-%y"
 _COMPACT = "%Y%m%d"
-_LIKELY_YEARS = range(1700, 2250)  # Outside them, 47110815 or 4711-08 is more likely a code.
+# Outside these years, 12340815 is more likely a number, and 4711-08 a code.
+_COMPACT_YEARS, _MONTH_YEARS = range(1700, 2250), range(1000, 2250)
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DAY = r"\d\d?(?:st|nd|rd|th)?"
 # Spellings that can mean only one day, which pandas reads with no format.
@@ -36,8 +37,8 @@ _SPREADSHEET_ZERO = -25_569  # 30 December 1899.
 _NEAR = 25 * 365
 
 
-def possible_formats(cells: pd.Series) -> list[str]:
-    """The formats that read a column as dates: none, one, or two that disagree.
+def possible_formats(cells: pd.Series, share: float = 0.9) -> list[str]:
+    """The formats that read a share of a column as dates: none, one, or two that disagree.
 
     Example:
         >>> possible_formats(pd.Series(["03/04/2020", "25/04/2020"]))
@@ -52,7 +53,7 @@ def possible_formats(cells: pd.Series) -> list[str]:
     read = {form: int(_parsed(text, form).notna().sum()) for form in formats}
     best = [form for form in formats if read[form] == max(read.values())]
     days = [to_days(text, form) for form in best]
-    if np.isfinite(days[0]).mean() < (1 if best[0] == _COMPACT else 0.9):
+    if np.isfinite(days[0]).mean() < (1 if best[0] == _COMPACT else share):
         return []
     return best[:1] if np.array_equal(days[0], days[-1], equal_nan=True) else best
 
@@ -121,7 +122,7 @@ def _text(cells: pd.Series) -> pd.Series:
 
 def _parsed(text: pd.Series, form: str) -> pd.Series:
     stamps = pd.to_datetime(text, format=form, errors="coerce", utc=True).dt.as_unit("us")
-    return stamps.where(stamps.dt.year.isin(_LIKELY_YEARS)) if form == _COMPACT else stamps
+    return stamps.where(stamps.dt.year.isin(_COMPACT_YEARS)) if form == _COMPACT else stamps
 
 
 def _formats_of(cell: str) -> list[str]:
@@ -132,7 +133,7 @@ def _formats_of(cell: str) -> list[str]:
     for form in [_COMPACT] if cell.isdigit() and len(cell) == 8 else [*tried, *_MONTHS]:
         with suppress(ValueError):
             year = datetime.strptime(cell, form).year
-            found += [form] * (form in tried or year in _LIKELY_YEARS)
+            found += [form] * (form in tried or year in _MONTH_YEARS)
     if not found and re.match(_EVIDENT, cell):
         return ["%Y-%m-%d %H:%M:%S" if ":" in cell else "%Y-%m-%d"]
     return found

@@ -1,5 +1,6 @@
 """Numbers as people write them: with grouped digits, either decimal mark, a currency or a unit."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,7 +11,7 @@ import pandas as pd
 
 NUMBER = r"[+-]?(?:[0-9]+{0}?[0-9]*|{0}[0-9]+)(?:[eE][+-]?[0-9]+)?"  # Takes the decimal mark.
 is_number = re.compile(NUMBER.format("[.,]")).fullmatch
-CURRENCY = r"(?:[A-Z]{0,2}[$£¥\u20a0-\u20bf]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD)"
+CURRENCY = r"(?:[A-Z]{0,2}[$£¥\u20a0-\u20bf]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|Rs\.?|kr\.?)"
 
 _FEW_LABELS = 20
 _SPELLED = {  # By decimal mark. India groups in twos above the first thousand.
@@ -18,12 +19,14 @@ _SPELLED = {  # By decimal mark. India groups in twos above the first thousand.
     ",": NUMBER.format(",") + r"|[+-]?[1-9][0-9]{0,2}(?:\.[0-9]{3})+(?:,[0-9]*)?",
 }
 _READS = {mark: re.compile(pattern).fullmatch for mark, pattern in _SPELLED.items()}
+_UNIT = r'(?:[%‰°℃℉"]|(?:°|sq\.? |cu\.? |fl\.? )?[^\W\d_]+[23.]?)'
 _CELL = re.compile(
     rf"(?P<sign>[+-]?) ?(?P<before>{CURRENCY} ?)?"
     r"(?P<digits>[+-]?(?:[0-9]{1,3}(?:[ '][0-9]{3})+(?:[.,][0-9]+)?|[0-9.,]+(?:[eE][+-]?[0-9]+)?))"
-    rf"(?!(?:st|nd|rd|th)$)(?P<after> ?(?:[%‰°]|{CURRENCY}|°?[^\W\d_]+(?:/[^\W\d_]+)?[23.]?))?"
+    rf"(?!(?:st|nd|rd|th)$)(?P<after> ?(?:{CURRENCY}|{_UNIT})?(?:/{_UNIT})?)"
     r"(?P<minus>-?)"
 )
+_BRACKETS = re.compile(rf"^({CURRENCY} ?)?\((.*)\)$")  # How accountants write a minus.
 _PLAIN_CHARACTERS = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | str.maketrans(
     "\u2212\u2013\u2019\u00a0\u2009\u202f", "--'   "
 )
@@ -52,11 +55,11 @@ def parts(cell: str) -> Parts | None:
         Parts(digits='-1234,5', before='$', after='')
     """
     cell = cell.translate(_PLAIN_CHARACTERS)
-    if not (found := _CELL.fullmatch(re.sub(r"^\((.*)\)$", r"-\1", cell))):
+    if not (found := _CELL.fullmatch(_BRACKETS.sub(r"-\1\2", cell))):
         return None
     digits = found["sign"] + found["minus"] + re.sub("[ ']", "", found["digits"])
     readable = any(reads(digits) for reads in _READS.values())
-    return Parts(digits, found["before"] or "", found["after"] or "") if readable else None
+    return Parts(digits, found["before"] or "", found["after"]) if readable else None
 
 
 def are_numbers(cells: Sequence[str]) -> bool:
@@ -64,9 +67,9 @@ def are_numbers(cells: Sequence[str]) -> bool:
 
     A few labels that start with a digit, such as 4G and 5G, or 1 day and 2 weeks, are not.
     """
-    found = [Parts(cell) if is_number(cell) else parts(cell) for cell in cells]
-    units = Counter(part.unit for part in found if part)
-    bare, dressed = units.pop("", 0), max(units.values(), default=0)
+    others = list(itertools.filterfalse(is_number, cells))
+    units = Counter(found.unit for found in map(parts, others) if found)
+    bare, dressed = len(cells) - len(others) + units.pop("", 0), max(units.values(), default=0)
     if len(set(cells)) <= _FEW_LABELS and any(unit.isalpha() for unit in units):
         codes = any(re.fullmatch("[0-9]+[A-Z]+", cell) for cell in cells)
         dressed *= bare + dressed == len(cells) and not codes
