@@ -1,7 +1,7 @@
 """What the surface of `density.yaml` adds to its own down density, on the test rows of some tables.
 
-The parts are its network alone, then pooled with the down density's experts, then with the
-distances to training rows too. Name tables to run only those.
+The parts are its network alone; that pooled with the down density's experts, which is the default;
+and both with the distances to training rows that `neighbours` adds. Name tables to run only those.
 """
 
 import sys
@@ -34,7 +34,7 @@ def network_gain(density: TiltedDensity, x: Tensor) -> Tensor:
 def measure(name: str) -> None:
     """Print the gains in nats, and how much better the down density finds its training rows."""
     path, options = TABLES[name]
-    model, seconds = fit("density", data := Table(DATA / path, **options), 0)
+    model, seconds = fit("density", data := Table(DATA / path, **options), 0, neighbours=40_000)
     train, val, test = (model.scaled(data.split(part).x) for part in ("train", "val", "test"))
     density = model.density
     (log_down, gain), ess = density.parts(test), float(density.efficiency)

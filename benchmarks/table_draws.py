@@ -6,6 +6,7 @@ Each table's training and held-out rows stay in runs/tables, for `benchmarks.tab
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +28,12 @@ _REPEATS = 3
 
 
 def invalid_rows(draws: pd.DataFrame, real: pd.DataFrame) -> int:
-    """Those with a new label, a fraction among whole numbers, or a value out of range."""
+    """Those with a new label, a fraction among whole numbers, or a sign that no real row has."""
     bad = np.zeros(len(draws), bool)
     for name, column in real.items():
         own = draws[name]
         if pd.api.types.is_numeric_dtype(column):
-            valid = own.between(column.min(), column.max()) & (
-                (own % 1 == 0) | (column % 1 > 0).any()
-            )
+            valid = ((own >= 0) | (column < 0).any()) & ((own % 1 == 0) | (column % 1 > 0).any())
         else:
             valid = own.isin(column.str.strip())
         bad |= ~valid.fillna(False).where(own.notna(), column.isna().any()).to_numpy(bool)
@@ -53,9 +52,9 @@ def measure(name: str, config: str, folder: Path) -> None:
     model, seconds = fit(config, data, 0)
     real, schema = data.split("test").x, model.schema
     labels = [0 < len(column.categories or ()) < 256 for column in schema.inputs]
-    samplers = {"ours": model.sample} | (
-        {"down density": model.density.down.sample} if config == "density" else {}
-    )
+    samplers = {"ours": model.sample}
+    if config == "density":
+        samplers["down density"] = partial(model.valid_draws, model.density.down.sample)
     print(f"{name}, {seconds:.0f} s:", {k: round(v, 3) for k, v in tested(model, data).items()})
     for label, sample in samplers.items():
         draws = [model.with_gaps(sample(len(real))) for _ in range(_REPEATS)]

@@ -27,6 +27,7 @@ from lit_pso.data.splitting import (
     split_rows,
     without,
 )
+from lit_pso.data.structure import with_structure
 from lit_pso.data.subjects import subjects_of
 from lit_pso.data.weighting import normalised, resampled
 from lit_pso.io.tables.reading import Sheet, read_sheet
@@ -188,6 +189,7 @@ class Table(_Table):
                 f"{width} columns needs {2 * width}. Give more, or choose "
                 "fewer columns with --data.columns."
             )
+        schema = with_structure(schema, torch.cat([train, self._shares["val"].x]))
         return with_resolutions(schema, train) if self.dequantise else schema
 
     def make_split(self, name: Split) -> Batch:

@@ -6,6 +6,7 @@ import logging
 import numpy as np
 from torch import Tensor
 
+from lit_pso.core.ranges import fence, tail_length
 from lit_pso.core.tensors import thinned
 from lit_pso.data.schema import Column, Kind, Schema
 from lit_pso.io.tables.dates import SECONDS, from_days
@@ -95,14 +96,25 @@ def _spikes(values: np.ndarray, counts: np.ndarray, step: float) -> np.ndarray:
 
 
 def _limits(column: Column, ranked: np.ndarray, spread: float) -> list[float | None]:
-    """On each side: the declared bound, an edge that the values crowd against, or zero."""
-    crowd, limits = max(10, len(ranked) // 100), list[float | None]()
-    for sign, declared in zip((1, -1), column.bounds or [None, None], strict=True):
-        side = ranked[::sign]
-        crowded = len(side) > 5 * crowd and abs(side[crowd] - side[0]) < 0.12 * spread
-        zero = 0.0 if sign * side[0] >= 0 and not column.date_format else None
-        limits.append(declared if declared is not None else float(side[0]) if crowded else zero)
-    return limits
+    """The declared bounds, or else those that the values suggest."""
+    found = -_upper_limit(-ranked[::-1], spread), _upper_limit(ranked, spread)
+    pairs = zip(column.bounds or [None, None], found, strict=True)
+    return [own + 0.0 if declared is None else declared for declared, own in pairs]
+
+
+def _upper_limit(ranked: np.ndarray, spread: float) -> float:
+    """A round number at an edge that the values crowd against, or well beyond their tail.
+
+    Values keep their sign. Those that look like shares or percentages stay within 1 or 100.
+    """
+    length, top = tail_length(ranked), ranked[-1]
+    crowded = len(ranked) > 50 and length < 0.12 * spread
+    limit = fence(ranked, 0, 1) if crowded else fence(ranked, 2, 4)
+    if top <= 0:
+        return min(limit, 0.0)
+    if top <= 1 and ranked[0] >= -1:
+        return min(limit, 1.0)
+    return min(limit, 100.0) if ranked[0] >= 0 and top - length > 50 and top <= 100 else limit
 
 
 def _described(column: Column) -> str:
@@ -118,10 +130,7 @@ def _described(column: Column) -> str:
         "date": f"dates such as {shown(column.fill)}",
     }
     parts = [names.get(column.kind or "", "continuous")]
-    if column.kind != "levels":
-        sides = zip(("from", "up to"), column.limits or [], strict=False)
-        parts += [f"{word} {shown(value)}" for word, value in sides if value is not None]
-        if spikes := column.spikes:
-            more = f" and {len(spikes) - 1} more" if spikes[1:] else ""
-            parts.append(f"a spike at {shown(spikes[0])}{more}")
+    if column.kind != "levels" and (spikes := column.spikes):
+        more = f" and {len(spikes) - 1} more" if spikes[1:] else ""
+        parts.append(f"a spike at {shown(spikes[0])}{more}")
     return ", ".join(parts + ["with empty cells"] * column.gaps)

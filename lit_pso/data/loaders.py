@@ -18,6 +18,7 @@ from lit_pso.data.kinds import with_kinds
 from lit_pso.data.loader_rows import HELD_OUT_ROWS, LoaderRows
 from lit_pso.data.sampling import Round
 from lit_pso.data.schema import Column, Schema
+from lit_pso.data.structure import with_structure
 from lit_pso.metrics.baselines import distribution_gaps
 
 _DRIFT = 0.2
@@ -68,7 +69,10 @@ class LoaderData(InMemoryDataModule):
             return Schema([], targets, image_shape=list(train.x.shape[1:]))
         schema = Schema(list(map(Column, names)), targets, given=self._given)
         modelled = train.y is None and train.x.ndim == 2 and not train.x.isnan().any()
-        return with_kinds(schema, torch.cat([train.x, val.x]).double()) if modelled else schema
+        if not modelled:
+            return schema
+        cells = torch.cat([train.x, val.x]).double()
+        return with_structure(with_kinds(schema, cells), cells)
 
     def make_split(self, name: Split) -> Batch:
         if name not in self._sides:

@@ -37,6 +37,7 @@ from lit_pso.data.splitting import (
     split_rows,
     without,
 )
+from lit_pso.data.structure import with_structure
 from lit_pso.data.subjects import subject_keys, without_identifiers
 from lit_pso.data.two_samples import TwoSamples
 from lit_pso.data.weighting import normalised, resampled
@@ -111,9 +112,9 @@ class TensorData(InMemoryDataModule):
         """Checkpoints do not hold the rows."""
 
     def make_schema(self) -> Schema:
-        if not self.dequantise:
-            return self._described
-        return with_resolutions(self._described, self._own.x[self._shares["train"]])
+        train, val = (self._own.x[self._shares[name]] for name in ("train", "val"))
+        schema = with_structure(self._described, torch.cat([train, val]))
+        return with_resolutions(schema, train) if self.dequantise else schema
 
     def make_split(self, name: Split) -> Batch:
         if not len(rows := normalised(self._rows[self._shares[name]])):

@@ -18,8 +18,10 @@ from lit_pso.core.spec import as_factory, is_default
 from lit_pso.core.tensors import as_tensor, thinned
 from lit_pso.data import Batch, Schema
 from lit_pso.data.bounding import modelled_bounds
+from lit_pso.data.coding import to_cells
 from lit_pso.data.scaling import DensityScaling, WideScaling
 from lit_pso.data.schema import Coding
+from lit_pso.data.structure import Structure
 from lit_pso.loop.modes import all_in_eval
 from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import LogLikelihood, RankGap, RowMean
@@ -140,9 +142,15 @@ class ConditionalDensity(SurfaceModule):
         known = torch.atleast_2d(self._conditions(given))
         rows = nn.functional.pad(known, (0, self.schema.features - self._given))
         with torch.no_grad():
-            scaled = self._known(self.scaled(rows)).repeat_interleave(count, 0)
-        draws = self.scaling.inverse(self.density.sample(scaled))[:, scaled.shape[1] :]
-        return draws.unflatten(0, (len(known), count))
+            scaled = self._known(self.scaled(rows))
+
+        def draw(indices: Tensor, count: int) -> Tensor:
+            points = self.density.sample(scaled[indices].repeat_interleave(count, 0))
+            return self.scaling.inverse(points)[:, scaled.shape[1] :].unflatten(0, (-1, count))
+
+        cells = known if self.is_mixed else to_cells(known, self.schema.conditions.inputs)
+        x = nn.functional.pad(cells.double(), (0, len(self.schema.modelled)), value=math.nan)
+        return Structure(self.schema).draws(draw, x, count)
 
     @torch.no_grad()
     def ranks(self, points: Tensor) -> Tensor:

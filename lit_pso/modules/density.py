@@ -22,6 +22,7 @@ from lit_pso.data.datamodule import Split
 from lit_pso.data.frames import with_columns
 from lit_pso.data.scaling import DensityScaling, Warp, typical_rows
 from lit_pso.data.schema import Coding
+from lit_pso.data.structure import Structure
 from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import LSQR, EffectiveSampleSize, LogLikelihood, LogNormaliser, RowMean
 from lit_pso.modules import mixed
@@ -59,10 +60,10 @@ class Density(DrawingModule):
             added after an asinh of each column. It lowers the likelihood, and ranks outliers well.
         table: Makes the down density of a mixed table, in place of `down`. A table is mixed if it
             has categories or empty cells or, unless `down` is chosen, few values or a large spike.
-        pooling: End with a surface over the network, the down density's parts and the distances to
-            training rows, which validation rows fit.
-        neighbours: The most training rows that it measures those distances to. Where they help,
-            the checkpoint holds them.
+        pooling: End with a surface over the network and the down density's parts, which validation
+            rows fit.
+        neighbours: Give that surface the distances to so many training rows too. Where they help,
+            the checkpoint holds those rows, and draws lie near them.
     """
 
     adjustable = SurfaceModule.adjustable | {"down_per_up", "smoothing"}
@@ -89,7 +90,7 @@ class Density(DrawingModule):
         blur: float = 0.0,
         table: Callable[[Sequence], pso.MaskedTable] = pso.MaskedTable,
         pooling: bool = True,
-        neighbours: int = 40_000,
+        neighbours: int = 0,
         **kwargs: Any,
     ) -> None:
         super().__init__(surface, instance, optimizer, steps, epochs, **kwargs)
@@ -121,7 +122,6 @@ class Density(DrawingModule):
             self.pushed = copy.deepcopy(self.density.tilt.surface)
 
     def initialise(self, train: Batch) -> None:
-        super().initialise(train)
         if isinstance(self.density, TiltedTable):
             self.density.down.fit_scores(train.x)
             self.density.tilt.strength.zero_()
@@ -150,17 +150,18 @@ class Density(DrawingModule):
         dataframe may leave out columns.
         """
         require_positive(count=count)
-        if given is None and self.is_mixed:
-            return self.density.sample(count)
         if given is None:
-            return self.within_limits(lambda n: self.scaling.inverse(self.density.sample(n)), count)
-        return self._completer().complete(self._partial(given), count)
+            return self.valid_draws(lambda n: self.scaling.inverse(self.density.sample(n)), count)
+        structure, complete = Structure(self.schema), self._completer().complete
+        x = structure.decided(self._partial(given))
+        return structure.draws(lambda rows, n: complete(x[rows], n), x, count)
 
     @torch.no_grad()
     def impute(self, x: Tensor | ArrayLike) -> Imputed:
         """Fill the cells of (N, d) rows that are NaN, and say how sure each value is."""
-        laws, columns = self._completer().laws, self.schema.inputs
-        parts = [imputed(rows, laws(rows), columns) for rows in self._partial(x).split(1024)]
+        structure, laws = Structure(self.schema), self._completer().laws
+        x = structure.decided(self._partial(x))
+        parts = [imputed(rows, laws(rows), structure) for rows in x.split(1024)]
         return Imputed(*map(torch.cat, zip(*parts, strict=True)))
 
     def score(self, x: Tensor | ArrayLike) -> Tensor:
@@ -299,7 +300,7 @@ class Density(DrawingModule):
             draws, warp = typical_rows(draws), Warp(self.schema.features).to(self.device)
             # A warp would bend an exact linear relation, which the proposal must follow.
             (warp.after if self.scaling.unmixing.triu(1).any() else warp).fit(draws)
-            self._proposing = Completer(self.log_prob, draws, warp, self.limits())
+            self._proposing = Completer(self.log_prob, draws, warp)
         return self._proposing
 
     def _whole(self, x: Tensor) -> Tensor:

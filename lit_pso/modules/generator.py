@@ -20,6 +20,7 @@ from lit_pso.data.bounding import modelled_bounds
 from lit_pso.data.datamodule import Split
 from lit_pso.data.scaling import DensityScaling
 from lit_pso.data.schema import Coding
+from lit_pso.data.structure import Structure
 from lit_pso.loop.verdict import Verdict
 from lit_pso.metrics import MMD
 from lit_pso.modules import mixed
@@ -53,6 +54,8 @@ class Generator(DrawingModule):
             groups. None is the Gaussian with the data's moments.
     """
 
+    at_random: Tensor
+
     monitor, mode = "val/mmd", "min"
     predicts = False
     adjustable = SurfaceModule.adjustable | {"blur"}
@@ -81,7 +84,9 @@ class Generator(DrawingModule):
 
     def build(self, schema: Schema) -> None:
         super().build(schema)
-        d = schema.features
+        d, caused = schema.features, Structure(schema).caused_gaps
+        at_random = torch.tensor([j not in caused for j in range(d)])
+        self.register_buffer("at_random", at_random, persistent=False)
         if self.is_mixed:
             self.scaling = mixed.NormalScores(mixed.axes_of(schema))
         else:
@@ -92,7 +97,6 @@ class Generator(DrawingModule):
         self.network = copy.deepcopy(self.climbing)  # Its running average, which draws the samples.
 
     def initialise(self, train: Batch) -> None:
-        super().initialise(train)
         if not self.is_mixed:
             self.require_spread(train.x)
         self.scaling.fit(train.x)
@@ -107,13 +111,13 @@ class Generator(DrawingModule):
             sizes = [min(_CHUNK, count - done) for done in range(0, count, _CHUNK)]
             return self.scaling.inverse(torch.cat([self._draw(self.network, n) for n in sizes]))
 
-        return draw(count) if self.is_mixed else self.within_limits(draw, count)
+        return self.valid_draws(draw, count)
 
     def predict(self, x: Tensor) -> NoReturn:
         raise UserError("A generator does not predict. Use sample.")
 
     def training_input(self, batch: Batch) -> Tensor:
-        return self.scaled(batch.x).masked_fill(batch.x.isnan(), math.nan)
+        return self.scaled(batch.x).masked_fill(self._hidden_cells(batch.x), math.nan)
 
     def trained_parameters(self) -> Iterable[nn.Parameter]:
         return [*self.pushed.parameters(), *self.climbing.parameters()]
@@ -171,9 +175,13 @@ class Generator(DrawingModule):
         up = self.scaled(self.data.split("train").x[:count])
         return up, self._draw(self.climbing, len(up)).detach()
 
+    def _hidden_cells(self, x: Tensor) -> Tensor:
+        """Cells that are empty at random. Others count as noise, so that their rows are learnt."""
+        return x.isnan() & self.at_random.to(x.device)
+
     def _fitted_rows(self, name: Split) -> Tensor:
         """A scaled split: its whole rows, if there are enough of them."""
-        whole = ~(x := self.data.split(name).x).isnan().any(1)
+        whole = ~self._hidden_cells(x := self.data.split(name).x).any(1)
         with seeded(self.device, self.progress.seed, "scores", name):
             return self.scaled(x[whole] if whole.sum() >= min(len(x) / 2, _ENOUGH) else x)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lit_pso.data import Column
+from lit_pso.data.structure import Structure, on_grid
 
 
 class Imputed(NamedTuple):
@@ -21,21 +21,18 @@ class Imputed(NamedTuple):
     sureness: Tensor
 
 
-def imputed(x: Tensor, laws: Sequence[tuple[Tensor, Tensor]], columns: Sequence[Column]) -> Imputed:
+def imputed(x: Tensor, laws: Sequence[tuple[Tensor, Tensor]], structure: Structure) -> Imputed:
     """Fill cells from each column's (N, M) values and their probabilities. Means go on the grid."""
-    cells, sureness = [], []
-    for own, (values, chances), column in zip(x.T, laws, columns, strict=True):
+    cells, sureness, limits = [], [], structure.limits(x)
+    for j, ((values, chances), column) in enumerate(zip(laws, structure.columns, strict=True)):
         if column.categories:
             sure, best = chances.max(1)
             value = values.gather(1, best[:, None])[:, 0]
         else:
+            values = values.clamp(*limits[:, :, j, None])
             value = (values * chances).sum(1)
             sure = ((values - value[:, None]).square() * chances).sum(1).sqrt()
-            if column.kind == "levels":
-                levels = value.new_tensor(column.spikes)
-                value = levels[(value[:, None] - levels).abs().argmin(1)]
-            elif column.step:
-                value = (value / column.step).round() * column.step
-        cells.append(value.where(own.isnan(), own))
-        sureness.append(sure.to(own).where(own.isnan(), bool(column.categories)))
-    return Imputed(torch.stack(cells, 1), torch.stack(sureness, 1))
+        cells.append(value)
+        sureness.append(sure.to(x).where(x[:, j].isnan(), bool(column.categories)))
+    filled = x.new_tensor(on_grid(torch.stack(cells, 1).numpy(force=True), structure.columns))
+    return Imputed(filled.where(x.isnan(), x), torch.stack(sureness, 1))

@@ -10,6 +10,7 @@ from torch.special import ndtr, ndtri
 
 from lit_pso import pso
 from lit_pso.data import Column, Schema
+from lit_pso.data.structure import Structure
 from lit_pso.pso.cells import Axis, CellScores
 from lit_pso.pso.tilted_table import OnCells
 
@@ -21,18 +22,20 @@ def is_mixed(schema: Schema, smooth_parts: bool = False) -> bool:
 
 def axes_of(schema: Schema) -> list[Axis]:
     """What a density of cells may assume of each column."""
-    return [_axis(column) for column in schema.inputs]
+    waits = {j: rank for rank, j in enumerate(Structure(schema).caused_gaps, 1)}
+    return [_axis(column)._replace(wait=waits.get(j, 0)) for j, column in enumerate(schema.inputs)]
 
 
 def _axis(column: Column) -> Axis:
+    axis = Axis(column.spikes, gaps=column.gaps)
     if column.categories:
-        return Axis(range(len(column.categories)), closed=True, ordered=False, gaps=column.gaps)
+        return axis._replace(atoms=range(len(column.categories)), closed=True, ordered=False)
     low, high = column.bounds or (None, None)
     bounds = -math.inf if low is None else low, math.inf if high is None else high
     if column.kind == "levels":
-        return Axis(column.spikes, closed=True, bounds=bounds, gaps=column.gaps)
+        return axis._replace(closed=True, bounds=bounds)
     whole = column.kind == "count" or (column.kind == "date" and column.step == 1)
-    return Axis(column.spikes, column.step, whole, bounds=bounds, gaps=column.gaps)
+    return axis._replace(step=column.step, whole=whole, bounds=bounds)
 
 
 def surface_on_cells(down: pso.MaskedTable, make: Callable[[int], nn.Module]) -> OnCells:

@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lit_pso.core.ranges import fence
 from lit_pso.core.tensors import register_optional, thinned
 from lit_pso.pso.knots import score_knots
 
 ALL = slice(None)
 _FIT_ROWS, _NARROWEST, _FAR = 200_000, 1e-4, 1e300
+_FENCE = 6, 10  # In tail lengths. Values stop well beyond the limits of valid draws.
 _FOLLOWS = 0.03  # A column follows another if their difference has this share of its spread.
 
 
@@ -28,6 +30,7 @@ class Axis(NamedTuple):
         ordered: Whether values that are near each other are alike.
         bounds: The least and the greatest value that has any probability.
         gaps: Whether training rows have empty cells here.
+        wait: Above 0 if those gaps depend on other cells. It is drawn after columns with less.
     """
 
     atoms: Sequence[float] = ()
@@ -37,6 +40,7 @@ class Axis(NamedTuple):
     ordered: bool = True
     bounds: tuple[float, float] = -math.inf, math.inf
     gaps: bool = False
+    wait: int = 0
 
 
 class Cells(NamedTuple):
@@ -70,7 +74,7 @@ class CellScores(nn.Module):
     Attributes:
         first_atoms: For each column, and once more at the end, the number of its first atom.
         knots: The (2, columns, K) places, in steps of the grid, and scores of the map.
-        extent: The (2, 2, columns) least and greatest training values, as they are and relative.
+        extent: The (2, 2, columns) least and greatest values to give, as they are and relative.
         leader: For each column, the one that it follows, or itself.
         lag: The usual difference from it.
 
@@ -108,9 +112,10 @@ class CellScores(nn.Module):
     def fit(self, x: Tensor) -> None:
         """Choose the map for (N, columns) cells, with NaN for empty ones."""
         self._pair(x := thinned(x, _FIT_ROWS).to(self.lag))
-        for extent, cells in zip(self.extent, (x, relative := self.relative(x)), strict=True):
-            both = torch.cat([cells, self.atoms.T.where(self.atoms.T.abs() < _FAR, math.nan)])
-            extent[0], extent[1] = both.nan_to_num(_FAR).amin(0), both.nan_to_num(-_FAR).amax(0)
+        relative = self.relative(x)
+        fences = map(_fences, self.axes, relative.T.numpy(force=True))
+        self.extent[1] = self.extent.new_tensor(list(fences)).T
+        self.extent[0] = self.settings[:, -2:].T  # A follower goes wherever its leader does.
         nearest, matched = self._nearest_atom(relative.nan_to_num(), ALL)[1:]
         columns = (part.T.numpy(force=True) for part in (relative, nearest, matched))
         found = [_column_knots(*column) for column in zip(self.axes, *columns, strict=True)]
@@ -184,11 +189,7 @@ class CellScores(nn.Module):
 
     def _pair(self, x: Tensor) -> None:
         """Find the followers. A column is in one pair at most."""
-        free = [
-            i
-            for i, a in enumerate(self.axes)
-            if a == Axis(a.atoms[:0], a.step, a.whole, gaps=a.gaps)
-        ]
+        free = [i for i, a in enumerate(self.axes) if not a.atoms and a.bounds == Axis().bounds]
         x = thinned(x, 1000)
         while free:
             last = free.pop()
@@ -202,6 +203,15 @@ class CellScores(nn.Module):
 
 def _spread(x: Tensor) -> Tensor:
     return x.nanquantile(0.9, 0) - x.nanquantile(0.1, 0)
+
+
+def _fences(axis: Axis, cells: np.ndarray) -> list[float]:
+    """Round numbers on the column's grid, far out on both sides of its values."""
+    if not len(ranked := np.sort(np.append(cells[~np.isnan(cells)], axis.atoms))):
+        return [0.0, 0.0]
+    ends = np.array([-fence(-ranked[::-1], *_FENCE), fence(ranked, *_FENCE)])
+    ends = (ends / axis.step).round() * axis.step if axis.step else ends
+    return [min([ends[0], *axis.atoms]), max([ends[1], *axis.atoms])]
 
 
 def _column_knots(

@@ -25,17 +25,10 @@ class Completer:
         log_prob: The density, on (N, d) rows.
         draws: Rows from it, to which the mixture is fitted.
         warp: A map of each column by itself, with an `inverse` and `log_slopes`.
-        limits: The least and the greatest values of completions.
     """
 
-    def __init__(
-        self,
-        log_prob: Callable[[Tensor], Tensor],
-        draws: Tensor,
-        warp: Any,
-        limits: tuple[Tensor, Tensor],
-    ) -> None:
-        self.log_prob, self.warp, self.limits = log_prob, warp, limits
+    def __init__(self, log_prob: Callable[[Tensor], Tensor], draws: Tensor, warp: Any) -> None:
+        self.log_prob, self.warp = log_prob, warp
         count = max(1, min(16, len(draws) // (20 * draws.shape[1]), 20_000 // draws.shape[1] ** 2))
         with warnings.catch_warnings(action="ignore"):  # A proposal need not converge.
             mixture = GaussianMixture(count, max_iter=30, random_state=0, reg_covar=1e-7)
@@ -74,7 +67,7 @@ class Completer:
         for index, empty in enumerate(patterns):
             for rows in (groups == index).nonzero()[:, 0].split(_POINTS // CANDIDATES):
                 points[rows], log_weights[rows] = self._proposed(x[rows], empty, fresh)
-        return points.clamp(*self.limits).where(x[:, None].isnan(), points), log_weights
+        return points, log_weights
 
     def _proposed(self, x: Tensor, empty: Tensor, fresh: bool) -> tuple[Tensor, Tensor]:
         if not empty.any():

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 _SPLITS, _LEAST_ROWS = 5, 3
+_HEAP = 5  # A value that fewer rows share is not given a bin of its own.
 _TAIL_KNOTS, _TAIL_RISE = 24, 0.7
 
 
@@ -40,19 +41,24 @@ def score_knots(
 
 
 def _histogram(values: np.ndarray, gridded: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Edges at even steps of the normal score, more where the density breaks, and the counts."""
+    """Edges at even steps of the normal score, more where the density breaks, and the counts.
+
+    Edges lie between the values, and a bin is empty or has several rows. So no rare value can be
+    read from the bins, or is drawn more often than those around it.
+    """
     distinct, counts = np.unique(values, return_counts=True)
     if not len(distinct):
         return distinct, distinct
+    # An edge on each side of a gap, as far out as the spacing next to it.
+    gaps = np.diff(distinct) if distinct[1:].size else np.array([1e-6 * abs(distinct[0]) + 1e-9])
+    near = np.convolve(np.pad(gaps, 2, "edge"), np.ones(4) / 4, "valid")[: len(distinct)]
+    sides = np.pad(np.diff(distinct) / 2, 1, constant_values=np.inf)
+    before, after = np.minimum(sides[:-1], near), np.minimum(sides[1:], near)
+    before[0], after[-1] = before[0] / 4, after[-1] / 4  # The tails take over from there.
     if gridded:
-        edges = np.union1d(distinct - 0.5, distinct + 0.5)
-    else:  # An edge on each side of a gap, as far out as the spacing next to it.
-        gaps = (
-            np.diff(distinct) if distinct[1:].size else np.array([1e-6 * abs(distinct[0]) + 1e-9])
-        )
-        near = np.convolve(np.pad(gaps, 2, "edge"), np.ones(4) / 4, "valid")[: len(distinct)]
-        sides = np.pad(np.diff(distinct) / 2, 1, constant_values=np.inf)
-        before, after = np.minimum(sides[:-1], near), np.minimum(sides[1:], near)
+        before, after = (np.where(counts < _HEAP, side, 0.5) for side in (before, after))
+        edges = np.union1d(np.ceil(distinct - before) - 0.5, np.floor(distinct + after) + 0.5)
+    else:
         edges = np.union1d(distinct - before, (distinct + after)[after < sides[1:]])
     below = np.concatenate([[0], counts.cumsum()])[np.searchsorted(distinct, edges)]
 
@@ -66,7 +72,8 @@ def _histogram(values: np.ndarray, gridded: bool) -> tuple[np.ndarray, np.ndarra
         first, last, own = kept[segment - 1], kept[segment], np.arange(len(edges))
         spans = (first, own), (own, last), (first, last)
         left, right, whole = (_fit(below[b] - below[a], edges[b] - edges[a]) for a, b in spans)
-        gain = left + right - whole
+        parts = np.array([below - below[first], below[last] - below])
+        gain = np.where(((parts > 0) & (parts < _LEAST_ROWS)).any(0), 0, left + right - whole)
         best = gain >= np.maximum.reduceat(gain, kept[:-1])[segment - 1]
         kept = np.union1d(kept, own[best & (gain > 2 + math.log(rows) / 2)])
     return edges[kept], below[kept]

@@ -48,6 +48,7 @@ class MaskedTable(DownDensity):
 
     owners: Tensor
     unordered: Tensor
+    waiting: Tensor
     shown: Tensor
     ranks: Tensor
     ripples: Tensor
@@ -82,6 +83,7 @@ class MaskedTable(DownDensity):
             "owners": owners,
             "ripples": torch.tensor(_RIPPLES),
             "unordered": torch.tensor([not axis.ordered for axis in axes]),
+            "waiting": torch.tensor([axis.wait > 0 for axis in axes]),
             "shown": torch.tensor(shown, dtype=torch.long),
             "ranks": torch.tensor([[*range(given), *order] for order in self.orders]).argsort(1),
         }
@@ -271,6 +273,11 @@ class MaskedTable(DownDensity):
         each = self._log_masses(hidden, finite, ALL).where(cells.known & ~shown, 0)
         even, following = (~shown).to(each) / (modelled - count), ranks == self.given + count
         weights = even.lerp(following.to(each), _NEXT * (member[:, None] < self.members).to(each))
+        if any(axis.wait for axis in self.scores.axes):
+            # Showing a cell that is empty for a cause must not pass for an earlier step of a draw.
+            left = shown & (cells.known | ~self.waiting)
+            alike = (left == (own < left.sum(1, keepdim=True))).all(1) & (left != shown).any(1)
+            weights = weights * ~(alike & (member >= self.members))[:, None]
         return modelled * (weights * each).sum(1)
 
     def _log_probs(self, cells: Cells) -> Tensor:
@@ -352,7 +359,11 @@ def _log_sum(terms: Tensor) -> Tensor:
 
 
 def _orders(axes: Sequence[Axis], given: int, members: int) -> list[list[int]]:
-    """The columns with the most values first, then the reverse, then rotations of those."""
+    """The columns with the most values first, then the reverse, then rotations of those.
+
+    A cell that only one kind of row has comes last, or it would make every draw that kind of row.
+    """
     order = sorted(range(given, len(axes)), key=lambda j: (axes[j].closed, -len(axes[j].atoms)))
     turns = (m // 2 * 2 * len(order) // members for m in range(members))
-    return [(order[turn:] + order[:turn])[:: (-1) ** m] for m, turn in enumerate(turns)]
+    orders = ((order[turn:] + order[:turn])[:: (-1) ** m] for m, turn in enumerate(turns))
+    return [sorted(order, key=lambda j: axes[j].wait) for order in orders]
