@@ -22,6 +22,9 @@ def coded(rows: Batch, schema: Schema) -> Batch:
 def to_features(cells: Tensor, columns: list[Column]) -> Tensor:
     """One-hot encode the categories, and fill and flag the empty cells.
 
+    An unknown label in a column with no such flag is an even mix of the known ones. All zeros would
+    break the sum of one that every training row has, and a model could make anything of that.
+
     Example:
         >>> columns = [Column("a", gaps=True, fill=7), Column("b", ["no", "yes"])]
         >>> to_features(torch.tensor([[torch.nan, 1.0]]), columns)
@@ -32,7 +35,9 @@ def to_features(cells: Tensor, columns: list[Column]) -> Tensor:
     parts = []
     for column, values in zip(columns, cells.split(1, -1), strict=True):
         if column.categories:
-            parts.append(values == torch.arange(len(column.categories), device=cells.device))
+            count = len(column.categories)
+            one_hot = (values == torch.arange(count, device=cells.device)).to(cells.dtype)
+            parts.append(one_hot.masked_fill(values.isnan(), 0 if column.gaps else 1 / count))
         else:
             parts.append(values.masked_fill(values.isnan(), column.fill))
         parts += [values.isnan()] * column.gaps
@@ -45,8 +50,8 @@ def to_cells(features: Tensor, columns: list[Column]) -> Tensor:
     for column, part in zip(columns, places, strict=True):
         values = part[..., : len(column.categories or [0])]
         own = values.argmax(-1).to(part.dtype) if column.categories else values[..., 0]
-        if column.categories:  # A label that the fit never saw has no place.
-            own = own.masked_fill(~values.bool().any(-1), torch.nan)
+        if values.shape[-1] > 1:  # An even mix is no label.
+            own = own.masked_fill((values == values[..., :1]).all(-1), torch.nan)
         cells.append(own.masked_fill(part[..., -1] > 0.5, torch.nan) if column.gaps else own)
     return torch.stack(cells, -1)
 

@@ -135,7 +135,7 @@ def test_a_label_is_one_whatever_its_case(save):
 def test_an_unseen_label_is_named_and_its_row_is_kept(save, caplog):
     data = RegressionTable(save(shop=["a", "b"] * 20, y=Y), "y")
     x = values(data, save("new.csv", shop=["B", "c", "a"], zip=1))
-    assert x.tolist() == [[0, 1], [0, 0], [1, 0]]
+    assert x.tolist() == [[0, 1], [0.5, 0.5], [1, 0]]
     assert "'c' in 'shop'" in caplog.text
     assert decode(torch.tensor(x), data.schema)["shop"].fillna("").tolist() == ["b", "", "a"]
 
