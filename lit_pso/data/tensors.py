@@ -28,6 +28,7 @@ from lit_pso.data.inspection import (
 )
 from lit_pso.data.kinds import with_kinds
 from lit_pso.data.schema import Column, Schema
+from lit_pso.data.series import split_series, with_time
 from lit_pso.data.splitting import (
     as_groups,
     group_keys,
@@ -36,6 +37,7 @@ from lit_pso.data.splitting import (
     split_rows,
     without,
 )
+from lit_pso.data.structure import with_structure
 from lit_pso.data.subjects import subject_keys, without_identifiers
 from lit_pso.data.two_samples import TwoSamples
 from lit_pso.data.weighting import normalised, resampled
@@ -102,15 +104,17 @@ class TensorData(InMemoryDataModule):
             ]
         columns = with_bounds(conditions + inputs, bounds or {})
         self._described = with_kinds(Schema(columns, targets, given=len(conditions)), self._own.x)
+        if 0 < test_fraction < 1 and self._subjects is None:
+            self._described = with_time(self._described, self._own.x)
         require_bounds(self._own, self._described, "The data")
 
     def spec(self) -> None:
         """Checkpoints do not hold the rows."""
 
     def make_schema(self) -> Schema:
-        if not self.dequantise:
-            return self._described
-        return with_resolutions(self._described, self._own.x[self._shares["train"]])
+        train, val = (self._own.x[self._shares[name]] for name in ("train", "val"))
+        schema = with_structure(self._described, torch.cat([train, val]))
+        return with_resolutions(schema, train) if self.dequantise else schema
 
     def make_split(self, name: Split) -> Batch:
         if not len(rows := normalised(self._rows[self._shares[name]])):
@@ -119,6 +123,10 @@ class TensorData(InMemoryDataModule):
 
     def noiseless(self, name: Split) -> Batch:
         return resampled(normalised(self._rows[self._shares[name]]))
+
+    def latest_rows(self) -> Batch | None:
+        rows = self._shares.get("latest")
+        return None if rows is None else normalised(self._rows[rows])
 
     def training_batch(self, rows: Tensor, noise: torch.Generator) -> Batch:
         if not self.dequantise:
@@ -146,6 +154,8 @@ class TensorData(InMemoryDataModule):
 
     @property
     def _shares(self) -> dict[str, Tensor]:
+        if self._described.time and (self._schema or self._described).time:
+            return self._series_shares
         return self._legacy_shares if self.legacy_split else self._fair_shares
 
     @functools.cached_property
@@ -154,8 +164,16 @@ class TensorData(InMemoryDataModule):
 
     @functools.cached_property
     def _fair_shares(self) -> dict[str, Tensor]:
+        has_subjects = self._subjects is not None
+        return self._usable(split_rows(self._keys, *self.fractions, self.seed, has_subjects))
+
+    @functools.cached_property
+    def _series_shares(self) -> dict[str, Tensor]:
+        rows = self._described, self._own.x, self._keys
+        return self._usable(split_series(*rows, *self.fractions, self.seed))
+
+    def _usable(self, shares: dict[str, Tensor]) -> dict[str, Tensor]:
         rows = coded(self._own, self._described)
-        shares = split_rows(self._keys, *self.fractions, self.seed, self._subjects is not None)
         name_row_counters(rows.x, self._described, "the data")
         usable = rows_to_learn_from(rows, self._described, "the data", self.wild)
         return without(shares, usable if rows.weight is None else usable & (rows.weight > 0))
