@@ -11,8 +11,8 @@ from torch.nn.functional import cosine_similarity
 
 from lit_pso.callbacks.dashboard import Figures, writers
 from lit_pso.data import Column
-from lit_pso.modules import ConditionalDensity
-from lit_pso.modules.drawing import DrawingModule
+from lit_pso.modules import ConditionalDensity, Density, Generator
+from lit_pso.modules.drawing import draws_report
 from lit_pso.plots.density import Labels, marginals_figure, scatter_figure
 from lit_pso.plots.pairs import pairs_figure
 
@@ -29,8 +29,8 @@ class SampleFigures(Figures):
     """A model's draws beside the data, by one column and by two, and at the end a report."""
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if isinstance(pl_module, DrawingModule) and (boards := writers(trainer)):
-            for name, value in pl_module.draws_report("val").items():
+        if isinstance(pl_module, Density | Generator) and (boards := writers(trainer)):
+            for name, value in draws_report(pl_module, "val").items():
                 for board in boards:
                     board.add_scalar(
                         f"draws/{name.removeprefix('draws_')}", value, trainer.global_step

@@ -118,11 +118,20 @@ def migrate(checkpoint: dict[str, Any]) -> dict[str, Any]:
         checkpoint.pop("loops", None)
         checkpoint.update(optimizer_states=[], lr_schedulers=[])
         checkpoint["state_dict"].pop("placeholder", None)
-        for key in [key for key in checkpoint["state_dict"] if key.startswith("pushed.")]:
-            weights = checkpoint["state_dict"].pop(key)
-            checkpoint["state_dict"][key.replace("pushed", "online", 1)] = weights
+        _migrate_pso(checkpoint["state_dict"], stored)
     stored["format"] = FORMAT
     return checkpoint
+
+
+def _migrate_pso(state: dict[str, Any], stored: dict[str, Any]) -> None:
+    """Rename the PSO models' parts. A surface that has a ceiling was past its warm start."""
+    is_generator = any(key.startswith("climbing.") for key in state)
+    names = {"pushed": "online"} | ({"start": "source"} if is_generator else {})
+    for key in list(state):
+        first, dot, rest = key.partition(".")
+        if dot and first in names:
+            state[f"{names[first]}.{rest}"] = state.pop(key)
+    stored["started"] |= bool(state.get("density.tilt.ceiling", math.inf) < math.inf)
 
 
 def require_trusted(specs: Any, approved: Callable[[str], bool]) -> None:

@@ -6,7 +6,6 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from lit_pso.core.phase import Phase
 from lit_pso.data import Batch, Schema
 from lit_pso.data.splitting import record_keys, row_hashes
 from lit_pso.modules.density import Density
@@ -47,13 +46,18 @@ class Anomaly(Density):
         own = {"anomaly_score": found.score, "p_value": found.p_value}
         return {**super().predict(x), **own, "odd_columns": odd}
 
-    def phases(self) -> list[Phase]:
-        def fit(batch: object, index: int) -> None:
-            self._fit_detector([self.data.noiseless("train"), self.data.noiseless("val")])
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self._has_detected = False
 
-        return [Phase("neighbours", 1, fit), *super().phases()]
+    def start(self) -> None:
+        """Every fit gives the detector its own rows, a second one too."""
+        if not self._has_detected:
+            self._set_up(self._fit_detector, *map(self.data.noiseless, ("train", "val")))
+            self._has_detected = True
+        super().start()
 
-    def _fit_detector(self, splits: list[Batch]) -> None:
+    def _fit_detector(self, *splits: Batch) -> None:
         x, groups = torch.cat([rows.x for rows in splits]), [_groups(rows) for rows in splits]
         self.detector = NeighbourDetector(self.detector.labels).to(self.device)
         self.detector.fit(x.to(self.device), torch.cat(groups).to(self.device))

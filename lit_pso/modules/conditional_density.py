@@ -1,6 +1,5 @@
 """A conditional density fitted by PSO."""
 
-import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
@@ -9,11 +8,11 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
+from torch.distributions import Distribution
 from torchmetrics import Metric
 
 from lit_pso import pso
 from lit_pso.core.errors import UserError, require_positive
-from lit_pso.core.phase import Phase
 from lit_pso.core.spec import as_factory, is_default
 from lit_pso.core.tensors import as_tensor, thinned
 from lit_pso.data import Batch, Schema
@@ -27,16 +26,16 @@ from lit_pso.metrics import LogLikelihood, RankGap, RowMean
 from lit_pso.metrics.calibration import weighted_ranks
 from lit_pso.modules import mixed
 from lit_pso.modules.judging import judge_density, judge_table
-from lit_pso.modules.modes import all_in_eval
 from lit_pso.modules.optimizer import AdamW
 from lit_pso.modules.surface import MAX_COLUMNS, SurfaceModule
 from lit_pso.modules.verdict import Verdict
 from lit_pso.nets import DenseSurface
 from lit_pso.pso import LDE
+from lit_pso.pso.distribution import FittedDistribution, LogDensity
 from lit_pso.pso.embedded import Embed
 
-_TEMPERING_ROWS = 2048
-_CONFINING_ROWS = 20_000
+_SCALING_ROWS = 2048
+_CLAMPING_ROWS = 20_000
 _COVERAGES = {"coverage_50": 0.5, "coverage_95": 0.95}
 
 
@@ -94,24 +93,16 @@ class ConditionalDensity(SurfaceModule):
             )
         self.require_columns(schema, embedded=given)
         if self.is_mixed:
-            self.scaling, table = (
-                mixed.KeptCells(),
-                self._make_table(mixed.axes_of(schema), given=given),
-            )
-            surface = mixed.surface_on_cells(table, self._make_surface)
-            self.density = pso.TiltedConditional(table, surface, self.draws)
-            self.pushed = surface.copy()
-            self.density.tilt.strength.zero_()
-            return
-        if self._make_embedding is None:
-            self.scaling = DensityScaling(d, given, bounds)
+            self.scaling = mixed.KeptCells()
+            down = self._make_table(mixed.axes_of(schema), given=given)
+        elif self._make_embedding is None:
+            self.scaling, down = DensityScaling(d, given, bounds), self._make_down(d, given=given)
         else:
             self.scaling = WideScaling(d, given, bounds)
-            self.embed = Embed(self._make_embedding(given), given)
-            d, given = d - given + self.embed.summary, self.embed.summary
-        down = self._make_down(d, given=given)
-        self.density = pso.TiltedConditional(down, self._make_surface(d), self.draws)
-        self.pushed = copy.deepcopy(self.density.tilt.surface)
+            self.embed = Embed(self._make_embedding(given), given).requires_grad_(False)
+            down = self._make_down(d - given + self.embed.summary, given=self.embed.summary)
+        self.online, average = self.new_surfaces(down)
+        self.density = pso.TiltedConditional(down, average, self.draws).requires_grad_(False)
         self.density.tilt.strength.zero_()  # Until there is a surface, nothing needs normalising.
 
     def initialise(self, train: Batch) -> None:
@@ -121,6 +112,29 @@ class ConditionalDensity(SurfaceModule):
             require_spread(train.x, self.schema, skip=self._given)
             self.scaling.fit(train.x)
         self.check_instance(train.x)
+
+    def warm_start(self, train: Batch, val: Batch) -> None:
+        rows = super().scaled(train.x), super().scaled(val.x)
+        self.density.down.fit(*rows, **({"embed": self.embed} if self.embed else {}))
+
+    def averaged(self) -> tuple[nn.Module, nn.Module]:
+        return self.density.tilt.surface, self.online
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        up = self._up_samples(batch.x)
+        points = torch.cat([up, self.density.down.sample_given(self._known(up))])
+        return self.force_loss(self.online(points).flatten(), points, len(up))
+
+    def validation_interval(self, steps: int) -> int:
+        return max(20, math.ceil(steps / 4))  # Normalising each row makes a validation costly.
+
+    def calibrate(self, val: Batch) -> float:
+        """Clamp the averaged surface, and fit its scale to the validation rows."""
+        super().calibrate(val)
+        train, tilt = self.data.split("train").x, self.density.tilt
+        tilt.fit_clamps(self.scaled(thinned(train, _CLAMPING_ROWS) if self.embed else train))
+        up = self._up_samples(thinned(val.x, _SCALING_ROWS))
+        return tilt.fit_scale(up, self.density.quadrature(self._known(up)))
 
     def log_prob(self, x: Tensor | ArrayLike, given: Tensor | ArrayLike) -> Tensor:
         """The log-densities of (..., d) points, given (..., c) conditions that broadcast with them.
@@ -136,6 +150,24 @@ class ConditionalDensity(SurfaceModule):
     def forward(self, points: Tensor) -> Tensor:
         """The log-densities of (N, c + d) whole rows, the conditions first."""
         return self.density.log_prob(self.scaled(points)) + self.scaling.log_det(points)
+
+    def distribution(self, given: Tensor | ArrayLike) -> Distribution:
+        """A torch distribution of the modelled columns, for each of (..., c) conditions."""
+        self._require_layers()
+        given = self._conditions(given)
+        batch, rows = given.shape[:-1], given.reshape(-1, self._given)
+        return FittedDistribution(
+            lambda x: self.log_prob(x, given),
+            lambda count: self.sample(count, rows).transpose(0, 1),
+            self.schema.features - self._given,
+            batch,
+        )
+
+    def exportable(self) -> nn.Module:
+        """A plain copy of `forward` for `torch.export`. An empty modelled cell gives NaN."""
+        self._require_layers()
+        dtype = torch.float64 if self.is_mixed else self.dtype
+        return LogDensity(self.scaling, self.density, dtype, self.embed, self._given)
 
     def sample(self, count: int, given: Tensor | ArrayLike) -> Tensor:
         """Draw (N, count, d) points for (N, c) conditions, in the data's units."""
@@ -161,8 +193,8 @@ class ConditionalDensity(SurfaceModule):
         scaling. All are uniform on [0, 1] if the model is calibrated.
         """
         ranks = []
-        for pool, log_weights, log_density in self.density.beside_draws(self.scaled(points)):
-            x = self.scaling.inverse(pool.flatten(0, 1)).reshape(pool.shape)
+        for draws, log_weights, log_density in self.density.beside_draws(self.scaled(points)):
+            x = self.scaling.inverse(draws.flatten(0, 1)).reshape(draws.shape)
             values = torch.cat([x[..., self.density.down.given :], -log_density[..., None]], 2)
             ranks.append(weighted_ranks(values, log_weights))
         return torch.cat(ranks)
@@ -176,36 +208,7 @@ class ConditionalDensity(SurfaceModule):
         return self.density.down.log_prob(scaled)
 
     def scaled(self, x: Tensor) -> Tensor:
-        return self._embedded(super().scaled(x))
-
-    def training_input(self, batch: Batch) -> Tensor:
-        return super().scaled(batch.x)
-
-    def phases(self) -> list[Phase]:
-        train, val = (self.training_input(self.data.split(name)) for name in ("train", "val"))
-        density, tilt = self.density, self.density.tilt
-
-        @torch.no_grad()
-        def prepare(batch: Tensor, index: int) -> Tensor:
-            down = density.down
-            return (
-                down.complete(batch, True)
-                if isinstance(down, pso.MaskedTable)
-                else self._embedded(batch)
-            )
-
-        def loss(up: Tensor, index: int) -> Tensor:
-            points = torch.cat([up, density.down.sample_given(self._known(up))])
-            return self.force_loss(self.pushed(points).flatten(), points, len(up))
-
-        def settle() -> None:
-            tilt.confine(self._embedded(thinned(train, _CONFINING_ROWS)) if self.embed else train)
-            some = prepare(val[:_TEMPERING_ROWS], 0)
-            tilt.temper(some, density.quadrature(self._known(some)))
-
-        surface = self.surface_phase(tilt.surface, self.pushed, loss, settle, 4, prepare)
-        embedding = {"embed": self.embed} if self.embed else {}
-        return [*density.down.phases(train, val, **embedding), surface]
+        return self.embed(super().scaled(x)) if self.embed else super().scaled(x)
 
     def make_metrics(self) -> dict[str, Metric]:
         return {
@@ -232,14 +235,15 @@ class ConditionalDensity(SurfaceModule):
             judge_density(verdict, train.x, val.x, self._given, strict=True)
 
     def probe_samples(self, count: int) -> tuple[Tensor, Tensor]:
-        up = self.scaled(self.data.split("train").x[:count])
-        return up.detach(), self.density.down.sample_given(self._known(up))
+        up = self._up_samples(self.data.split("train").x[:count])
+        return up, self.density.down.sample_given(self._known(up))
 
-    def _embedded(self, points: Tensor) -> Tensor:
-        if self.embed is None:
-            return points
-        with all_in_eval(self.embed):  # Only the down density's phase trains it.
-            return self.embed(points)
+    @torch.compiler.disable
+    @torch.no_grad()
+    def _up_samples(self, x: Tensor) -> Tensor:
+        """Scaled rows, with their empty cells drawn from the down density."""
+        x, down = self.scaled(x), self.density.down
+        return down.complete(x, only_gaps=True) if isinstance(down, pso.MaskedTable) else x
 
     def _known(self, scaled: Tensor) -> Tensor:
         """The conditions of scaled points, or their summary."""

@@ -1,4 +1,4 @@
-"""One value for each empty cell, from its law."""
+"""One value for each empty cell, from its distribution."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,10 +21,14 @@ class Imputed(NamedTuple):
     sureness: Tensor
 
 
-def imputed(x: Tensor, laws: Sequence[tuple[Tensor, Tensor]], structure: Structure) -> Imputed:
+def imputed(
+    x: Tensor, conditionals: Sequence[tuple[Tensor, Tensor]], structure: Structure
+) -> Imputed:
     """Fill cells from each column's (N, M) values and their probabilities. Means go on the grid."""
     cells, sureness, limits = [], [], structure.limits(x)
-    for j, ((values, chances), column) in enumerate(zip(laws, structure.columns, strict=True)):
+    for j, ((values, chances), column) in enumerate(
+        zip(conditionals, structure.columns, strict=True)
+    ):
         if column.categories:
             sure, best = chances.max(1)
             value = values.gather(1, best[:, None])[:, 0]

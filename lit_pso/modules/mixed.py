@@ -3,16 +3,15 @@
 import inspect
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.special import ndtr, ndtri
 
-from lit_pso import pso
 from lit_pso.data import Column, Schema
 from lit_pso.data.structure import Structure
 from lit_pso.pso.cells import Axis, CellScores
-from lit_pso.pso.tilted_table import OnCells
 
 
 def is_mixed(schema: Schema, smooth_parts: bool = False) -> bool:
@@ -38,10 +37,9 @@ def _axis(column: Column) -> Axis:
     return axis._replace(step=column.step, whole=whole, bounds=bounds)
 
 
-def surface_on_cells(down: pso.MaskedTable, make: Callable[[int], nn.Module]) -> OnCells:
-    """A surface for a table. Its features are already bent, so it gets no periodic ones."""
-    plain = {"frequencies": ()} if "frequencies" in inspect.signature(make).parameters else {}
-    return OnCells(down.surface_input, make(down.surface_features, **plain))
+def surface_options(make: Callable[[int], nn.Module]) -> dict[str, Any]:
+    """A table's features are already bent, so its surface gets no periodic ones."""
+    return {"frequencies": ()} if "frequencies" in inspect.signature(make).parameters else {}
 
 
 class KeptCells(nn.Module):

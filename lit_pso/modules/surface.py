@@ -17,10 +17,11 @@ from lit_pso.core.seeding import seeded
 from lit_pso.core.spec import as_factory, describe
 from lit_pso.data import Batch, Schema
 from lit_pso.modules.base import BaseModule
-from lit_pso.modules.mixed import KeptCells
+from lit_pso.modules.mixed import KeptCells, surface_options
 from lit_pso.modules.optimizer import new_optimizer
 from lit_pso.nets.layers import with_outputs
 from lit_pso.ntk import KernelProbe
+from lit_pso.pso.tilted_table import OnCells
 
 MAX_COLUMNS = 500
 _AVERAGED = 0.05  # The share of the steps over which the weights are averaged.
@@ -121,6 +122,14 @@ class SurfaceModule(BaseModule):
         spec = self._spec["init_args"].get(argument) or describe(make)
         ours = isinstance(spec, dict) and spec.get("class_path", "").startswith("lit_pso.")
         return with_outputs(make(*args, **kwargs), outputs, zero=ours)
+
+    def new_surfaces(self, down: pso.DownDensity) -> tuple[nn.Module, nn.Module]:
+        """The online surface over a down density's points, and the one that holds its average."""
+        if not isinstance(down, pso.MaskedTable):
+            return (net := self.new_network("surface", down.features)), frozen_copy(net)
+        options = surface_options(self._make_surface)
+        net = self.new_network("surface", down.surface_features, **options)
+        return OnCells(down.surface_input, net), OnCells(down.surface_input, frozen_copy(net))
 
     def scaled(self, x: Tensor) -> Tensor:
         """Points in the coordinates that the network works in."""

@@ -41,8 +41,8 @@ class Completer:
         sums = [self._candidates(rows)[1].logsumexp(1) for rows in x.split(_ROWS)]
         return torch.cat(sums) - math.log(CANDIDATES)
 
-    def laws(self, x: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """The (N, M) values and probabilities of each column's law, given the known cells."""
+    def conditionals(self, x: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """The (N, M) values and probabilities of each column, given the known cells."""
         points, log_weights = self._candidates(x)
         return [(values, log_weights.softmax(1)) for values in points.unbind(2)]
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.quasirandom import SobolEngine
 
+from lit_pso.core.private import is_traced
+from lit_pso.core.tensors import chunks
 from lit_pso.pso.autoregressive import Autoregressive
 from lit_pso.pso.density import Tilt
 from lit_pso.pso.masked import MaskedTable
@@ -26,10 +28,16 @@ class TiltedConditional(nn.Module):
         draws: The down samples behind each Z(y), and behind each draw.
     """
 
+    noise: Tensor
+
     def __init__(self, down: Autoregressive | MaskedTable, surface: nn.Module, draws: int) -> None:
         super().__init__()
         self.down, self.tilt = down, Tilt(surface, down.features)
         self.draws = math.ceil(draws / down.members)  # From each member.
+        shape = down.members, self.draws, down.features - down.given, 2
+        with torch.device("cpu"):
+            noise = SobolEngine(2 * shape[2], scramble=True, seed=0).draw(shape[0] * shape[1])
+        self.register_buffer("noise", noise.reshape(shape), persistent=False)
 
     def log_prob(self, points: Tensor) -> Tensor:
         """The (N,) normalised log-densities, differentiable in the modelled columns."""
@@ -37,7 +45,7 @@ class TiltedConditional(nn.Module):
 
     def log_tilt(self, points: Tensor) -> Tensor:
         """What the surface adds to the down density's logarithm: d - log Z. Nothing, at a gap."""
-        if not self.tilt.strength:
+        if not is_traced() and not self.tilt.strength:
             return points.new_zeros(len(points))
         with torch.no_grad():
             given = self._chunks(points[:, : self.down.given])
@@ -47,13 +55,10 @@ class TiltedConditional(nn.Module):
 
     def quadrature(self, given: Tensor) -> Tensor:
         """The fixed (N, draws, features) down samples for N rows of conditions."""
-        members, modelled = self.down.members, self.down.features - self.down.given
-        with torch.device("cpu"):
-            sequence = SobolEngine(2 * modelled, scramble=True, seed=0).draw(members * self.draws)
-        noise = sequence.to(given).reshape(members, self.draws, modelled, 2)
+        members, noise = self.down.members, self.noise.to(given)
         repeated = given.repeat_interleave(self.draws, 0).expand(members, -1, -1)
-        points = self.down.transform(repeated, noise.repeat(1, len(given), 1, 1))
-        return points.unflatten(1, (len(given), self.draws)).transpose(0, 1).flatten(1, 2)
+        points = self.down.transform(repeated, noise.repeat(1, given.shape[0], 1, 1))
+        return points.unflatten(1, (-1, self.draws)).transpose(0, 1).flatten(1, 2)
 
     @torch.no_grad()
     def sample(self, given: Tensor) -> Tensor:
@@ -84,4 +89,4 @@ class TiltedConditional(nn.Module):
         return self.tilt(points.flatten(0, 1)).reshape(points.shape[:2])
 
     def _chunks(self, given: Tensor) -> tuple[Tensor, ...]:
-        return given.split(max(1, _POINTS // (self.draws * self.down.members)))
+        return chunks(given, max(1, _POINTS // (self.draws * self.down.members)))

@@ -1,6 +1,5 @@
 """A down density for tables of any columns, in which any of them can be given."""
 
-import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 
@@ -9,13 +8,12 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, linear, logsigmoid, pad, silu
 
 from lit_pso.core.errors import require_positive
-from lit_pso.core.phase import Phase
 from lit_pso.core.precision import without_autocast
 from lit_pso.core.seeding import seeded
-from lit_pso.core.tensors import thinned
+from lit_pso.core.tensors import chunks, thinned
 from lit_pso.pso.cells import ALL, Axis, Cells, CellScores
 from lit_pso.pso.down import DownDensity
-from lit_pso.pso.likelihood import Descent, likelihood_phase
+from lit_pso.pso.likelihood import Descent, maximise_likelihood
 
 _BUMPS, _REACH, _QUANTILES = 8, 2.4, 32
 _NEXT, _MARGIN = 0.6, 2.0
@@ -26,12 +24,12 @@ _NEVER, _CHUNK, _SCORED_ROWS, _SHOWN_ATOMS = -1e4, 4096, 8192, 24
 
 
 class MaskedTable(DownDensity):
-    """A network that sees any subset of a row's cells, and gives the law of each of the others.
+    """A network that sees any subset of a row's cells, and gives each other cell's distribution.
 
-    It is an order-agnostic autoregressive model (Uria, Murray and Larochelle, 2014). A cell's law
-    mixes the column's atoms with logistic distributions of its normal score, each taken over the
-    stretch that a value owns. So masses and densities sum to one. Points are cells in float64, with
-    NaN for those that are not known, and a density is that of the known ones.
+    It is an order-agnostic autoregressive model (Uria, Murray and Larochelle, 2014). A cell has a
+    mixture of the column's atoms and of logistic distributions of its normal score, each taken over
+    the stretch that a value owns. So masses and densities sum to one. Points are cells in float64,
+    with NaN for those that are not known, and a density is that of the known ones.
 
     Args:
         axes: What is known of each column.
@@ -39,7 +37,7 @@ class MaskedTable(DownDensity):
         members: The orders of the columns whose densities are averaged.
         width: Units in each hidden layer.
         depth: The number of hidden layers.
-        components: Logistic distributions in each cell's law.
+        components: Logistic distributions in each cell's mixture.
         steps: Gradient steps at most. Small tables take fewer: see `epochs`.
         epochs: Passes over the training rows at most.
         learning_rate: AdamW's peak learning rate.
@@ -115,7 +113,7 @@ class MaskedTable(DownDensity):
 
     @without_autocast
     def log_prob(self, x: Tensor) -> Tensor:
-        each = torch.cat([self._log_probs(self._cells(rows)) for rows in x.split(_CHUNK)], 1)
+        each = torch.cat([self._log_probs(self._cells(rows)) for rows in chunks(x, _CHUNK)], 1)
         return (each.logsumexp(0) - math.log(self.members)).double()
 
     def log_marginals(self, x: Tensor) -> Tensor:
@@ -164,7 +162,7 @@ class MaskedTable(DownDensity):
         seen = self.start + self._embedded(self.scores.encode(relative))
         for j in order:
             column, empty = slice(j, j + 1), relative[:, j, None].isnan()
-            shares, mean, log_precision = self._law(self._hidden(seen), j)
+            shares, mean, log_precision = self._mixture(self._hidden(seen), j)
             chosen = (shares.cumsum(1)[:, :-1] < noise[:, j, :1]).sum(1, keepdim=True)
             part = chosen.clamp(max=self.components - 1)
             score = (
@@ -181,14 +179,14 @@ class MaskedTable(DownDensity):
 
     @without_autocast
     @torch.no_grad()
-    def laws(self, x: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """The (N, M) values and probabilities of each column's law, given the known cells."""
+    def conditionals(self, x: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """The (N, M) values and probabilities of each column, given the known cells."""
         relative = self.scores.relative(x)
         hidden = self._hidden(self.start + self._embedded(self.scores.encode(relative)))
         steps = ((torch.arange(_QUANTILES, device=x.device) + 0.5) / _QUANTILES).logit()
         found = []
         for j, axis in enumerate(self.scores.axes):
-            shares, mean, log_precision = self._law(hidden, j)
+            shares, mean, log_precision = self._mixture(hidden, j)
             scores = mean[..., None] + steps / log_precision[..., None].exp()
             values = self.scores.values(scores.reshape(-1, 1), slice(j, j + 1)).view(len(x), -1)
             atoms = self.scores.atoms[j, 1 : 1 + len(axis.atoms)].expand(len(x), -1)
@@ -226,26 +224,20 @@ class MaskedTable(DownDensity):
         atoms = cells.atom[:, self.owners[self.shown]] == self.shown
         return torch.cat([self._basis(cells, ALL)[..., :_COARSE].flatten(1), atoms], 1)
 
-    def phases(self, train: Tensor, val: Tensor) -> list[Phase]:
-        noise, state = min(_MOST_NOISE, _NOISY_ROWS / len(train)), {"done": 0.0}
+    def fit(self, train: Tensor, val: Tensor) -> None:
+        noise = min(_MOST_NOISE, _NOISY_ROWS / len(train))
+        scored = thinned(val, _SCORED_ROWS).repeat(math.ceil(_SCORED_ROWS / 2 / len(val)), 1)
 
-        def loss(batch: Tensor) -> Tensor:
-            return -self._log_likelihood(self._cells(batch), noise).mean()
+        def log_likelihood(batch: Tensor) -> Tensor:
+            return self._log_likelihood(self._cells(batch), noise)
 
-        def prepare(batch: Tensor, index: int) -> Tensor:
-            state["done"] = index / phase.steps
-            return batch
-
-        def score() -> float:
-            """A few rows often prefer an early round by chance, so later ones get a margin."""
+        def score(done: float) -> float:
+            """A few rows often prefer early weights by chance, so later ones get a margin."""
             with seeded(val.device, "masks"):
-                rows = thinned(val, _SCORED_ROWS).repeat(math.ceil(_SCORED_ROWS / 2 / len(val)), 1)
-                fit = float(self._log_likelihood(self._cells(rows)).mean())
-            return fit + _MARGIN * state["done"] / math.sqrt(len(val))
+                fit = float(self._log_likelihood(self._cells(scored)).mean())
+            return fit + _MARGIN * done / math.sqrt(len(val))
 
-        phase = likelihood_phase("table", self, loss, train, val, self.descent)
-        phase = dataclasses.replace(phase, score=score, prepare=prepare, state=state)
-        return [phase]
+        maximise_likelihood("table", self, log_likelihood, train, score, self.descent)
 
     def _cells(self, x: Tensor) -> Cells:
         return self.scores.encode(self.scores.relative(x))
@@ -330,7 +322,7 @@ class MaskedTable(DownDensity):
         logits = logits.clamp(-30, 30).masked_fill(self.unordered[columns, None], _NEVER)
         return logits, mean, log_precision.clamp(-2, 7), own.clamp(-40, 40)
 
-    def _law(self, hidden: Tensor, j: int) -> tuple[Tensor, Tensor, Tensor]:
+    def _mixture(self, hidden: Tensor, j: int) -> tuple[Tensor, Tensor, Tensor]:
         """One column's shares, of its components and then its atoms, and the components' shapes."""
         logits, mean, log_precision, own = self._heads(hidden, slice(j, j + 1))
         return torch.cat([logits[:, 0], own], 1).softmax(1), mean[:, 0], log_precision[:, 0]

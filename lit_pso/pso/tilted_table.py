@@ -1,6 +1,5 @@
 """The density that PSO fits to a mixed table."""
 
-import copy
 import math
 from collections.abc import Callable
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.quasirandom import SobolEngine
 
+from lit_pso.core.private import is_traced
 from lit_pso.pso.density import TiltedDensity
 from lit_pso.pso.masked import MaskedTable
 
@@ -24,10 +24,6 @@ class OnCells(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.surface(self._features(x))
 
-    def copy(self) -> "OnCells":
-        """Another surface on the same features."""
-        return OnCells(self._features, copy.deepcopy(self.surface))
-
 
 class TiltedTable(TiltedDensity):
     """A `TiltedDensity` on cells. The density of a row with gaps is that of its other cells.
@@ -38,6 +34,8 @@ class TiltedTable(TiltedDensity):
     down: MaskedTable
 
     def log_tilt(self, x: Tensor) -> Tensor:
+        if is_traced():
+            return super().log_tilt(x)
         if not self.tilt.strength:
             return x.new_zeros(len(x)) - self.log_z
         heights, gaps = self.tilt(x), x.isnan().any(1)
@@ -64,18 +62,18 @@ class TiltedTable(TiltedDensity):
             return self.down.complete(x).unflatten(0, (-1, count))
         chosen = []
         for rows in x.split(_POINTS // _CANDIDATES):
-            pool = self.down.complete(rows.repeat_interleave(_CANDIDATES, 0))
-            picks = self.tilt(pool).view(len(rows), -1).softmax(1).multinomial(1)
-            chosen.append(pool.unflatten(0, (len(rows), -1)).take_along_dim(picks[..., None], 1))
+            draws = self.down.complete(rows.repeat_interleave(_CANDIDATES, 0))
+            picks = self.tilt(draws).view(len(rows), -1).softmax(1).multinomial(1)
+            chosen.append(draws.unflatten(0, (len(rows), -1)).take_along_dim(picks[..., None], 1))
         return torch.cat(chosen)[:, 0].unflatten(0, (-1, count))
 
-    def laws(self, x: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """The down density's laws of single cells, which one pass gives without sampling noise."""
-        return self.down.laws(x)
+    def conditionals(self, x: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Those of the down density, which one pass gives without sampling noise."""
+        return self.down.conditionals(x)
 
     def _mean_tilt(self, x: Tensor) -> Tensor:
         with torch.device("cpu"):
             noise = SobolEngine(2 * x.shape[1], scramble=True, seed=0).draw(_CANDIDATES)
         noise = noise.to(x).view(_CANDIDATES, -1, 2).repeat(len(x), 1, 1)
-        pool = self.down.fill(x.repeat_interleave(_CANDIDATES, 0), noise, self.down.orders[0])
-        return self.tilt(pool).view(len(x), -1).logsumexp(1) - math.log(_CANDIDATES)
+        draws = self.down.fill(x.repeat_interleave(_CANDIDATES, 0), noise, self.down.orders[0])
+        return self.tilt(draws).view(len(x), -1).logsumexp(1) - math.log(_CANDIDATES)
