@@ -15,7 +15,7 @@ from lit_pso.data.columns import choose_inputs, find_column, find_columns
 from lit_pso.data.datamodule import Split
 from lit_pso.data.dequantising import dequantise, with_resolutions
 from lit_pso.data.describing import categories_of
-from lit_pso.data.encoding import cells_like, holds_text
+from lit_pso.data.encoding import cells_like
 from lit_pso.data.inspection import name_row_counters, rows_to_learn_from
 from lit_pso.data.kinds import log_kinds, with_kinds
 from lit_pso.data.series import split_series, with_time
@@ -29,6 +29,7 @@ from lit_pso.data.splitting import (
 )
 from lit_pso.data.structure import with_structure
 from lit_pso.data.subjects import subjects_of
+from lit_pso.data.values import holds_text, unit_of
 from lit_pso.data.weighting import normalised, resampled
 from lit_pso.io.tables.reading import Sheet, read_sheet
 
@@ -245,7 +246,7 @@ class RegressionTable(_Table):
         for position in positions:
             if holds_text(sheet, position):
                 raise _text_error(sheet, position, "To predict it, use a classification config.")
-        return {position: Column(sheet.names[position]) for position in positions}
+        return {i: Column(sheet.names[i], unit=unit_of(sheet, i)) for i in positions}
 
 
 class ClassificationTable(_Table):
@@ -269,7 +270,8 @@ class ClassificationTable(_Table):
         if others:
             raise UserError("Classification predicts one column. Name it with --data.target.")
         name = sheet.names[position]
-        classes = categories_of(sheet, position, "Check --data.target, or use regression.")
+        exact = self._declared.is_categorical(sheet, position)
+        classes = categories_of(sheet, position, "Check --data.target, or use regression.", exact)
         if len(classes) < 2:
             raise UserError(f"{sheet.source}: the target {name!r} needs two classes or more.")
         return {position: Column(name, classes)}

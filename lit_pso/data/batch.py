@@ -20,6 +20,8 @@ class Batch:
         weight: The (N,) weights of the rows, where they differ. In a split they average one.
         group: The (N,) integers that are equal for the rows of one subject, and for copies of one
             record. None where each row stands alone.
+        unseen: The (N, columns) mask of the labels that the fit never saw, if there are any. In
+            `x` they count as empty cells.
 
     Example:
         >>> len(Batch(torch.zeros(5, 2))[:3])
@@ -32,6 +34,7 @@ class Batch:
     row: Tensor | None = None
     weight: Tensor | None = None
     group: Tensor | None = None
+    unseen: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.x)

@@ -19,7 +19,7 @@ from lit_pso.data.columns import find_column, has_column, locate, with_own_heade
 from lit_pso.data.inspection import checked_weights, require_bounds
 from lit_pso.data.sampling import InputChunk
 from lit_pso.data.schema import Column, Schema
-from lit_pso.data.values import are_empty, cells_of, holds_text, problem_with, values_of  # noqa: F401
+from lit_pso.data.values import are_empty, cells_of, problem_with, values_of
 from lit_pso.io.images import read_images
 from lit_pso.io.tables.reading import Format, Sheet, read_pieces
 
@@ -117,7 +117,7 @@ class _Faults:
             log.info(f"Leaving out {self.targetless:,} rows that have no target.")
         if self.strangers:
             log.warning(
-                f"Warning: labels that the fit never saw count as empty cells: "
+                f"Warning: the fit never saw these labels, so it knows nothing about them: "
                 f"{', '.join(sorted(self.strangers)[:6])}."
             )
 
@@ -133,12 +133,14 @@ def _encode(
     used = [*inputs, *targets]
     values = np.stack([values_of(sheet, *place) for place in used], 1)
     bad = ~(np.abs(values) < _LARGEST)
+    unseen = np.zeros((len(bad), len(inputs)), bool)
     usable = ~bad[:, len(inputs) :].any(1)
     for index in np.flatnonzero(bad.any(0)):
         position, column = used[index]
         gaps = are_empty(cells := cells_of(sheet, position))
         if index < len(inputs) and column.categories:
-            strangers = cells[bad[:, index] & ~gaps].unique()[:6]
+            unseen[:, index] = bad[:, index] & ~gaps
+            strangers = cells[unseen[:, index]].unique()[:6]
             faults.strangers |= {f"{str(label)[:40]!r} in {column.name!r}" for label in strangers}
             bad[:, index] &= gaps
         if faults.missing == "keep":
@@ -148,4 +150,6 @@ def _encode(
     usable &= ~bad.any(1)
     x, y = torch.from_numpy(values[usable]).tensor_split([len(inputs)], 1)
     y = y[:, 0].long() if targets and targets[0][1].categories else y.contiguous()
-    return Batch(x.contiguous(), y if targets else None, row=torch.from_numpy(row[usable]))
+    rows = Batch(x.contiguous(), y if targets else None, row=torch.from_numpy(row[usable]))
+    rows.unseen = torch.from_numpy(unseen[usable]) if unseen.any() else None
+    return rows

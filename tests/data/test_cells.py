@@ -128,16 +128,19 @@ def test_a_label_is_one_whatever_its_case(save):
     assert data.schema.targets[0].categories == ["no", "yes"]
     rows = data.split("train")
     assert rows.y.tolist() == [int((row - 2) % 8 < 4) for row in rows.row]
+    assert len(ClassificationTable(path, "y", categorical=["y"]).schema.targets[0].categories) == 6
     shouted = save("u.csv", x=X, y=["YES", "NO"] * 20)
     assert TwoTables(path, shouted).schema.inputs[1].categories == ["no", "yes"]
 
 
 def test_an_unseen_label_is_named_and_its_row_is_kept(save, caplog):
     data = RegressionTable(save(shop=["a", "b"] * 20, y=Y), "y")
-    x = values(data, save("new.csv", shop=["B", "c", "a"], zip=1))
+    ((rows, _),) = data.read_input(save("new.csv", shop=["B", "c", "a"], zip=1), [])
+    x = rows.x
+    assert rows.unseen.tolist() == [[False], [True], [False]]
     assert x.tolist() == [[0, 1], [0.5, 0.5], [1, 0]]
     assert "'c' in 'shop'" in caplog.text
-    assert decode(torch.tensor(x), data.schema)["shop"].fillna("").tolist() == ["b", "", "a"]
+    assert decode(x, data.schema)["shop"].fillna("").tolist() == ["b", "", "a"]
 
 
 @pytest.mark.parametrize("form", ["%d %B %Y", "%m/%d/%Y", "%d.%m.%y", "%A, %b %d %Y", "serial"])

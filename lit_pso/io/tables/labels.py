@@ -52,7 +52,7 @@ def find_categories(
             f"{where}: {', '.join(map(repr, alike[0][:4]))} are one label. To keep such spellings "
             "apart, name the column in --data.categorical."
         )
-    if gaps := [value for value in values if value.lower() in MISSING]:
+    if gaps := [value for value in values if value.lower() in set(MISSING) - {"none"}]:
         log.warning(
             f"{where}: {gaps[0]!r} counts as a value of its own. If it stands for an empty cell, "
             f"pass --data.na_values '[\"{gaps[0]}\"]' --data.missing drop."
