@@ -11,6 +11,7 @@ import argparse
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -183,6 +184,7 @@ def main() -> None:
             continue
         file, target, options = TABLES[name]
         data = RegressionTable(DATA / file, target, missing="keep", batch_size=1024, **options)
+        data.schema = replace(data.schema, time=None)  # Random rows. `forecast` tests the latest.
         seconds = ours(
             name, data, **{"search": False, "likelihood": "gaussian"} if arguments.plain else {}
         )

@@ -11,7 +11,7 @@ from lit_pso.data.describing import Declared, Place
 from lit_pso.data.encoding import Missing, read_input
 from lit_pso.data.inspection import Wild
 from lit_pso.data.sampling import InputChunk
-from lit_pso.data.subjects import AUTO, Subjects, find_subjects, log_subjects
+from lit_pso.data.subjects import AUTO, Subjects, find_subjects, log_subjects, serial_numbers
 from lit_pso.io.tables.reading import Format, Sheet
 
 
@@ -99,13 +99,16 @@ class TableFiles(InMemoryDataModule):
         declared = [name for name in self.categorical if has_column(sheet, name)]
         spared = [*spared, *(find_column(sheet, name, "--data.categorical") for name in declared)]
         subjects = find_subjects(sheet, self.group, inputs, spared)
+        log_subjects(sheet, subjects)
+        if self.columns is None:
+            others = [p for p in inputs if p not in spared and p not in subjects.identifiers]
+            subjects.identifiers.extend(serial_numbers(sheet, others) if others[1:] else [])
         if set(inputs) <= set(subjects.identifiers):
             name = sheet.names[inputs[0]]
             raise UserError(
                 f"{sheet.source}: column {name!r} is an identifier, and there is no other to learn "
                 f"from. If it is a category, pass --data.categorical '[{name}]'."
             )
-        log_subjects(sheet, subjects)
         return subjects
 
     def _exclusion(self, *names: str) -> str:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 # Nines, sevens or eights, as surveys and instruments write a gap, and the ends of integer types.
 _CODE = re.compile(r"9{2,}([78]|\.9+|\.25)?|7{3,}|8{3,}|3276[78]|65535|214748364[78]|4294967295")
-_HUGE = 1e6  # A magnitude that is this many times the next one, and over 1e9, is a code too.
+# So are up to three magnitudes over 1e9 that are a million times all the others.
+_HUGE_CODES, _HUGE = 3, 1e6
 _GAP = 3  # The gap before a code, in ranges of the other values.
 _ENDS = 6  # The different values at each end of a column that may be codes.
 
@@ -35,7 +36,7 @@ def wild_cells(x: Tensor, limits: Tensor | None = None) -> Tensor:
 
 def _limits(values: Tensor) -> tuple[float, float]:
     """One column's, from its different values in order."""
-    sizes = values.abs().sort().values
+    sizes = values.abs().unique()[-_HUGE_CODES - 1 :]
     huge = sizes[1:][sizes[1:] > _HUGE * sizes[:-1].clamp_min(1e3)]
     coded = values.abs() >= (huge[0] if len(huge) else math.inf)
     for index in (*range(len(values))[:_ENDS], *range(len(values))[-_ENDS:]):

@@ -68,7 +68,7 @@ def name_row_counters(x: Tensor, schema: Schema, source: str) -> None:
     """Warn of an input that only numbers the rows. Alone, it is the time axis of a series."""
     if x.ndim != 2 or len(x) < 20 or len(schema.inputs) < 2:
         return
-    dates = [column.name for column in schema.inputs if column.date_format]
+    dates = [schema.time, *(column.name for column in schema.inputs if column.date_format)]
     for index in (x[:1000] == x[:1000].round()).all(0).nonzero().flatten().tolist():
         steps = x[:, index].sort().values.diff()
         name = _feature_names(schema)[index]

@@ -27,6 +27,7 @@ _PERSON = re.compile(
     r"|(?P<certain>(.* )?(e ?mail|phone|ssn)( address| number)?|(first|last|full|sur) ?name)"
 )
 _KEY = re.compile(r"(.* )?(id|uuid|guid)")
+_COUNTER = re.compile(r"(row|record|serial)( (no|nr|number|index))?|no|nr|idx")
 _MEASURE = r"\W*\d*[.,:]\d[^.]*|\d+ \D+"  # As in 0.5, 12:30 and 12 kg.
 _FEWEST = 10  # Subjects. With fewer, a tenth of the rows cannot be held out.
 _MANY, _VERY_MANY = 15, 60  # Labels, counted as 1 / the chance that two rows share one.
@@ -91,6 +92,22 @@ def find_subjects(
         identifiers += [chosen] if chosen is not None and chosen not in spared else []
     left_out = [position for position in dict.fromkeys(identifiers) if position in used]
     return Subjects(None if chosen is None else sheet.names[chosen], left_out)
+
+
+def serial_numbers(sheet: Sheet, inputs: Sequence[int]) -> list[int]:
+    """The positions of the inputs that are named as keys, and give each row a number of its own."""
+    found = []
+    for position in inputs:
+        name = sheet.names[position]
+        if _is_key(words := _words(name)) or _COUNTER.fullmatch(words):
+            labels = _as_text(cells_of(sheet, position))
+            if labels.is_unique and labels.str.isdecimal().all():
+                found.append(position)
+                log.info(
+                    f"{sheet.source}: column {name!r} only numbers the rows, so the model does not "
+                    "see it. To use it, list the inputs in --data.columns."
+                )
+    return found
 
 
 def log_subjects(sheet: Sheet, subjects: Subjects, in_file: bool = True) -> None:

@@ -67,11 +67,17 @@ def test_an_excluded_number_is_the_group_only_if_it_is_arbitrary(tmp_path):
 @pytest.mark.parametrize(("count", "repeats"), [(3, 100), (30, 10), (50, 20), (150, 30)])
 def test_an_ordinary_category_is_no_group(count, repeats, excluded, tmp_path):
     frame = visits(count, repeats, spread=2).assign(shop=lambda f: "s" + f.y.astype(str))
-    frame["row"] = range(len(frame))
+    frame["rank"] = range(len(frame))
     data = RegressionTable(saved(frame, tmp_path), "y", exclude=["shop"] * excluded)
     assert data.schema.group is None
     assert len(data.schema.inputs) == 4 - excluded
     assert data.split("train").group is None
+
+
+def test_serial_numbers_are_left_out_unless_they_are_asked_for(tmp_path):
+    path = saved(visits().assign(order_id=range(700, 900)), tmp_path)
+    assert RegressionTable(path, "y").schema.feature_names == ["a", "b"]
+    assert RegressionTable(path, "y", columns=["a", "order_id"]).schema.features == 2
 
 
 def test_the_users_word_holds(tmp_path):
