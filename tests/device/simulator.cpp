@@ -32,6 +32,9 @@ struct TensorLabel : c10::TensorImpl {
 struct SimGenerator : at::CPUGeneratorImpl {
   explicit SimGenerator(Device device) { device_ = device; }
   void label(Device device) { device_ = device; }
+  // As on CUDA, a seed gives other numbers than it gives on the CPU.
+  void set_current_seed(uint64_t seed) override { CPUGeneratorImpl::set_current_seed(~seed); }
+  uint64_t current_seed() const override { return ~CPUGeneratorImpl::current_seed(); }
   SimGenerator* clone_impl() const override {
     auto* copy = new SimGenerator(device_);
     copy->set_state(*get_state());

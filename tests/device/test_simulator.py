@@ -21,6 +21,11 @@ def test_it_refuses_to_mix_devices():
     assert_close(here[host.long()] + host.sum(), torch.full((2,), 3.0, device="sim:0"))
 
 
+def test_a_seed_gives_other_numbers_than_on_the_cpu():
+    torch.manual_seed(1)
+    assert not torch.equal(torch.rand(3), torch.rand(3, device="sim").cpu())
+
+
 def test_autocast_follows_the_lists_of_cuda():
     x = torch.ones(2, 2, device="sim")
     with torch.autocast("sim", torch.bfloat16):
