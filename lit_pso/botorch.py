@@ -11,11 +11,11 @@ from gpytorch.likelihoods import GaussianLikelihood
 from linear_operator import to_linear_operator
 from torch import Tensor
 
+from lit_pso import training
 from lit_pso.core.errors import UserError
 from lit_pso.data import TensorData
 from lit_pso.gp.linalg import add_diagonal, cholesky, solve_lower
 from lit_pso.modules import GPRegression
-from lit_pso.training import make_trainer, quiet_lightning
 
 __all__ = ["SolveGP", "fit"]
 
@@ -35,7 +35,11 @@ class SolveGP(Model, FantasizeMixin):
         self, regression: GPRegression, rows: tuple[Tensor, Tensor, Tensor] | None = None
     ) -> None:
         super().__init__()
-        if len(regression.schema.targets) != 1 or regression.law.counts or regression.law.knee:
+        if (
+            len(regression.schema.targets) != 1
+            or regression.noise_model.counts
+            or regression.noise_model.knee
+        ):
             raise UserError(
                 "BoTorch needs a Gaussian posterior of one target. Fit with likelihood='gaussian', "
                 "and put several targets' models in a ModelList."
@@ -97,7 +101,7 @@ class SolveGP(Model, FantasizeMixin):
         pairs = zip(strategy.q.blocks, projection.features, strict=True)
         roots = [block.function_root(features).flatten(0, -2) for block, features in pairs]
         parts = scaled, torch.cat(projection.features).T, torch.cat(roots).T
-        mean = model.law.in_units(strategy.q.function_mean(projection).T)
+        mean = model.noise_model.in_units(strategy.q.function_mean(projection).T)
         return mean.reshape(x.shape[:-1]), [part.unflatten(0, x.shape[:-1]) for part in parts]
 
     def _covariance(self, left: list[Tensor], right: list[Tensor]) -> Tensor:
@@ -124,8 +128,8 @@ def fit(X: Tensor, Y: Tensor, **options: Any) -> SolveGP:
     """
     defaults: dict[str, Any] = {"likelihood": "gaussian", "calibrate": False}
     model = GPRegression(**defaults | options)
-    with quiet_lightning(), torch.enable_grad():
-        make_trainer(enable_progress_bar=False, devices=1).fit(model, _AllRows(X, Y.double()))
+    with torch.enable_grad():
+        training.fit(model, _AllRows(X, Y.double()), enable_progress_bar=False)
     model.trainer = None
     return SolveGP(model.to(X.device))
 

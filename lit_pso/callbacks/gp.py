@@ -13,7 +13,7 @@ from torch.distributions import Normal
 from lit_pso.callbacks.dashboard import Figures
 from lit_pso.core.tensors import nanmedian
 from lit_pso.gp.exact import Rows
-from lit_pso.gp.search import split_in_time
+from lit_pso.gp.kernel_search import split_in_time
 from lit_pso.io.tables.dates import SECONDS
 from lit_pso.metrics import CalibrationError
 from lit_pso.modules import GPClassification, GPRegression
@@ -39,12 +39,10 @@ class GPFigures(Figures):
 
     def figures(self, module: GPRegression | GPClassification) -> Iterator[tuple[str, Figure]]:
         held_out = module.data.split("val")[:_ROWS].to(module.device)
-        if module.inputs is not module.schema:  # On a backbone, `data` holds its features.
+        if module.inputs is not module.schema:  # A backbone's features have no names.
             return
         assert held_out.y is not None
-        rows = module.counted(
-            module.regressed(module.scaled_rows(module.data.split("train")[:_ROWS]))
-        )
+        rows = module.regressed(module.sample(module.data.split("train")[:_ROWS])).once()
         if 1 < len(module.schema.inputs) <= _MOST_INPUTS:
             yield "gp/relevance", relevance_figure(*relevance(module, rows))
         if isinstance(module, GPClassification):
@@ -52,9 +50,11 @@ class GPFigures(Figures):
             error.update(module(held_out.x).probs, held_out.y)
             yield "gp/calibration", reliability_figure(error.sums.cpu())
             return
-        law, y = module.predictive(held_out.x), held_out.y
+        prediction, y = module.predictive(held_out.x), held_out.y
         levels = (
-            law.cdf(y).lerp(law.cdf(y - 1), torch.rand_like(y)) if module.law.counts else law.cdf(y)
+            prediction.cdf(y).lerp(prediction.cdf(y - 1), torch.rand_like(y))
+            if module.noise_model.counts
+            else prediction.cdf(y)
         )
         yield "gp/calibration", coverage_figure(torch.special.ndtri(levels).flatten().cpu())
         structure = getattr(module.gp.covar_module, "structure", None)
@@ -100,17 +100,23 @@ def _series_figures(module: GPRegression, rows: Rows, time: int) -> Iterator[tup
 
     earlier, _ = split_in_time(rows, time)
     ahead = grid[grid[:, time] > earlier.x[:, time].max()]
-    backtest = replace(exact.law, centre=module.target_scaling.mean[:1], scale=scale).predictive(
-        ahead, *exact.marginals(earlier, ahead), exact.noise[:1]
-    )
+    backtest = replace(
+        exact.noise_model, centre=module.target_scaling.mean[:1], scale=scale
+    ).predictive(ahead, *exact.marginals(earlier, ahead), exact.noise[:1])
     shown = grid[grid[:, time] > 2 * ahead[0, time] - ahead[-1, time]]
-    laws = {
+    predictions = {
         "from all rows": (axis(shown), module.predictive(module.scaling.inverse(shown))),
         "from the rows before the line": (axis(ahead), backtest),
     }
     bands = {
-        label: (at, *(v[:, 0].cpu() for v in (law.mean, law.icdf(0.025), law.icdf(0.975))))
-        for label, (at, law) in laws.items()
+        label: (
+            at,
+            *(
+                v[:, 0].cpu()
+                for v in (prediction.mean, prediction.icdf(0.025), prediction.icdf(0.975))
+            ),
+        )
+        for label, (at, prediction) in predictions.items()
     }
     seen = rows.take(t >= shown[0, time])
     names = name, module.schema.targets[0].name

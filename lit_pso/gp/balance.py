@@ -58,7 +58,8 @@ class Balance(nn.Module):
             y: Their targets.
             unit: How far a shift of 1 moves each mean.
             weight: The rows' (N,) weights.
-            average: The average of all training targets, if the rows are a sample of them.
+            average: The average of all training targets, if the rows are a sample of them. A bias
+                that the sample's luck could explain is then left alone.
         """
         share = torch.ones_like(y[:, 0]) if weight is None else weight
         share, means, y = (share / share.sum()).double(), means.double(), y.double()
@@ -66,7 +67,11 @@ class Balance(nn.Module):
         if average is not None:
             # The sample's luck carries over to its errors as far as the model cannot foresee it.
             unforeseen = (share @ ((y - means) * (y - goal))) / (share @ (y - goal).square())
-            goal = goal.lerp(average.to(goal), unforeseen.nan_to_num().clamp(0, 1))
+            unforeseen, now = unforeseen.nan_to_num().clamp(0, 1), share @ self.bounded(means)
+            luck = y - means - unforeseen * y
+            error = (share[:, None] * (luck - share @ luck)).norm(dim=0)
+            goal = goal.lerp(average.to(goal), unforeseen)
+            goal = goal.where((goal - now).abs() > 3 * error, now)
         units = torch.ones_like(means) * unit
         shift = (goal - share @ means) / (share @ units)
         for _ in range(_NEWTON_STEPS):

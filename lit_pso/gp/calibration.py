@@ -34,7 +34,7 @@ def variance_scale(errors: Tensor, variances: Tensor) -> Tensor:
 
 
 def likeliest_scale(log_probs: Callable[[float], Tensor]) -> Tensor:
-    """Return the same factor for any law, given the rows' log-likelihoods under a factor."""
+    """Return the same factor for any likelihood, given the rows' log-likelihoods under a factor."""
     logs = torch.linspace(-2.5, 2.5, 51, dtype=torch.float64, device="cpu")
     fits = torch.stack([log_probs(float(log.exp())).sum() for log in logs]).cpu()
     return logs[(fits - _PRIOR_ROWS / 4 * logs.square()).argmax()].exp()

@@ -1,7 +1,7 @@
 """An exact GP on a few hundred rows, on which hyperparameters are learnt and models compared."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from gpytorch.kernels import Kernel
@@ -9,15 +9,17 @@ from gpytorch.means import Mean
 from torch import Tensor, nn
 
 from lit_pso.core.solvers import solve_factored
-from lit_pso.gp.kernels import keep_within_priors
+from lit_pso.gp.kernels import initialize_kernel, keep_within_priors, log_prior
 from lit_pso.gp.linalg import add_diagonal, cholesky, solve_lower
 from lit_pso.gp.noise import Noise
 from lit_pso.gp.objectives import gaussian_log_density
+from lit_pso.gp.replicates import first_copies, has_replicates
+from lit_pso.gp.structure import StructuredKernel
 
 LEAST_NOISE = 1e-6
 _CLUSTERS = 12
 _LARGEST_ALPHA = 300  # Beyond it, a rational quadratic kernel is an RBF that only loses digits.
-_LEFT_OUT = 1e8  # The variance of a row that does not count.
+_MOST_SHARED = 0.99  # The largest correlation of the noise within a subject.
 
 
 class Rows(NamedTuple):
@@ -27,19 +29,25 @@ class Rows(NamedTuple):
         x: The scaled (N, D) inputs.
         y: The (N, C) targets, in the data's units.
         weight: Their (N,) relative precisions, if those differ.
-        mask: Which of them count, if not all.
         group: Equal for the rows of one subject, if there are subjects.
     """
 
     x: Tensor
     y: Tensor
     weight: Tensor | None = None
-    mask: Tensor | None = None
     group: Tensor | None = None
 
     def take(self, rows: Tensor | slice) -> "Rows":
         """Some of the rows."""
         return self._make(part if part is None else part[rows] for part in self)
+
+    def noise(self, usual: Tensor) -> Tensor:
+        """Each row's noise variance, given that of a row whose weight is 1."""
+        return usual if self.weight is None else usual / self.weight[:, None]
+
+    def once(self) -> "Rows":
+        """The rows with each copy once, since a second one would seem to rule out noise."""
+        return self if has_replicates(self.x, self.y) else self.take(first_copies(self.x, self.y))
 
 
 def with_neighbours(x: Tensor, count: int) -> Tensor:
@@ -53,18 +61,34 @@ def with_neighbours(x: Tensor, count: int) -> Tensor:
 
 
 class Exact(nn.Module):
-    """A prior and a noise law, with exact inference on the law's sites.
+    """A prior and a noise model, with exact inference on the latter's sites.
+
+    The noise of one subject's rows is correlated, by a share that is learnt too. Otherwise the
+    kernel would learn to recognise subjects, which tells it nothing about a new one.
 
     Args:
         kernel: The prior's.
         mean: The prior's.
         log_noise: The logarithm of one noise variance, or of one for each output.
-        law: How the targets scatter.
+        noise_model: How the targets scatter.
     """
 
-    def __init__(self, kernel: Kernel, mean: Mean, log_noise: nn.Parameter, law: Noise) -> None:
+    def __init__(
+        self, kernel: Kernel, mean: Mean, log_noise: nn.Parameter, noise_model: Noise
+    ) -> None:
         super().__init__()
-        self.kernel, self.mean, self.log_noise, self.law = kernel, mean, log_noise, law
+        self.kernel, self.mean, self.log_noise = kernel, mean, log_noise
+        self.noise_model, self.raw_correlation = noise_model, nn.Parameter(log_noise.new_zeros(()))
+
+    @torch.no_grad()
+    def reset(self, rows: Rows) -> Self:
+        """Give the hyperparameters their starting values for these rows."""
+        initialize_kernel(self.kernel, rows.x, self.noise_model.bulk_targets(rows.y).to(rows.x))
+        self.log_noise.fill_((0.1 * self.kernel.outputscale).log())
+        self.mean.raw_constant.zero_()
+        if isinstance(self.kernel, StructuredKernel):
+            self.kernel.base_kernel.raw_alpha.zero_()
+        return self
 
     @property
     def noise(self) -> Tensor:
@@ -74,13 +98,8 @@ class Exact(nn.Module):
     def evidence(self, rows: Rows, start: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """The log-evidence of the sites for each row, and the estimate of f that they came from."""
         covariance, errors, variance, f = self._sites(rows, start)
-        noisy = add_diagonal(covariance.expand(len(variance), -1, -1), variance)
-        return gaussian_log_density(noisy, errors, rows.mask), f
-
-    def log_prior(self) -> Tensor | float:
-        """That of the kernel's hyperparameters."""
-        priors = self.kernel.named_priors()
-        return sum(prior.log_prob(value(part)).sum() for _, part, prior, value, _ in priors)
+        noisy = self._noisy(covariance.expand(len(variance), -1, -1), variance, rows)
+        return gaussian_log_density(noisy, errors, None), f
 
     @torch.enable_grad()
     def fit(self, rows: Rows, steps: int, pull: float = 0.0) -> float:
@@ -91,10 +110,7 @@ class Exact(nn.Module):
         """
         moved = [parameter for parameter in self.parameters() if parameter.requires_grad]
         scales = [p for name, p in self.named_parameters() if name.endswith("raw_lengthscale")]
-        usual, count = (
-            math.log(rows.x.shape[1]) / 2 + 0.5,
-            len(rows.x) if rows.mask is None else rows.mask.sum(),
-        )
+        usual, count = math.log(rows.x.shape[1]) / 2 + 0.5, len(rows.x)
         optimizer = torch.optim.Rprop(
             moved, 0.2, etas=(0.5, 1.3), step_sizes=(1e-3, 0.8), foreach=True
         )
@@ -103,12 +119,12 @@ class Exact(nn.Module):
             evidence, f = self.evidence(rows, f)
             total = (
                 count * evidence
-                + self.log_prior()
+                + log_prior(self.kernel)
                 - pull * sum((p - usual).square().sum() for p in scales) / 2
             )
-            if (value := float(total.detach())) > history[-1] or self.law.iterations > 1:
+            if (value := float(total.detach())) > history[-1] or self.noise_model.iterations > 1:
                 best = [p.detach().clone() for p in moved]
-            history.append(value if self.law.iterations > 1 else max(history[-1], value))
+            history.append(value if self.noise_model.iterations > 1 else max(history[-1], value))
             if len(history) > 8 and abs(history[-1] - history[-5]) < 0.3:
                 break
             for parameter, gradient in zip(
@@ -135,7 +151,7 @@ class Exact(nn.Module):
         )
         unseen = torch.cholesky_inverse(cholesky(inverse * (group[:, None] == group)))
         mean = self._prior_mean(rows.x) + errors[0] - unseen @ (inverse @ errors[0])
-        return mean, (unseen.diagonal() - self._counted(variance[0], rows)).clamp(min=0)[:, None]
+        return mean, (unseen.diagonal() - variance[0]).clamp(min=0)[:, None]
 
     @torch.no_grad()
     def weights(self, rows: Rows) -> tuple[Tensor, Tensor]:
@@ -159,18 +175,23 @@ class Exact(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """K; the sites' (B, N, C / B) errors and (B, N) variances, for B noises; and f."""
         covariance, prior = self.kernel(rows.x).to_dense().double(), self._prior_mean(rows.x)
-        refits = self.law.iterations - 1
+        refits = self.noise_model.iterations - 1
         for left in range(refits if f is None else min(refits, 1), -1, -1):
-            targets, variance = self.law.sites(rows.x, rows.y, f, self.noise)
+            targets, variance = self.noise_model.sites(rows.x, rows.y, f, self.noise)
             variance = variance if rows.weight is None else variance / rows.weight[:, None]
             errors, variance = (targets - prior).double(), variance.T[: len(self.noise)].double()
             if left:
-                factor = self._factor(covariance.detach(), variance[0].detach(), rows)
+                factor = self._factor(covariance, variance[0], rows).detach()
                 f = (prior + covariance @ solve_factored(factor, errors)).detach().to(rows.x)
         return covariance, errors.T.reshape(len(variance), -1, len(errors)).mT, variance, f
 
-    def _counted(self, variance: Tensor, rows: Rows) -> Tensor:
-        return variance if rows.mask is None else variance.where(rows.mask, _LEFT_OUT)
+    def _noisy(self, covariance: Tensor, variance: Tensor, rows: Rows) -> Tensor:
+        if rows.group is None:
+            return add_diagonal(covariance, variance)
+        share = _MOST_SHARED * self.raw_correlation.sigmoid()
+        shared = (share * variance).sqrt()[..., None]
+        same = rows.group[:, None] == rows.group
+        return add_diagonal(covariance + same * shared * shared.mT, (1 - share) * variance)
 
     def _factor(self, covariance: Tensor, variance: Tensor, rows: Rows) -> Tensor:
-        return cholesky(add_diagonal(covariance, self._counted(variance, rows)))
+        return cholesky(self._noisy(covariance, variance, rows))

@@ -159,6 +159,13 @@ def initialize_kernel(kernel: Kernel, x: Tensor, y: Tensor) -> None:
     keep_within_priors(kernel)
 
 
+def log_prior(kernel: Kernel) -> Tensor | float:
+    """The log-density of the priors on a kernel's hyperparameters."""
+    return sum(
+        prior.log_prob(value(part)).sum() for _, part, prior, value, _ in kernel.named_priors()
+    )
+
+
 @torch.no_grad()
 def keep_within_priors(kernel: Kernel) -> None:
     """Move any hyperparameter that has left its prior's support back to the edge."""

@@ -1,12 +1,17 @@
 """Logistic regression, the linear part of a classifier with many inputs."""
 
+import math
+import warnings
+
 import torch
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
-_RIDGES = 3000.0, 1000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.1
+from lit_pso.gp.exact import Rows
 
-Labelled = tuple[Tensor, Tensor]
+_RIDGES = 3000.0, 1000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.1
 
 
 def linear_logits(weights: Tensor, x: Tensor) -> Tensor:
@@ -14,25 +19,19 @@ def linear_logits(weights: Tensor, x: Tensor) -> Tensor:
     return pad(x, (0, 1), value=1.0) @ weights.to(x)
 
 
-@torch.enable_grad()
-def fit_logistic(train: Labelled, val: Labelled, classes: int) -> Tensor:
-    """The weights under the ridge that suits held-out rows best, from a path of fits."""
-    x, labels = train[0].float(), train[1]
-    weights, found = x.new_zeros(x.shape[1] + 1, classes).requires_grad_(), []
+def fit_logistic(train: Rows, val: Rows, classes: int) -> Tensor:
+    """The weights under the ridge that suits held-out rows best, from a path of short fits."""
+    x, labels = train.x.float().numpy(force=True), train.y.numpy(force=True)
+    model, least = LogisticRegression(max_iter=40, warm_start=True), math.inf
     for ridge in _RIDGES:
-        optimizer = torch.optim.LBFGS(
-            [weights], max_iter=40, history_size=10, line_search_fn="strong_wolfe"
-        )
-
-        def closure(ridge: float = ridge) -> Tensor:
-            loss = cross_entropy(linear_logits(weights, x), labels)
-            loss = loss + ridge * weights[:-1].square().sum() / (2 * len(x))
-            (weights.grad,) = torch.autograd.grad(loss, weights)
-            return loss.detach()
-
-        optimizer.step(closure)
-        best = weights.detach().clone()
-        found.append((float(cross_entropy(linear_logits(best, val[0]), val[1])), best))
-        if len(found) > 1 and found[-1][0] > found[-2][0]:
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            model.set_params(C=1 / ridge).fit(x, labels)
+        weights = torch.zeros(classes, x.shape[1] + 1, device="cpu")
+        weights[:, -1] = -math.log(len(x))  # For a class that no training row has.
+        weights[model.classes_] = 0
+        own = [torch.from_numpy(part).float() for part in (model.coef_, model.intercept_)]
+        weights[model.classes_[-len(model.coef_) :]] = torch.column_stack(own)
+        if (loss := float(cross_entropy(linear_logits(weights.T, val.x), val.y))) > least:
             break
-    return min(found, key=lambda entry: entry[0])[1]
+        least, best = loss, weights.T
+    return best

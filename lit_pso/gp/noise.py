@@ -1,7 +1,7 @@
 """How a regression's targets scatter around f, in a form that the closed form can fit.
 
-Each law turns a row into a Gaussian *site*: a target for f and its variance, given an estimate of
-f. Refitting to the sites until they settle is iteratively reweighted least squares.
+Each noise model turns a row into a Gaussian *site*: a target for f and its variance, given an
+estimate of f. Refitting to the sites until they settle is iteratively reweighted least squares.
 """
 
 import math
@@ -24,7 +24,7 @@ _LIGHT_TAILS, _HEAVY_TAILS = 10.0, (6.0, 3.0)
 
 @dataclass(frozen=True)
 class Noise:
-    """The law of y given f. With no arguments it is Gaussian, on y as it is.
+    """The distribution of y given f. With no arguments it is Gaussian, on y as it is.
 
     Attributes:
         centre: What f is shifted by, on its way to the warped target or to a count's logarithm.
@@ -48,7 +48,7 @@ class Noise:
         return 8 if self.dof else 5 if self.counts else 1 if self.spread is None else 2
 
     def standardising(self, y: Tensor) -> Self:
-        """The same law, with the centre and scale under which f is near one for (N, C) targets."""
+        """A copy with the centre and scale under which f is near one for (N, C) targets."""
         if self.counts:
             return replace(self, centre=(y.mean(0) + 1e-3).log(), scale=torch.ones_like(y[0]))
         std, mean = torch.std_mean(warp(y, self.knee), 0, correction=0)
@@ -96,7 +96,7 @@ class Noise:
     def predictive(
         self, x: Tensor, mean: Tensor, variance: Tensor, noise: Tensor, widening: Tensor | float = 1
     ) -> Continuous | Counts:
-        """The law of y at rows where f has these (N, C) marginals."""
+        """The distribution of y at rows where f has these (N, C) marginals."""
         unit, noise = widening * self.scale**2, noise * self.factor(x, mean)
         moments = mean.double() * self.scale + self.centre, variance.clamp(min=0).double() * unit
         if self.counts:
@@ -106,7 +106,7 @@ class Noise:
     def varying(
         self, x: Tensor, y: Tensor, mean: Tensor, variance: Tensor, noise: Tensor
     ) -> tuple[Self, float]:
-        """The law with a `spread` fitted to held-out marginals, and the nats that choice costs.
+        """The model with a `spread` fitted to held-out marginals, and the nats that choice costs.
 
         Fisher scoring finds the weights under each of a few ridges, and Laplace's estimate of the
         evidence picks one. The errors count as Student-t's, so that a few cannot decide it.
@@ -124,29 +124,29 @@ class Noise:
                 factor = cholesky(add_diagonal(information / ridge, 1.0))
                 step = torch.cholesky_solve(slope[:, None], factor)[:, 0] / ridge
                 weights = weights + step / (bumps @ step).abs().max().clamp_min(1)
-            law = replace(self, spread=weights)
+            model = replace(self, spread=weights)
             price = float(ridge * weights.square().sum() + log_determinant(factor)) / 2
-            fit = float(law.predictive(x, mean, variance, noise).log_prob(y).sum())
-            found.append((fit - price if math.isfinite(fit) else -math.inf, price, law))
-        _, price, law = max(found, key=lambda entry: entry[0])
-        return law, price
+            fit = float(model.predictive(x, mean, variance, noise).log_prob(y).sum())
+            found.append((fit - price if math.isfinite(fit) else -math.inf, price, model))
+        _, price, model = max(found, key=lambda entry: entry[0])
+        return model, price
 
     def refitted(
         self, x: Tensor, y: Tensor, mean: Tensor, variance: Tensor, noise: Tensor, tails: bool
     ) -> Self:
-        """The law with the `spread`, and perhaps the heavier `tails`, that held-out errors pay for.
+        """A copy with the `spread`, and perhaps the heavier `tails`, that held-out errors pay for.
 
         This is for a finished model: it changes the intervals, and leaves f as it is.
         """
 
-        def fit(law: Self) -> float:
-            return float(law.predictive(x, mean, variance, noise).log_prob(y).nan_to_num().sum())
+        def fit(model: Self) -> float:
+            return float(model.predictive(x, mean, variance, noise).log_prob(y).nan_to_num().sum())
 
-        toll = least_gain(len(x))  # For each thing that the law gains.
+        toll = least_gain(len(x))  # For each thing that the model gains.
         options = [(fit(self) + toll * (self.spread is None), self)]
         for dof in (self.dof, *_HEAVY_TAILS * (tails and not self.dof and not self.knee)):
-            law, price = replace(self, dof=dof).varying(x, y, mean, variance, noise)
-            options.append((fit(law) - price - toll * (dof != self.dof), law))
+            model, price = replace(self, dof=dof).varying(x, y, mean, variance, noise)
+            options.append((fit(model) - price - toll * (dof != self.dof), model))
         return max(options, key=lambda option: option[0])[1]
 
     def __str__(self) -> str:
@@ -162,7 +162,7 @@ class Noise:
 
 
 def least_gain(rows: int, each: float = 0.01) -> float:
-    """The nats by which a richer law must beat a plainer one, on so many held-out rows."""
+    """The nats by which a richer noise model must beat a plainer one, on so many held-out rows."""
     return LEAST_GAIN + each * rows
 
 

@@ -1,4 +1,4 @@
-"""Predictive laws of a regression's target, in the data's units."""
+"""Predictive distributions of a regression's target, in the data's units."""
 
 import functools
 import math
@@ -41,7 +41,7 @@ def student_scales(dof: float) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class Continuous:
-    """The law of y where warp(y) = f + noise, with a Gaussian f and Gaussian or Student-t noise.
+    """A target y with warp(y) = f + noise, for a Gaussian f and Gaussian or Student-t noise.
 
     Attributes:
         centre: The mean of f.
@@ -51,8 +51,8 @@ class Continuous:
         knee: That of the warp.
 
     Example:
-        >>> law = Continuous(torch.zeros(1), torch.zeros(1), torch.ones(1), dof=4)
-        >>> law.icdf(0.975).round(decimals=2)
+        >>> predicted = Continuous(torch.zeros(1), torch.zeros(1), torch.ones(1), dof=4)
+        >>> predicted.icdf(0.975).round(decimals=2)
         tensor([2.7800])
     """
 
@@ -127,7 +127,7 @@ class Counts:
     Attributes:
         centre: The mean of f.
         variance: That of f.
-        noise: The dispersion a, in Var(y | f) = exp(f) + a exp(2 f). 0 is Poisson's law.
+        noise: The dispersion a, in Var(y | f) = exp(f) + a exp(2 f). 0 is Poisson's.
     """
 
     centre: Tensor

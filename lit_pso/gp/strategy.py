@@ -131,6 +131,12 @@ class SolveVariationalStrategy(_VariationalStrategy):
         return Projection(prior.mean, tuple(features), residual.clamp(min=0))
 
     @full_precision
+    def whitening(self) -> list[Tensor]:
+        """Return the (M_i, M) matrices that turn all the points' covariance with x into A, B."""
+        identity = torch.diag(self.inducing_points.new_ones(sum(self.q.sizes)))
+        return _substitute(self._factors(), list(identity.split(self.q.sizes)))
+
+    @full_precision
     def __call__(
         self, x: Tensor, prior: bool = False, diag: bool = True, **kwargs: Any
     ) -> MultivariateNormal:

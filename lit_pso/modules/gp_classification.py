@@ -7,20 +7,20 @@ import torch
 from gpytorch.kernels import Kernel, RQKernel
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from lit_pso import gp
-from lit_pso.core.phase import Phase
 from lit_pso.core.spec import as_factory
 from lit_pso.core.tensors import register_optional
 from lit_pso.data import Batch, Schema
 from lit_pso.gp.blocks import Covariance
 from lit_pso.gp.calibration import temperature
 from lit_pso.gp.exact import Rows
+from lit_pso.gp.kernel_search import WIDE
 from lit_pso.gp.logistic import fit_logistic, linear_logits
-from lit_pso.gp.search import WIDE
-from lit_pso.modules.classifier import Classifying
-from lit_pso.modules.gp import GPModule
-from lit_pso.modules.gp_search import POOL_ROWS, described
+from lit_pso.modules.classifier import CHARTS, Classifying
+from lit_pso.modules.gp import HELD_OUT_ROWS, START_ROWS, GPModule
+from lit_pso.modules.gp_columns import described
 from lit_pso.modules.verdict import Verdict
 
 
@@ -39,6 +39,8 @@ class GPClassification(Classifying, GPModule):
         linear_share: Its share of the logits, which validation rows choose.
     """
 
+    charts = CHARTS
+    batch_keys = "x", "label"
     linear: Tensor
     linear_share: Tensor
 
@@ -62,11 +64,14 @@ class GPClassification(Classifying, GPModule):
         usual = gp.BernoulliLikelihood if len(self.classes) == 2 else gp.SoftmaxLikelihood
         self.likelihood = self.class_likelihood(self._make_likelihood or usual)
         self.build_gp(schema, self.likelihood.outputs, noises=1)
+        self.log_noise.requires_grad_(False)  # Only the closed form has noise.
         register_optional(self, "linear")
         register_optional(self, "linear_share")
 
     def regressed(self, rows: Rows) -> Rows:
-        return rows._replace(y=self.regression_targets(rows.y).reshape(len(rows.y), -1).to(rows.x))
+        return rows._replace(
+            y=self.regression_targets(rows.y).reshape(len(rows.y), self.outputs or 1).to(rows.x)
+        )
 
     def regression_targets(self, y: Tensor) -> Tensor:
         """The values of f that labels stand for."""
@@ -79,35 +84,32 @@ class GPClassification(Classifying, GPModule):
     def log_probs(self, x: Tensor | ArrayLike) -> Tensor:
         return self._mixed(self.scaled(x), self.linear_share)[0]
 
-    def refinements(self) -> list[Phase]:
-        def fit(batch: object, index: int) -> None:
-            splits = self.data.split("train"), self.data.split("val")
-            train, val = (self.scaled_rows(rows[:POOL_ROWS])[:2] for rows in splits)
-            self.linear = fit_logistic(train, val, len(self.classes)).to(self.linear)
+    def start_posterior(self, train: Batch, val: Batch) -> None:
+        super().start_posterior(train, val)
+        if self.search and self.inputs.features > WIDE:
+            rows = self.sample(train[:START_ROWS]), self.sample(val[:HELD_OUT_ROWS]).once()
+            self.linear = fit_logistic(*rows, len(self.classes)).to(self.linear)
             self.linear_share = self.linear_share.new_tensor([0.5])
 
-        wide = self.search and self.inputs.features > WIDE
-        return [Phase("linear part", 1, fit, settle=self._calibrate)] if wide else []
-
-    def recalibrate(self, held_out: Batch) -> None:
-        x, labels, *_ = self.scaled_rows(held_out)
-        shares = torch.linspace(0, 1, 11 if len(self.linear) else 1, device=x.device).to(x)
-        each = self.team.map(
-            lambda rows: self._mixed(rows, shares).movedim(0, 1), x, chunk=256
-        ).movedim(1, 0)
-        heats = torch.stack([temperature(log_probs, labels) for log_probs in each])
-        fits = (
-            (each / heats[:, None, None])
-            .log_softmax(2)[:, torch.arange(len(x), device=x.device), labels]
-            .sum(1)
-        )
-        best = (fits - (2 * shares - 1).square()).argmax()  # A few rows leave it near a half.
+    def calibrated_score(self, held_out: Rows) -> float:
+        x, labels = held_out.x, held_out.y
+        is_free = self.calibrates and len(self.linear)
+        shares = torch.linspace(0, 1, 11, device=x.device) if is_free else self.linear_share
+        each = self.team.map(lambda rows: self._mixed(rows, shares).movedim(0, 1), x, chunk=256)
+        each = each.movedim(1, 0)
+        heats = [temperature(p, labels) if self.calibrates else self.temperature for p in each]
+        losses = [cross_entropy(p / heat, labels) for p, heat in zip(each, heats, strict=True)]
+        best = 0
+        if is_free:  # A few rows leave the share near a half.
+            best = int((len(x) * torch.stack(losses) + (2 * shares - 1).square()).argmin())
+            self.linear_share[:] = shares[best]
         self.temperature.copy_(heats[best])
-        self.linear_share[:] = shares[best]
+        return -float(losses[best])
 
     def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
         linear = "".join(f"; {s:.0%} of the logits are a linear model's" for s in self.linear_share)
-        verdict.notes.append(f"Model: {described(self.exact, self.inputs, self.scaling)}{linear}.")
+        kernel = described(self.gp.covar_module, self.inputs, self.scaling)
+        verdict.notes.append(f"Model: {kernel}{linear}.")
         self.note_rows(verdict, train)
         super().judge(verdict, train, val)
 

@@ -1,5 +1,6 @@
 """GP regression."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, get_args
@@ -7,32 +8,32 @@ from typing import Any, ClassVar, get_args
 import torch
 from gpytorch.kernels import Kernel, RQKernel
 from numpy.typing import ArrayLike
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import Normal
 from torchmetrics import Metric
 
 from lit_pso import gp
 from lit_pso.core.errors import UserError, require_positive
-from lit_pso.core.phase import Phase
-from lit_pso.core.tensors import register_optional
+from lit_pso.core.tensors import register_optional, thinned
 from lit_pso.data import Batch, Schema, Standardiser
 from lit_pso.data.weighting import resampled
 from lit_pso.gp.balance import Balance
 from lit_pso.gp.blocks import Covariance
 from lit_pso.gp.calibration import likeliest_scale, variance_scale
-from lit_pso.gp.exact import Exact
+from lit_pso.gp.exact import Exact, Rows
+from lit_pso.gp.frozen import FrozenRegression
 from lit_pso.gp.noise import Noise
+from lit_pso.gp.noise_search import Likelihood
 from lit_pso.gp.outliers import is_skewed
+from lit_pso.gp.passes import Pass
 from lit_pso.gp.predictive import Prediction
-from lit_pso.gp.search import Likelihood
 from lit_pso.metrics import RMSE, LogLikelihood, RowMean
-from lit_pso.modules.gp import GPModule
-from lit_pso.modules.gp_search import described
-from lit_pso.modules.gp_series import catch_up, forget_latest
+from lit_pso.modules.gp import HELD_OUT_ROWS, GPModule
+from lit_pso.modules.gp_columns import described
 from lit_pso.modules.judging import judge_regression
 from lit_pso.modules.verdict import Verdict
 
-_REFITS, _BALANCE_ROWS = 2, 2048
+_BALANCE_ROWS = 2048
 _NOISE_ROWS = 400  # The validation rows that it takes to refit a varying noise.
 
 
@@ -45,19 +46,21 @@ class GPRegression(GPModule):
 
     Attributes:
         variance_scale: The calibration's factor on each target's variances.
+        unrefitted: The noise's degrees of freedom and `spread`, before validation rows refit them.
         forecast_rmse: After a fit to a series, the error of a forecast of its latest rows.
     """
 
     charts: ClassVar = {
         "Fit": {"log-likelihood": ["val/log_likelihood"], "RMSE": ["val/rmse"]},
         "Calibration": {"coverage of the 95% interval": ["val/coverage"]},
-        "Training": {"objective": ["train/(evidence|elbo)"], "noise": ["train/noise"]},
+        "Training": {"ELBO": ["train/elbo"]},
     }
     batch_keys = "x", "target"
     takes_weights = True
     variance_scale: Tensor
     scatter: Tensor
     spread: Tensor
+    unrefitted: Tensor
     forecast_rmse: float | None = None
 
     def __init__(
@@ -73,8 +76,8 @@ class GPRegression(GPModule):
         super().__init__(inducing, kernel, covariance, float64, **kwargs)
         if likelihood not in get_args(Likelihood):
             raise UserError(f"likelihood is {likelihood!r}, and not one of {get_args(Likelihood)}.")
-        self.tighter, self.likelihood, self._law = tighter, likelihood, Noise()
-        self.register_load_state_dict_post_hook(_read_law)
+        self.tighter, self.likelihood, self._scatter = tighter, likelihood, Noise()
+        self.register_load_state_dict_post_hook(_read_scatter)
 
     def build(self, schema: Schema) -> None:
         if not schema.targets or schema.targets[0].categories:
@@ -85,10 +88,10 @@ class GPRegression(GPModule):
         count = len(schema.targets)
         if count > 1 and self.likelihood not in ("auto", "gaussian"):
             raise UserError(f"--model.likelihood {self.likelihood} takes one target, not {count}.")
-        self.wanted_law, self._law = "gaussian" if count > 1 else self.likelihood, Noise()
+        self.wanted_likelihood = "gaussian" if count > 1 else self.likelihood
         self.build_gp(schema, outputs=count, noises=count)
-        register_optional(self, "scatter")
-        register_optional(self, "spread")
+        for name in "scatter", "spread", "unrefitted":
+            register_optional(self, name)
         self.target_scaling, self.balance = Standardiser(count), Balance()
         self.register_buffer("variance_scale", torch.ones(count, dtype=torch.float64))
 
@@ -98,23 +101,34 @@ class GPRegression(GPModule):
         self.balance.start(train.y)
         super().initialise(train)
 
+    def start(self) -> None:
+        """A later fit undoes the refit of the noise, and its targets may have another sign."""
+        y, own = self.data.split("train").y, self._before_refit()
+        assert y is not None
+        if (own.counts and (y < 0).any()) or (own.knee and (y <= 0).any()):
+            raise UserError(f"The model has {own}, which rules out {y.min():g}. Fit a new one.")
+        self._keep(own)
+        self.unrefitted, self.forecast_rmse = self.unrefitted[:0], None
+        self.balance.start(y)
+        super().start()
+
     @property
-    def law(self) -> Noise:
+    def noise_model(self) -> Noise:
         scaling, spread = self.target_scaling, self.spread if len(self.spread) else None
-        return replace(self._law, centre=scaling.mean, scale=scaling.std, spread=spread)
+        return replace(self._scatter, centre=scaling.mean, scale=scaling.std, spread=spread)
 
     def adopt(self, model: Exact) -> None:
         super().adopt(model)
-        self._keep(model.law)
+        self._keep(model.noise_model)
 
     def predictive(self, x: Tensor | ArrayLike) -> Prediction:
-        """The law of each (row, target): its mean, stddev, log_prob, cdf and icdf."""
+        """The distribution of each (row, target): its mean, stddev, log_prob, cdf and icdf."""
         return self._predictive(scaled := self.scaled(x), *self.marginals(scaled))
 
     def forward(self, x: Tensor | ArrayLike) -> Normal:
         """The Gaussian with the moments of `predictive`, noise included, in the data's units."""
-        law = self.predictive(x)
-        return Normal(law.mean, law.stddev, validate_args=False)
+        predicted = self.predictive(x)
+        return Normal(predicted.mean, predicted.stddev, validate_args=False)
 
     def latent(self, x: Tensor | ArrayLike) -> Normal:
         """The posterior of f at each (row, target), without the noise, in the data's units."""
@@ -135,7 +149,7 @@ class GPRegression(GPModule):
         """Joint draws of f at N rows, with shape (count, N, targets). They cost N^3."""
         require_positive(count=count)
         mean, draws = self.marginals(x := self.scaled(x))[0], gp.sample_posterior(self.gp, x, count)
-        return self.law.in_units(mean + (draws - mean) * self.variance_scale.sqrt())
+        return self.noise_model.in_units(mean + (draws - mean) * self.variance_scale.sqrt())
 
     def sample_prior(self, x: Tensor | ArrayLike, count: int, terms: int | None = None) -> Tensor:
         """Draws of the fitted prior at N rows, with shape (count, N, targets).
@@ -147,17 +161,17 @@ class GPRegression(GPModule):
         targets = len(self.schema.targets)
         draws = gp.sample_prior(self.gp.covar_module, support, count * targets, terms)(x)
         draws = draws.reshape(count, targets, len(x)) + self.gp.mean_module(x)
-        return self.law.in_units(draws.mT)
+        return self.noise_model.in_units(draws.mT)
 
     def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
         marginals = self.marginals(scaled := self.scaled(x))
-        law = self._predictive(scaled, *marginals)
+        predicted = self._predictive(scaled, *marginals)
         columns = {
-            "mean": law.mean,
-            "std": law.stddev,
+            "mean": predicted.mean,
+            "std": predicted.stddev,
             "latent_std": self._in_units(*marginals).stddev,
-            "lower": law.icdf(0.025),
-            "upper": law.icdf(0.975),
+            "lower": predicted.icdf(0.025),
+            "upper": predicted.icdf(0.975),
         }
         return {
             name + suffix: values[:, index]
@@ -167,60 +181,56 @@ class GPRegression(GPModule):
 
     def regression_targets(self, y: Tensor) -> Tensor:
         """The values of f that targets stand for."""
-        return self.law.targets(y)
+        return self.noise_model.targets(y)
 
     def elbo(self, x: Tensor, y: Tensor, rows: int) -> Tensor:
         targets, noise = self.regression_targets(y).to(x), self.noise
-        if self.law.iterations > 1:
-            targets, variance = self.law.sites(x, y, self.marginals(x)[0], noise.detach())
+        if self.noise_model.iterations > 1:
+            targets, variance = self.noise_model.sites(x, y, self.marginals(x)[0], noise.detach())
             noise = variance.T
         return gp.gaussian_elbo(self.gp, x, targets, noise, rows, self.tighter)
 
-    def recalibrate(self, held_out: Batch) -> None:
-        x, y, weight, *_ = self.scaled_rows(held_out)
-        law, (mean, variance) = self.law, self.marginals(x)
-        noise = self.noise if weight is None else self.noise / weight[:, None]
-        if law.dof or law.counts:
-            scale = likeliest_scale(
-                lambda s: law.predictive(x, mean, variance, noise, s).log_prob(y)
-            )
-        else:
-            scale = variance_scale(law.targets(y) - mean, variance + noise * law.factor(x, mean))
-        self.variance_scale.copy_(scale)
+    def calibrated_score(self, held_out: Rows) -> float:
+        x, y, noise_model = held_out.x, held_out.y, self.noise_model
+        (mean, variance), noise = self.marginals(x), held_out.noise(self.noise)
 
-    def refinements(self) -> list[Phase]:
-        def unsettled() -> bool:
-            return self.law.iterations > 2
+        def log_probs(scale: Tensor | float) -> Tensor:
+            return noise_model.predictive(x, mean, variance, noise, scale).log_prob(y)
 
-        refits = 0 if self.wanted_law == "gaussian" else _REFITS
-        return [self.closed_form_phase(wanted=unsettled) for _ in range(refits)]
+        if self.calibrates:
+            if noise_model.dof or noise_model.counts:
+                scale = likeliest_scale(log_probs)
+            else:
+                expected = variance + noise * noise_model.factor(x, mean)
+                scale = variance_scale(noise_model.targets(y) - mean, expected)
+            self.variance_scale.copy_(scale)
+            self._balance(self.data.split("train"))
+        return float(log_probs(self.variance_scale).sum(1).mean())
 
-    def phases(self) -> list[Phase]:
-        val, is_free = self.held_out(), self.wanted_law == "auto"
-
-        @torch.no_grad()
-        def refit_spread(batch: object, index: int) -> None:
-            """The errors of the whole model are not those of the subset's."""
-            x, y, *_ = self.scaled_rows(val)
-            # Heavy tails would gain by narrowing onto a spike of zeros, and lose the spread.
-            tails = is_free and bool((y == 0).double().mean() < 0.1)
-            self._keep(self.law.refitted(x, y, *self.marginals(x), self.noise, tails))
-
-        def varies() -> bool:
-            may_vary = (is_free and not self.law.counts) or self.law.spread is not None
-            return may_vary and val.weight is None and len(val) >= _NOISE_ROWS
-
-        noise = Phase("noise", 1, refit_spread, settle=self._calibrate, wanted=varies)
+    def finish(self, train: Batch, val: Batch) -> None:
+        held_out = self.sample(val[:HELD_OUT_ROWS]).once()
         # Minibatches leave q noisy, and one more pass gives the best q for the new points.
-        again = [self.closed_form_phase()] if self.steps else []
-        latest = [Phase("latest rows", 1, lambda *_: catch_up(self))] * bool(self.schema.time)
-        return [*super().phases(), *again, *[noise] * (self.wanted_law != "gaussian"), *latest]
+        if passed := bool(self.steps) and len(train) == self.data.train_rows:
+            self.new_pass().over(self.batches(train)).solve()
+        if self._refit_noise(held_out) or passed:
+            self.calibrated_score(held_out)
+        if latest := self._latest_rows():
+            self._catch_up(train, latest)
 
     def on_test_start(self) -> None:
-        self._recall = forget_latest(self)
+        """A series is tested on a forecast, so q forgets its latest rows for the while."""
+        if self._latest_rows():
+            self._informed = copy.deepcopy(self.gp.variational_strategy.q.state_dict())
+            self.new_pass().over(self.batches(self.data.split("train"))).solve()
 
     def on_test_end(self) -> None:
-        vars(self).pop("_recall")()
+        if informed := vars(self).pop("_informed", None):
+            self.gp.variational_strategy.q.load_state_dict(informed)
+
+    def exportable(self) -> nn.Module:
+        """A plain module from rows to (mean, variance), for `torch.export` and `torch.func`."""
+        parts = self.noise_model, self.noise, self.variance_scale, self.balance
+        return FrozenRegression(self.scaling, self.gp, *parts)
 
     def make_metrics(self) -> dict[str, Metric]:
         each = {f"rmse{suffix}": RMSE() for suffix in ["", *self._suffixes()]}
@@ -245,35 +255,79 @@ class GPRegression(GPModule):
                 f"A forecast of the latest rows has an rmse of {self.forecast_rmse:.4g}. "
                 "The validation figures are for rows between known ones."
             )
-        verdict.notes.append(
-            f"Model: {described(self.exact, self.inputs, self.scaling)}; {self.law}."
-        )
-        latest = self.data.latest_rows()
+        kernel = described(self.gp.covar_module, self.inputs, self.scaling)
+        verdict.notes.append(f"Model: {kernel}; {self.noise_model}.")
+        latest = self._latest_rows()
         self.note_rows(verdict, Batch.cat([train, latest]) if latest else train)
 
-        def means(x: Tensor) -> Tensor:
-            scaled = self.scaling(x.to(self.device)).to(self.placed)
-            return self._predictive(scaled, *self.marginals(scaled)).mean
+        def means(features: Tensor) -> Tensor:
+            return self._predictive(x := self.scaled_features(features), *self.marginals(x)).mean
 
-        rows = resampled(train), resampled(val)
-        judge_regression(verdict, *rows, self.schema, means, self.wanted_law == "gaussian")
+        rows = (resampled(self.features(split)) for split in (train, val))
+        judge_regression(verdict, *rows, self.schema, means, self.wanted_likelihood == "gaussian")
 
-    def _calibrate(self) -> None:
-        super()._calibrate()
-        if not self.calibrate:
-            return
-        train = self.data.split("train")
+    def new_pass(self) -> Pass:
+        """The noise that validation rows refit moves only the intervals, and never q."""
+        return Pass(self.gp, self._before_refit(), self.noise)
+
+    def _before_refit(self) -> Noise:
+        if not len(self.unrefitted):
+            return self.noise_model
+        dof, spread = float(self.unrefitted[0]), self.unrefitted[1:]
+        return replace(self.noise_model, dof=dof, spread=spread if len(spread) else None)
+
+    def _refit_noise(self, held_out: Rows) -> bool:
+        """Refit the noise's spread and tails, as the whole model's errors are not a subset's."""
+        x, y, before = held_out.x, held_out.y, self.noise_model
+        is_free = self.wanted_likelihood == "auto"
+        may_vary = (is_free and not before.counts) or before.spread is not None
+        if not may_vary or held_out.weight is not None or len(x) < _NOISE_ROWS:
+            return False
+        # Heavy tails would gain by narrowing onto a spike of zeros, and lose the spread.
+        tails = is_free and bool((y == 0).double().mean() < 0.1)
+        self.unrefitted = torch.cat([self.spread.new_tensor([before.dof]), self.spread])
+        self._keep(before.refitted(x, y, *self.marginals(x), self.noise, tails))
+        return True
+
+    def _balance(self, train: Batch) -> None:
         assert train.y is not None
-        x, y, weight, *_ = self.scaled_rows(train[:_BALANCE_ROWS])
-        raw = self._predictive(x, *self.marginals(x)).raw
-        if self.law.dof and not is_skewed((y - raw.mean)[:, 0]):  # Outliers would only add noise.
-            self.balance.shift.zero_()
-        else:
-            average = (train.y if train.weight is None else train.y * train.weight[:, None]).mean(0)
-            self.balance.fit(raw.mean, y, raw.bias_unit, weight, average)
+        rows = self.sample(train[:_BALANCE_ROWS])
+        raw = self._predictive(rows.x, *self.marginals(rows.x)).raw
+        if self._before_refit().dof and not is_skewed((rows.y - raw.mean)[:, 0]):
+            self.balance.shift.zero_()  # Outliers would only add noise.
+            return
+        y = train.y if train.weight is None else train.y * train.weight[:, None]
+        average = y.mean(0) if len(train) > _BALANCE_ROWS else None
+        self.balance.fit(raw.mean, rows.y, raw.bias_unit, rows.weight, average)
+
+    def _latest_rows(self) -> Batch | None:
+        """The end of the series that the model was fitted to, if that is the data's test split."""
+        latest = self.data.latest_rows() if self.inputs.time else None
+        return latest if latest and self.checksum() == self.progress.checksum else None
+
+    def _catch_up(self, train: Batch, latest: Batch) -> None:
+        """Give a series' latest rows, which chose nothing, their share of the points and of q."""
+        rows, budget = self.sample(latest), sum(self.inducing)
+        errors = self.predictive(latest.x).mean - rows.y
+        self.forecast_rmse = float(errors.square().mean().sqrt())
+
+        points = self.gp.variational_strategy.inducing_points
+        room = max(budget - len(points), budget * len(latest) // (len(train) + len(latest)), 1)
+        added, time = rows.x.unique(dim=0), self.inputs.feature_names.index(self.inputs.time or "")
+        added = thinned(added[added[:, time].argsort(descending=True)], room)
+        points = torch.cat([points[: budget - len(added)], added]).unique(dim=0)
+        points = points[torch.randperm(len(points), device=points.device)]
+        iterations = self._before_refit().iterations
+        means = self.marginals(points)[0] if iterations > 1 else None
+        self.use_points(points)
+        if means is not None:
+            gp.fit_closed_form(self.gp, points, means, 1e-4)
+        earlier = self.new_pass().over(self.batches(train)).sums
+        for index in range(iterations):
+            self.new_pass().over(self.batches(latest), unforeseen=not index).solve(earlier)
 
     def _predictive(self, x: Tensor, mean: Tensor, variance: Tensor) -> Prediction:
-        raw = self.law.predictive(x, mean, variance, self.noise, self.variance_scale)
+        raw = self.noise_model.predictive(x, mean, variance, self.noise, self.variance_scale)
         return Prediction(raw, self.balance)
 
     def _suffixes(self) -> list[str]:
@@ -281,24 +335,24 @@ class GPRegression(GPModule):
         return [f"_{target.name}" for target in targets] if len(targets) > 1 else [""]
 
     def _in_units(self, mean: Tensor, variance: Tensor) -> Normal:
-        law = replace(self.law, dof=0.0, spread=None)
-        noiseless = law.predictive(
+        plain = replace(self.noise_model, dof=0.0, spread=None)
+        f = plain.predictive(
             mean, mean, variance, torch.zeros_like(self.noise), self.variance_scale
         )
-        excess = noiseless.mean if law.counts else 0  # Less Poisson's own variance.
-        return _normal(noiseless.mean, noiseless.stddev.square() - excess)
+        excess = f.mean if plain.counts else 0  # Less Poisson's own variance.
+        return _normal(f.mean, f.stddev.square() - excess)
 
-    def _keep(self, law: Noise) -> None:
-        self.target_scaling.mean[:], self.target_scaling.std[:] = law.centre, law.scale
-        self.scatter = self.scatter.new_tensor([law.counts, law.dof, law.knee])
-        self.spread = self.spread[:0] if law.spread is None else law.spread.to(self.spread)
-        _read_law(self)
+    def _keep(self, own: Noise) -> None:
+        self.target_scaling.mean[:], self.target_scaling.std[:] = own.centre, own.scale
+        self.scatter = self.scatter.new_tensor([own.counts, own.dof, own.knee])
+        self.spread = self.spread[:0] if own.spread is None else own.spread.to(self.spread)
+        _read_scatter(self)
 
 
-def _read_law(model: GPRegression, *_: object) -> None:
-    """Keep the law's settings as numbers too, which a step can read without a wait."""
+def _read_scatter(model: GPRegression, *_: object) -> None:
+    """Keep the noise model's settings as numbers too, which a step can read without a wait."""
     counts, dof, knee = model.scatter.tolist() or (0, 0.0, 0.0)
-    model._law = Noise(counts=bool(counts), dof=dof, knee=knee)
+    model._scatter = Noise(counts=bool(counts), dof=dof, knee=knee)
 
 
 def _normal(mean: Tensor, variance: Tensor) -> Normal:
