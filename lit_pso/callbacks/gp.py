@@ -50,11 +50,11 @@ class GPFigures(Figures):
             error.update(module(held_out.x).probs, held_out.y)
             yield "gp/calibration", reliability_figure(error.sums.cpu())
             return
-        prediction, y = module.predictive(held_out.x), held_out.y
+        own, y = module.predictive(held_out.x), held_out.y
         levels = (
-            prediction.cdf(y).lerp(prediction.cdf(y - 1), torch.rand_like(y))
+            own.cdf(y).lerp(own.cdf(y - 1), torch.rand_like(y))
             if module.noise_model.counts
-            else prediction.cdf(y)
+            else own.cdf(y)
         )
         yield "gp/calibration", coverage_figure(torch.special.ndtri(levels).flatten().cpu())
         structure = getattr(module.gp.covar_module, "structure", None)
@@ -104,19 +104,16 @@ def _series_figures(module: GPRegression, rows: Rows, time: int) -> Iterator[tup
         exact.noise_model, centre=module.target_scaling.mean[:1], scale=scale
     ).predictive(ahead, *exact.marginals(earlier, ahead), exact.noise[:1])
     shown = grid[grid[:, time] > 2 * ahead[0, time] - ahead[-1, time]]
-    predictions = {
+    both = {
         "from all rows": (axis(shown), module.predictive(module.scaling.inverse(shown))),
         "from the rows before the line": (axis(ahead), backtest),
     }
     bands = {
         label: (
             at,
-            *(
-                v[:, 0].cpu()
-                for v in (prediction.mean, prediction.icdf(0.025), prediction.icdf(0.975))
-            ),
+            *(v[:, 0].cpu() for v in (own.mean, own.icdf(0.025), own.icdf(0.975))),
         )
-        for label, (at, prediction) in predictions.items()
+        for label, (at, own) in both.items()
     }
     seen = rows.take(t >= shown[0, time])
     names = name, module.schema.targets[0].name
@@ -134,7 +131,7 @@ def curve_figure(module: GPRegression, data: Tensor) -> Figure:
 
 
 def on_grid(predicted: Normal) -> Normal:
-    """The first target's predictions, on the CPU."""
+    """The first target's both, on the CPU."""
     return Normal(predicted.mean[:, 0].cpu(), predicted.stddev[:, 0].cpu(), validate_args=False)
 
 

@@ -8,8 +8,7 @@ _DISAGREEING = 0.05
 
 def has_replicates(x: Tensor, y: Tensor) -> bool:
     """Whether equal inputs often have different targets, so that equal rows are so by chance."""
-    different = torch.column_stack([x, y.to(x)]).unique(dim=0)
-    counts = different[:, : x.shape[1]].unique(dim=0, return_counts=True)[1]
+    counts = _keys(x)[first_copies(x, y)].unique(return_counts=True)[1]
     return bool((counts > 1).double().mean() >= _DISAGREEING)
 
 
@@ -20,9 +19,7 @@ def first_copies(x: Tensor, y: Tensor) -> Tensor:
         >>> first_copies(torch.tensor([[1.0], [2.0], [1.0], [1.0]]), torch.tensor([0, 0, 0, 1]))
         tensor([ True,  True, False,  True])
     """
-    rows = torch.column_stack([x, y.to(x)]).double()
-    keys = (rows * torch.arange(1, rows.shape[1] + 1, device=x.device).double().sin()).sum(1)
-    keys, order = keys.sort(stable=True)
+    keys, order = _keys(torch.column_stack([x, y.to(x)])).sort(stable=True)
     first = torch.cat([torch.ones_like(keys[:1], dtype=torch.bool), keys[1:] != keys[:-1]])
     return first.scatter(0, order, first)
 
@@ -34,5 +31,15 @@ def rows_among(points: Tensor, x: Tensor) -> int:
         >>> rows_among(torch.tensor([[1.0], [1.5]]), torch.tensor([[1.0], [2.0]]))
         1
     """
-    sides = [side.double().round(decimals=4).unique(dim=0) for side in (points, x)]
-    return sum(map(len, sides)) - len(torch.cat(sides).unique(dim=0))
+    keys = _keys(torch.cat([points, x]).double().round(decimals=4))
+    return int(torch.isin(keys[: len(points)].unique(), keys[len(points) :]).sum())
+
+
+def count_distinct(x: Tensor) -> int:
+    """The number of different (N, D) rows."""
+    return len(_keys(x).unique())
+
+
+def _keys(x: Tensor) -> Tensor:
+    """One number for each row, which only equal rows share. Comparing rows is far slower."""
+    return (x.double() * torch.arange(1, x.shape[1] + 1, device=x.device).double().sin()).sum(1)

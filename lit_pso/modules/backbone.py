@@ -86,23 +86,27 @@ class OnBackbone(GPModule):
     @torch.no_grad()
     def features(self, rows: Batch) -> Batch:
         """The features of a split's first rows are kept until the backbone changes."""
-        key = rows.x.untyped_storage().data_ptr(), rows.x.stride(0)
+        key = rows.x.data_ptr(), rows.x.stride(0)
         if key not in self._features or len(self._features[key][1]) < len(rows):
-            parts = [self.embed(x).cpu() for x in tracked(rows.x.split(_CHUNK), "features")]
+            chunks = rows.x.split(_CHUNK)
+            parts = [self.embed(x).cpu() for x in tracked(chunks, "features")]
+            parts += [self.embed(x).cpu() for x in chunks[len(parts) :]]  # Whatever the time limit.
             self._features[key] = rows.x, torch.cat(parts)  # Holding the rows keeps their key.
         return dataclasses.replace(rows, x=self._features[key][1][: len(rows)])
 
     def start_posterior(self, train: Batch, val: Batch) -> None:
         super().start_posterior(train, val)
-        self.new_pass().over(self.batches(train)).solve()
+        if not self.steps:
+            self.new_pass().over(self.batches(train)).solve()
+        count = self.data.train_rows
         table, held_out = resampled(self.features(train)), self.sample(val[:HELD_OUT_ROWS]).once()
 
         def loss(step: int) -> Tensor:
             keep_within_priors(self.gp.covar_module)
             rows = table[torch.randperm(len(table), device="cpu")[:_FEATURE_ROWS]].to(self.device)
             assert rows.y is not None
-            elbo = self.elbo(self.scaled_features(rows.x), rows.y, len(table))
-            return -elbo - log_prior(self.gp.covar_module) / len(table)
+            elbo = self.elbo(self.scaled_features(rows.x), rows.y, count)
+            return -elbo - log_prior(self.gp.covar_module) / count
 
         fixed = {self.gp.covar_module.get_parameter(name) for name in self._fixed}
         optimizer = super().make_optimizer([p for p in self.gp.parameters() if p not in fixed])

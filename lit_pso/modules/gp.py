@@ -30,7 +30,7 @@ from lit_pso.gp.natural import natural_and_adam
 from lit_pso.gp.noise import Noise
 from lit_pso.gp.noise_search import Likelihood
 from lit_pso.gp.passes import Pass
-from lit_pso.gp.replicates import rows_among
+from lit_pso.gp.replicates import count_distinct, rows_among
 from lit_pso.gp.search import SEARCH_ROWS, Search, fit_hyperparameters, hold_then_fall
 from lit_pso.gp.structure import Structure, StructuredKernel
 from lit_pso.modules.base import BaseModule
@@ -287,7 +287,7 @@ class GPModule(BaseModule):
     def note_rows(self, verdict: Verdict, rows: Batch) -> None:
         """Say so if training rows are among the inducing points, which a checkpoint holds."""
         x, points = self.sample(rows).x, self.gp.variational_strategy.inducing_points
-        distinct = rows_among(x, x)  # Gradient steps move the points only a little from those.
+        distinct = count_distinct(x)  # Gradient steps move the points only a little from those.
         if held := distinct if distinct <= len(points) else rows_among(points, x):
             verdict.notes.append(
                 f"The checkpoint holds the inputs of {held:,} training rows as inducing points, "
@@ -358,8 +358,7 @@ class GPModule(BaseModule):
             self._freeze_if_closed_form()
 
     def _make_room(self, train: Batch) -> None:
-        distinct = self.features(train[:START_ROWS]).x.unique(dim=0)
-        self._resize(min(sum(self.inducing), len(distinct)))
+        self._resize(min(sum(self.inducing), count_distinct(self.features(train[:START_ROWS]).x)))
 
     def _resize(self, count: int) -> None:
         if count != len(points := self.gp.variational_strategy.inducing_points):

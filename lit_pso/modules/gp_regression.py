@@ -303,7 +303,7 @@ class GPRegression(GPModule):
     def _latest_rows(self) -> Batch | None:
         """The end of the series that the model was fitted to, if that is the data's test split."""
         latest = self.data.latest_rows() if self.inputs.time else None
-        return latest if latest and self.checksum() == self.progress.checksum else None
+        return latest if latest and self.has_training_rows else None
 
     def _catch_up(self, train: Batch, latest: Batch) -> None:
         """Give a series' latest rows, which chose nothing, their share of the points and of q."""

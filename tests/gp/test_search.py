@@ -80,7 +80,7 @@ def test_gross_outliers_leave_the_curve_alone():
     y = (x := inputs()).sin() + 0.1 * torch.randn_like(x)
     y[::40] += 8
     model = fitted(x, y, data={"wild": "keep"})
-    assert model.law.dof
+    assert model.noise_model.dof
     assert (model(GRID).mean - GRID.sin()).square().mean().sqrt() < 0.04
 
 
