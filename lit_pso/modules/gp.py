@@ -267,7 +267,7 @@ class GPModule(BaseModule):
         with points.device:
             model = gp.SparseGP(self.gp.covar_module, blocks, self.outputs, covariance)
         model.mean_module = self.gp.mean_module
-        self.gp = model.train(self.training)
+        self.gp = model.train(self.gp.training)
         self._freeze_if_closed_form()
 
     def new_pass(self) -> Pass:

@@ -219,7 +219,7 @@ class GPRegression(GPModule):
 
     def on_test_start(self) -> None:
         """A series is tested on a forecast, so q forgets its latest rows for the while."""
-        if self._latest_rows():
+        if self.is_built and self._latest_rows():
             self._informed = copy.deepcopy(self.gp.variational_strategy.q.state_dict())
             self.new_pass().over(self.batches(self.data.split("train"))).solve()
 

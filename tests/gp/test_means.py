@@ -15,7 +15,7 @@ from lit_pso.gp.exact import Exact, Rows
 from lit_pso.gp.noise import Noise
 from lit_pso.gp.predictive import Continuous
 from lit_pso.modules import FunctionalBNN, GPRegression, Regression
-from lit_pso.training import make_trainer
+from lit_pso.training import fit
 
 GRID = torch.linspace(-2, 2, 200, dtype=torch.float64)[:, None]
 
@@ -25,7 +25,7 @@ def fitted(x, y, model=None, **options):
         **{"inducing": [24], "hyper_rows": 160, "hyper_steps": 25} | options
     )
     rows = TensorData(x, y, 0.1, 0, batch_size=512)
-    make_trainer(enable_progress_bar=False).fit(model, rows)
+    fit(model, rows, enable_progress_bar=False)
     return model.cpu()
 
 

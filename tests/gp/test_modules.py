@@ -1,3 +1,4 @@
+import copy
 import json
 from unittest import mock
 
@@ -9,11 +10,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.testing import assert_close
 
 import lit_pso
-from lit_pso import gp
+from lit_pso import gp, training
 from lit_pso.core.errors import UserError
 from lit_pso.data import TensorData
 from lit_pso.modules import GPClassification, GPRegression
-from lit_pso.training import make_trainer, quiet_lightning
+from lit_pso.training import make_trainer
+from tests.families.runs import StopAt
 from tests.processes import TWO_DEVICES, command, start_pair
 
 SMALL = {"inducing": [24, 24], "hyper_steps": 25, "hyper_rows": 128}
@@ -34,8 +36,7 @@ def sectors(x, classes):
 
 def fit(model, x, y, folder=None, batch_size=128, **trainer):
     data = TensorData(x, y, batch_size=batch_size)
-    with quiet_lightning():
-        make_trainer(folder, enable_progress_bar=False, **trainer).fit(model, datamodule=data)
+    training.fit(model, data, folder, enable_progress_bar=False, **trainer)
     return model
 
 
@@ -98,7 +99,7 @@ def test_fewer_rows_than_points_give_the_exact_gp(x):
     model = GPRegression(hyper_steps=25, calibrate=False)
     data = TensorData(*table(50))
     make_trainer(enable_progress_bar=False).fit(model, datamodule=data)
-    (inputs, y), new = model.training_input(data.split("train")), model.scaled(x)
+    (inputs, y, *_), new = model.sample(data.split("train")), model.scaled(x)
     kernel, mean = model.gp.covar_module, model.gp.mean_module.constant
     noisy = kernel(inputs).to_dense() + model.noise * torch.eye(40)
     weights = torch.linalg.solve(noisy, model.target_scaling(y) - mean)
@@ -145,18 +146,67 @@ def test_gradient_steps_improve_on_the_closed_form(options):
         assert rmse(refined) < 0.9 * rmse(start)
 
 
-@pytest.mark.parametrize("stop", [10, 26, 28, 35], ids=["hyper", "placed", "pass", "gradient"])
-def test_a_fit_cut_short_is_usable_and_resumes_to_the_same_weights(tmp_path, stop):
-    (x, y), settings = table(), SMALL | {"steps": 8}
-    torch.manual_seed(1)
-    whole = fit(GPRegression(**settings), x, y)
-    torch.manual_seed(1)
-    fit(GPRegression(**settings), x, y, tmp_path, max_steps=stop)
+def test_a_closed_form_cut_short_is_usable_and_resumes_to_the_whole_pass(tmp_path):
+    x, y = table()
+    fit(GPRegression(**SMALL), x, y, tmp_path, callbacks=[StopAt(2)])
     last = tmp_path / "checkpoints/last.ckpt"
     assert rmse(lit_pso.load(last.with_name("best.ckpt"))) < 0.15
-    resumed, data = GPRegression(**settings), TensorData(x, y, batch_size=128)
-    make_trainer(tmp_path, enable_progress_bar=False).fit(resumed, datamodule=data, ckpt_path=last)
-    assert_close(resumed(x).mean, whole(x).mean)
+    resumed, data = lit_pso.load(last), TensorData(x, y, batch_size=128)
+    make_trainer(enable_progress_bar=False).fit(resumed, datamodule=data, ckpt_path=last)
+    assert_is_the_closed_form(resumed, data.split("train"))
+
+
+def assert_is_the_closed_form(model, train):
+    before = model.latent(train.x)
+    targets = model.regression_targets(train.y)
+    gp.fit_closed_form(model.gp, model.scaled(train.x), targets, model.noise)
+    after = model.latent(train.x)
+    assert_close((before.mean, before.stddev), (after.mean, after.stddev))
+
+
+def test_an_earlier_fit_cut_short_on_a_few_points_goes_on_with_all(tmp_path):
+    (x, y), last = table(), tmp_path / "checkpoints/last.ckpt"
+    fit(GPRegression(**SMALL | {"inducing": [5]}, steps=4), x, y, tmp_path)
+    old = torch.load(last)
+    old["state_dict"].pop("_extra_state")
+    old["state_dict"]["placed"] = torch.zeros(48, 2)
+    old["lit_pso"] |= {"format": 2, "progress": {"phase": 1, "finished": False}}
+    torch.save(old, last)
+    model, trainer = GPRegression(**SMALL, steps=4), make_trainer(enable_progress_bar=False)
+    trainer.fit(model, TensorData(x, y, batch_size=128), ckpt_path=last)
+    assert model.gp.variational_strategy.q.sizes == (24, 24)
+    assert rmse(model) < 0.1
+
+
+def test_a_second_closed_form_keeps_the_kernel_and_serves_its_new_rows():
+    x, y = table(60)
+    model = fit(GPRegression(**SMALL), x / 4 + 1.5, curve(x / 4 + 1.5).abs() + y - curve(x) + 1)
+    kernel = copy.deepcopy(model.gp.covar_module.state_dict())
+    x, y = table()
+    assert (fit(model, x, y)(x).mean[:, 0] - curve(x)).square().mean().sqrt() < 0.25
+    assert_close(model.gp.covar_module.state_dict(), kernel)
+
+
+@pytest.mark.parametrize("likelihood", ["heteroscedastic", "student_t", "warped", "count"])
+def test_the_moments_work_under_vmap_and_export(likelihood):
+    x, y = table(100)
+    options = SMALL | {"hyper_steps": 3, "covariance": ["full", "prior"]}
+    model = fit(GPRegression(**options, likelihood=likelihood), x, y.exp().ceil()).cpu()
+    expected, rows = (model(x).mean, model(x).variance), {"x": {0: torch.export.Dim("rows")}}
+    program = torch.export.export(model.exportable(), (x[:5],), dynamic_shapes=rows)
+    assert_close(program.module()(x), expected)
+    for moments in (model.exportable(), lambda x: (model(x).mean, model(x).variance)):
+        assert_close(tuple(v[:, 0] for v in torch.func.vmap(moments)(x[:, None])), expected)
+
+
+def test_a_subjects_rows_do_not_pass_for_fine_detail():
+    subject = torch.arange(60).repeat(5)
+    x = (4 * torch.rand(60, 2).double() - 2)[subject] + 0.01 * torch.randn(300, 2)
+    y = x[:, 0] + 0.5 * torch.randn(60)[subject] + 0.05 * torch.randn(300)
+    model = GPRegression([24], hyper_steps=25, likelihood="gaussian", calibrate=False)
+    make_trainer(enable_progress_bar=False).fit(model, TensorData(x, y, group=subject))
+    assert 0.35 < model.noise.sqrt() * model.target_scaling.std < 0.65
+    assert rmse(model, lambda x: x[:, 0]) < 0.25
 
 
 @pytest.mark.parametrize(
@@ -287,8 +337,5 @@ def test_two_devices_sum_their_shares_of_the_closed_form(tmp_path):
     path = next(tmp_path.rglob("best.ckpt"))
     model = lit_pso.load(path)
     train = lit_pso.core.spec.build(torch.load(path)["lit_pso"]["data"]).split("train")
-    shared = model(train.x)
-    x, y = model.training_input(train)
-    gp.fit_closed_form(model.gp, x, model.regression_targets(y), model.noise)
     assert len(train) == 481
-    assert_close((shared.mean, shared.stddev), (model(train.x).mean, model(train.x).stddev))
+    assert_is_the_closed_form(model, train)

@@ -20,14 +20,14 @@ from lit_pso.gp.noise import Noise
 from lit_pso.gp.predictive import Continuous, Counts
 from lit_pso.gp.seasons import strongest_frequency
 from lit_pso.modules import BackboneGPRegression, GPClassification, GPRegression
-from lit_pso.training import make_trainer
+from lit_pso.training import fit
 
 GRID = torch.linspace(-2, 2, 50, dtype=torch.float64)[:, None]
 
 
 def fitted(x, y, kind=GPRegression, data=None, **options):
     model = kind(**{"hyper_steps": 30} | options)
-    make_trainer(enable_progress_bar=False).fit(model, TensorData(x, y, 0.15, 0, **data or {}))
+    fit(model, TensorData(x, y, 0.15, 0, **data or {}), enable_progress_bar=False)
     return model.cpu()
 
 
