@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import conv2d, max_pool2d, nll_loss, normalize
 from torch.optim import Adam, Optimizer
 
-from lit_pso.core.phase import Phase, warmup_linear
+from lit_pso.core.optim import JointOptimizer, warmup_linear
 from lit_pso.data import Batch, Schema
 from lit_pso.gp.conv import LayerStack
 from lit_pso.gp.conv.muon import SphericalMuon, usual_rate
@@ -40,7 +40,7 @@ class ConvNet(ImageGP):
 
     def __init__(self, epochs: int = 10, mirror: bool = True) -> None:
         super().__init__()
-        self.epochs, self.mirror = epochs, mirror
+        self.steps, self.epochs, self.mirror = 10**9, epochs, mirror
 
     def build(self, schema: Schema) -> None:
         super().build(schema)
@@ -58,19 +58,20 @@ class ConvNet(ImageGP):
         features = self.blocks(self.whitening(self.pixels(x))).mean((2, 3))
         return (self.head(features) / 2).log_softmax(1)
 
-    def phases(self) -> list[Phase]:
-        def step(batch: Batch, index: int) -> Tensor:
-            assert batch.y is not None
-            return nll_loss(self.log_probs(augmented(self.pixels(batch.x), self.mirror)), batch.y)
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        assert batch.y is not None
+        return nll_loss(self.log_probs(augmented(self.pixels(batch.x), self.mirror)), batch.y)
 
-        def optimizers() -> list[Optimizer]:
-            head = Adam(self.head.parameters(), 0.02, betas=(0.9, 0.99), fused=True)
-            return [head, SphericalMuon(self.blocks.parameters(), usual_rate(steps))]
+    def make_optimizer(self, parameters: list[nn.Parameter]) -> Optimizer:
+        head = Adam(self.head.parameters(), 0.02, betas=(0.9, 0.99), fused=True)
+        rate = usual_rate(self.progress.steps)
+        return JointOptimizer(head, SphericalMuon(self.blocks.parameters(), rate))
 
-        steps, settle = self.steps_within(10**9, self.epochs), self.calibrate_on_held_out
-        rounds = math.ceil(steps / 4)
-        return [
-            Phase(
-                "steps", steps, step, optimizers, warmup_linear, round_steps=rounds, settle=settle
-            )
-        ]
+    def lr_factor(self, done: float) -> float:
+        return warmup_linear(done)
+
+    def validation_interval(self, steps: int) -> int:
+        return math.ceil(steps / 4)
+
+    def calibrate(self, val: Batch) -> None:
+        self.fit_temperature(val)

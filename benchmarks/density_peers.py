@@ -16,7 +16,7 @@ import torch
 from sklearn.mixture import GaussianMixture
 from torch import Tensor
 
-from lit_pso.core.phase import warmup_cosine
+from lit_pso.core.optim import warmup_cosine
 from lit_pso.pso.zuko_import import zuko
 
 LogProb = Callable[[Tensor], Tensor]

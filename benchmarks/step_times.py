@@ -26,11 +26,10 @@ _NETWORK = partial(pso.Autoregressive, steps=2)
 
 
 class Family(NamedTuple):
-    """What makes a model, what its rows look like, and the phase to time."""
+    """What makes a model, and what its rows look like."""
 
     model: Callable[..., Any]
     rows: str
-    phase: str = "surface"
 
 
 FAMILIES = {
@@ -43,15 +42,13 @@ FAMILIES = {
     "generator": Family(partial(modules.Generator, **_LONG), "x"),
     "sliced score": Family(partial(modules.SlicedScoreMatching, **_LONG), "x"),
     "regression": Family(modules.Regression, "target"),
-    "functional BNN": Family(partial(modules.FunctionalBNN, prior_steps=2), "target", "network"),
-    "GP regression": Family(partial(modules.GPRegression, **_GP), "target", "gradient steps"),
-    "GP classification": Family(
-        partial(modules.GPClassification, **_GP), "label", "gradient steps"
-    ),
-    "MIGE": Family(partial(modules.MIGE, **_LONG), "images", "encoder"),
-    "critic InfoMax": Family(partial(modules.CriticInfoMax, **_LONG), "images", "encoder"),
-    "deep kernel GP": Family(partial(modules.DeepKernelGP, **_LONG), "images", "gradient steps"),
-    "deep conv GP": Family(modules.DeepConvGP, "images", "gradient steps"),
+    "functional BNN": Family(partial(modules.FunctionalBNN, prior_steps=2), "target"),
+    "GP regression": Family(partial(modules.GPRegression, **_GP), "target"),
+    "GP classification": Family(partial(modules.GPClassification, **_GP), "label"),
+    "MIGE": Family(partial(modules.MIGE, **_LONG), "images"),
+    "critic InfoMax": Family(partial(modules.CriticInfoMax, **_LONG), "images"),
+    "deep kernel GP": Family(partial(modules.DeepKernelGP, **_LONG), "images"),
+    "deep conv GP": Family(modules.DeepConvGP, "images"),
 }
 
 
@@ -60,16 +57,13 @@ class _TimedError(Exception):
 
 
 class Stopwatch(Callback):
-    """Times some steps of a phase, after four that compile and warm up."""
+    """Times some steps, after four that compile and warm up."""
 
-    def __init__(self, phase: str, steps: int) -> None:
-        self.phase, self.steps, self.seconds = phase, steps, 0.0
+    def __init__(self, steps: int) -> None:
+        self.steps, self.seconds = steps, 0.0
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
-        assert isinstance(pl_module, modules.BaseModule)
-        assert pl_module.phase
-        done = pl_module.progress.step - 4
-        if pl_module.phase.name == self.phase and done in (0, self.steps):
+        if (done := trainer.global_step - 4) in (0, self.steps):
             torch.get_device_module(pl_module.device).synchronize()
             self.seconds = time.perf_counter() - self.seconds
             if done:
@@ -104,10 +98,13 @@ def step_seconds(name: str, accelerator: str, compiled: bool, steps: int, batch:
     """The mean time of a step in the Trainer, on so many images or four times as many rows."""
     family = FAMILIES[name]
     torch.manual_seed(0)
-    watch = Stopwatch(family.phase, steps)
+    watch = Stopwatch(steps)
     with quiet_lightning(), contextlib.suppress(_TimedError):
         trainer = make_trainer(
-            accelerator=accelerator, callbacks=[watch], enable_progress_bar=False
+            accelerator=accelerator,
+            callbacks=[watch],
+            enable_progress_bar=False,
+            limit_val_batches=0,
         )
         trainer.fit(family.model(compile=compiled), _data(family.rows, batch))
         raise RuntimeError("The fit was stopped before its steps had been timed.")

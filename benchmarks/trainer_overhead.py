@@ -1,76 +1,78 @@
-"""The time of a surface step under the Trainer, against the same step in a bare loop.
+"""The time of a Trainer step of our modules, against a minimal LightningModule's.
 
-The Trainer has its progress bar and TensorBoard logging on. The two take turns, in one process.
+All have the same network, optimiser and loss, under one stock Trainer. They take turns, in one
+process, and the figure is the least CPU time of each.
 """
 
-import statistics
-import tempfile
 import time
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
 
 from lit_pso import pso
-from lit_pso.data import TensorData
-from lit_pso.modules import AdamW, Density
+from lit_pso.data import Batch, TensorData
+from lit_pso.modules import PSO, AdamW, Density
 from lit_pso.nets import BlockDiagonalSurface
-from lit_pso.training import make_trainer, quiet_lightning
+from lit_pso.training import quiet_lightning
 
-ROWS, FEATURES, BATCH, STEPS = 20_000, 10, 256, 600
+ROWS, FEATURES, STEPS, TURNS = 20_000, 10, 200, 5
+
+
+class Minimal(LightningModule):
+    """PSO against a standard Gaussian, and nothing else."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.surface, self.instance = BlockDiagonalSurface(FEATURES), pso.NCE()
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        up = batch.x.float()
+        heights = self.surface(torch.cat([up, torch.randn_like(up)]))
+        return pso.force_loss(self.instance, *heights.chunk(2))
+
+    def configure_optimizers(self) -> Any:
+        optimizer = AdamW(self.parameters())
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
 class Stopwatch(Callback):
-    """Sums the time of the training epochs, leaving out their validations."""
+    """Times the steps from the end of the first to the end of the last."""
 
-    def __init__(self) -> None:
-        self.seconds = 0.0
+    seconds = 0.0
 
-    def on_train_epoch_start(self, *args: Any) -> None:
-        self.seconds -= time.perf_counter()
-
-    def on_validation_start(self, *args: Any) -> None:
-        self.seconds += time.perf_counter()
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *args: Any) -> None:
+        if trainer.global_step in (1, STEPS):
+            self.seconds = time.process_time() - self.seconds
 
 
-def trainer_and_bare_step(x: torch.Tensor) -> tuple[float, float]:
-    """Seconds for a step under the Trainer, and for the module's same step in a bare loop."""
-    watch, model, data = Stopwatch(), Density(down=pso.Gaussian, steps=STEPS), TensorData(x)
-    with tempfile.TemporaryDirectory() as folder, quiet_lightning():
-        make_trainer(Path(folder), callbacks=[watch], max_steps=1 + STEPS).fit(model, data)
-    phase, train = model.to(x.device).phases()[1], data.split("train").to(x.device)
-    (optimizer,) = phase.optimizers()
-    start = time.perf_counter()
-    for index in range(STEPS):
-        up = model.training_input(train[torch.randint(len(train), (BATCH,))])
-        loss = phase.step(phase.prepare(up, index), index)
-        assert loss is not None
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-    torch.get_device_module(x.device).synchronize()
-    return watch.seconds / STEPS, (time.perf_counter() - start) / STEPS
+MODELS: dict[str, Callable[[], LightningModule]] = {
+    "minimal": Minimal,
+    "PSO": lambda: PSO(BlockDiagonalSurface, down=pso.Gaussian, optimizer=AdamW),
+    "Density": lambda: Density(down=pso.Gaussian),
+}
 
 
-def minimal_step(x: torch.Tensor) -> float:
-    """Seconds for a step in plain torch, which also skips scaling, smoothing and averaging."""
-    surface, instance = BlockDiagonalSurface(FEATURES).to(x.device), pso.LDE()
-    optimizer = AdamW(surface.parameters())
-    start = time.perf_counter()
-    for _ in range(STEPS):
-        up = x[torch.randint(ROWS, (BATCH,))]
-        heights = surface(torch.cat([up, torch.randn_like(up)]))
-        optimizer.zero_grad()
-        pso.force_loss(instance, *heights.split(BATCH)).backward()
-        optimizer.step()
-    torch.get_device_module(x.device).synchronize()
-    return (time.perf_counter() - start) / STEPS
+def step_seconds(model: LightningModule, data: TensorData) -> float:
+    """The mean CPU time of a step."""
+    quiet: dict[str, Any] = dict.fromkeys(
+        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+    )
+    watch = Stopwatch()
+    with quiet_lightning():
+        trainer = Trainer(
+            accelerator="cpu", max_steps=STEPS, limit_val_batches=0, callbacks=[watch], **quiet
+        )
+        trainer.fit(model, data)
+    return watch.seconds / (STEPS - 1)
 
 
 if __name__ == "__main__":
-    rows = torch.randn(ROWS, FEATURES, device="cuda" if torch.cuda.is_available() else "cpu")
-    rounds = [(*trainer_and_bare_step(rows), minimal_step(rows)) for _ in range(3)]
-    ours, bare, minimal = (1e3 * statistics.median(times) for times in zip(*rounds, strict=True))
-    print(f"Trainer {ours:.2f} ms; bare loop {bare:.2f} ms, ratio {ours / bare:.2f}")
-    print(f"minimal PSO loop {minimal:.2f} ms, ratio {ours / minimal:.2f}")
+    rows = TensorData(torch.randn(ROWS, FEATURES))
+    turns = [[step_seconds(make(), rows) for make in MODELS.values()] for _ in range(TURNS)]
+    least = [min(times) for times in zip(*turns, strict=True)]
+    for name, seconds in zip(MODELS, least, strict=True):
+        print(f"{name:8} {1e3 * seconds:.2f} ms, ratio {seconds / least[0]:.2f}")

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -71,6 +70,27 @@ def new_run_folder(root: str | Path, name: str) -> Any:
     return folder
 
 
+class _PacedTrainer(Trainer):
+    """A Trainer that takes its `val_check_interval` from the model and the data of each fit.
+
+    An epoch of a small table is a step or two, and a large one may have more than the whole fit.
+    """
+
+    def fit(self, model: Any, *loaders: Any, **named: Any) -> None:
+        data = next(
+            (d for d in (*loaders, *named.values()) if isinstance(d, InMemoryDataModule)), None
+        )
+        paced: tuple[int | float, int | None] = 1.0, 1
+        if isinstance(model, BaseModule) and model.steps and data:
+            data.one_pass = False
+            per_epoch = steps_in_an_epoch(self, data)
+            limits = [n for n in (self.max_steps, per_epoch * (self.max_epochs or -1)) if n > 0]
+            steps = model.validation_interval(min(limits, default=model.own_steps(per_epoch)))
+            paced = steps * self.accumulate_grad_batches, None
+        self.val_check_interval, self.check_val_every_n_epoch = paced
+        super().fit(model, *loaders, **named)
+
+
 def make_trainer(
     folder: Path | str | None = None,
     config: dict[str, Any] | None = None,
@@ -84,10 +104,8 @@ def make_trainer(
         config: Plain settings for the checkpoints to hold.
         checkpoint_minutes: The longest stretch of training without a checkpoint.
         **options: Arguments of Lightning's `Trainer`. A whole `val_check_interval` counts batches
-            across epochs.
+            across epochs, and by default the model chooses it.
     """
-    if isinstance(options.get("val_check_interval"), int):
-        options.setdefault("check_val_every_n_epoch", 0)
     options = DEFAULTS | {name: value for name, value in options.items() if value is not None}
     callbacks = [*_as_list(options.get("callbacks")), GracefulInterrupt(), ScalarLayout()]
     if "max_time" in options:
@@ -109,26 +127,16 @@ def make_trainer(
         callbacks.append(StepProgressBar())
     options |= {"callbacks": callbacks, "plugins": plugins}
     options.setdefault("max_epochs", -1)
-    options["check_val_every_n_epoch"] = options.get("check_val_every_n_epoch", 1) or None
+    by_epochs = options.get("check_val_every_n_epoch", 1) != 1 or options.get("fast_dev_run")
+    interval = options.get("val_check_interval")
+    if isinstance(interval, int) and not by_epochs:
+        options["check_val_every_n_epoch"] = None
     saves = checkpointing and any(isinstance(callback, Checkpoint) for callback in callbacks)
     with quiet_lightning():
-        trainer = Trainer(enable_checkpointing=saves, **with_launchers_devices(options))
+        kind = Trainer if by_epochs or interval is not None else _PacedTrainer
+        trainer = kind(enable_checkpointing=saves, **with_launchers_devices(options))
     join_launch(trainer)
     return trainer
-
-
-def validation_interval(model: BaseModule, data: InMemoryDataModule, trainer: Trainer) -> int:
-    """The `val_check_interval` that suits a model and its data, under a Trainer's other settings.
-
-    An epoch of a small table is a step or two, and a large one may have more than the whole fit.
-    """
-    data.gives_weights, data.one_pass = model.takes_weights, not model.steps
-    per_epoch = steps_in_an_epoch(trainer, data)
-    if not model.steps:
-        return sys.maxsize  # The end of the pass brings its own.
-    limits = trainer.max_steps, per_epoch * (trainer.max_epochs or -1)
-    steps = min((limit for limit in limits if limit > 0), default=model.own_steps(per_epoch))
-    return model.validation_interval(steps) * trainer.accumulate_grad_batches
 
 
 def fit(
@@ -142,8 +150,6 @@ def fit(
         folder: The run folder. None writes no files.
         **options: Further arguments of `make_trainer`.
     """
-    if not {"val_check_interval", "check_val_every_n_epoch"} & options.keys():
-        options["val_check_interval"] = validation_interval(model, data, make_trainer(**options))
     trainer = make_trainer(folder, **options)
     with quiet_lightning():
         trainer.fit(model, data)

@@ -11,7 +11,9 @@ from lit_pso import modules
 
 def test_it_times_every_model_that_takes_gradient_steps():
     timed = {getattr(f.model, "func", f.model) for f in step_times.FAMILIES.values()}
-    every = {cls for cls in map(vars(modules).get, modules.__all__) if hasattr(cls, "phases")}
+    every = {
+        cls for cls in map(vars(modules).get, modules.__all__) if hasattr(cls, "training_step")
+    }
     stepless = {modules.BaseModule, modules.ConvGP, modules.KernelScore}
     users_own = {modules.BackboneGPClassification, modules.BackboneGPRegression}
     assert every - timed == stepless | users_own | {modules.Anomaly}  # Its steps are a density's.

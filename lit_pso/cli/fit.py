@@ -18,11 +18,11 @@ from lit_pso.cli.command import Command
 from lit_pso.cli.output import files_read, say, say_metrics, say_verdict
 from lit_pso.core.errors import UserError, require_positive
 from lit_pso.data import InMemoryDataModule
-from lit_pso.io.checkpoint import KEY
+from lit_pso.io.checkpoint import KEY, read
 from lit_pso.io.files import Place, exists, place, replacing, write_error
 from lit_pso.io.permissions import keep_as_private
 from lit_pso.modules.trainers import callbacks_of, check_trainer
-from lit_pso.training import new_run_folder, validation_interval
+from lit_pso.training import new_run_folder
 
 # Trainer settings that a resumed run does not inherit: its time, and what could name any class.
 _NOT_RESUMED = {"max_time", "logger", "profiler", "plugins", "strategy"}
@@ -79,25 +79,13 @@ class Fit(Command):
         if isinstance(data := self.data, InMemoryDataModule):  # Its mistakes come before a folder.
             data.split("train")
             data.split("val")
-        check_trainer(trial := self.make_trainer())
+        check_trainer(self.make_trainer())
         folder = self._run_folder()
-        trainer = self.make_trainer(
-            folder, self._resumable_config(), minutes, **self._validations(trial)
-        )
+        trainer = self.make_trainer(folder, self._resumable_config(), minutes)
         with _held(folder if trainer.is_global_zero else None):
             self._fit(trainer, folder)
         if number := callbacks_of(trainer, GracefulInterrupt)[0].received:
             raise SystemExit(128 + number)
-
-    def _validations(self, trainer: Trainer) -> dict[str, int]:
-        """Unless the user has said when to validate, count steps across epochs."""
-        interval, data = self.config.trainer.val_check_interval, self.own_data
-        if self.config.trainer.check_val_every_n_epoch != 1 or trainer.fast_dev_run:  # type: ignore[attr-defined]
-            return {}
-        if interval is None and data:
-            interval = validation_interval(self.model, data, trainer)
-        across = {"val_check_interval": interval, "check_val_every_n_epoch": 0}
-        return across if isinstance(interval, int) else {}
 
     def _fit(self, trainer: Trainer, folder: Place) -> None:
         if trainer.is_global_zero:
@@ -140,11 +128,14 @@ class Fit(Command):
         return {"trainer": trainer} | {key: self.settings[key] for key in own}
 
     def _summarise(self, trainer: Trainer, watch: str) -> None:
-        progress = self.model.progress
         saver = next(iter(callbacks_of(trainer, RunCheckpoints)), None)
-        say(
-            f"\n{'Finished' if progress.finished else 'Stopped'} after {trainer.global_step} steps."
-        )
+        steps = trainer.global_step
+        if saver and not steps and exists(saver.last_path):  # Spawned processes did the fit.
+            self.model.restore(last := read(saver.last_path))
+            saver.load_state_dict(last["callbacks"][saver.state_key])
+            steps = last["global_step"]
+        progress = self.model.progress
+        say(f"\n{'Finished' if progress.finished else 'Stopped'} after {steps} steps.")
         say_metrics(saver.best_metrics if saver else progress.metrics)
         if self.model.verdict:
             say_verdict(self.model.verdict)

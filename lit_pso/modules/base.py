@@ -217,7 +217,7 @@ class BaseModule(Recorded, LightningModule, ABC):
         return min(self.steps, (self.epochs or self.steps) * per_epoch) or per_epoch
 
     def validation_interval(self, steps: int) -> int:
-        """The steps between validations that the command line asks for, in a fit of so many."""
+        """The steps between validations that `make_trainer` asks for, in a fit of so many."""
         return max(20, math.ceil(steps / 10))
 
     @property

@@ -56,7 +56,7 @@ class DeepConvGP(ImageGP):
         covariance: The form of the last layer's q: "full" for each class, or "shared".
         likelihood: Makes the likelihood, given the number of classes.
         steps: Gradient steps.
-        validate_every: Steps between validations, on the command line.
+        validate_every: Steps between validations, under `make_trainer` and the command line.
         lr: Adam's learning rate: by default 0.02 with pooled layers, and 0.005 without.
         natural_lr: The size of natural-gradient steps on the last layer's q. None is Adam.
         decay_every: Quarter the rate after every so many steps. None lets it fall smoothly to zero.

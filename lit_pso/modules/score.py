@@ -169,7 +169,7 @@ class SlicedScoreMatching(ScoreModule):
 
     The surface sees whitened rows and is added to a Gaussian fit's log-density. The estimate is
     curl-free, and a step's cost does not depend on the number of rows. The loss of a spiky surface
-    is so noisy that it often looks best by luck, so validation rows choose the weights, and a factor
+    is so noisy that it often looks best by luck, so validation rows choose the weights and a factor
     on the surface, by the loss plus two standard errors. The fewer they are, the sooner it stops.
 
     Args:

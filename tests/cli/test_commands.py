@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import lit_pso
 from lit_pso.data import encoding
 from lit_pso.io.tables import reading
+from lit_pso.modules import Density
 
 
 def weights(path):
@@ -109,16 +111,36 @@ def test_predict_writes_each_piece_before_it_reads_far_ahead(
     pd.testing.assert_frame_equal(*files, atol=1e-4)
 
 
-def test_a_run_stopped_in_every_phase_ends_as_an_unbroken_one(
-    cli, fit_args, best, tmp_path, exactly
+def test_a_resumed_run_keeps_a_limit_until_it_has_reached_it(
+    cli, fit_args, tmp_path, monkeypatch, capsys
 ):
     last = tmp_path / "density/version_0/checkpoints/last.ckpt"
-    cli(*fit_args(tmp_path, "--trainer.max_steps", 10))
-    for steps in (13, 18, 50):
-        cli("fit", "--ckpt_path", last, "--trainer.max_steps", steps)
-        assert torch.load(last, weights_only=True)["global_step"] == steps
-    cli("fit", "--ckpt_path", last)
-    torch.testing.assert_close(weights(last.with_name("best.ckpt")), weights(best), **exactly)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):  # noqa: PT012
+        patch.setattr(Density, "on_train_batch_start", lambda *_: signal.raise_signal(2))
+        cli(*fit_args(tmp_path, "--trainer.max_steps", 5, "--model.steps", 9))
+    for ending in ("Finished after 5 steps", "Finished after 9 steps", "nothing to resume"):
+        cli("fit", "--ckpt_path", last)
+        assert ending in capsys.readouterr().out
+
+
+def test_init_from_starts_a_new_run_from_the_weights(cli, best, table, tmp_path):
+    (other := tmp_path / "other.csv").write_text("".join(table.read_text().splitlines(True)[:200]))
+    tiny = "--trainer.max_steps", 1, "--model.optimizer.lr", 1e-12
+    cli(
+        "fit",
+        "--init_from",
+        best,
+        "--data.path",
+        other,
+        "--trainer.default_root_dir",
+        tmp_path,
+        *tiny,
+    )
+    before, after = map(lit_pso.load, (best, tmp_path / "density/version_0/checkpoints/best.ckpt"))
+    torch.testing.assert_close(list(after.scaling.buffers()), list(before.scaling.buffers()))
+    trained = [[p for p in model.parameters() if p.requires_grad] for model in (after, before)]
+    torch.testing.assert_close(*trained)
+    assert after.data_spec["init_args"]["path"] == str(other)
 
 
 def test_a_new_learning_rate_counts_on_resuming(cli, fit_args, tmp_path):
@@ -133,7 +155,7 @@ def test_max_time_cuts_the_down_density_short_and_leaves_a_model(cli, fit_args, 
     endless = ["--model.down.network.steps", 10**7, "--model.down.network.epochs", 10**7]
     cli(*fit_args(tmp_path, *endless, "--trainer.max_time", "00:00:00:01"))
     model = lit_pso.load(tmp_path / "density/version_0/checkpoints/last.ckpt")
-    assert model.progress.phase <= 3
+    assert not model.started  # So resuming fits it again.
     assert model.log_prob(model.sample(5)).isfinite().all()
 
 

@@ -21,9 +21,7 @@ import lit_pso
         (["--model.surface.depth", 0], "depth is 0"),
         (["--model.optimizer.lr", -1], "lr is -1"),
         (["--config", "configs/absent.yaml"], "configs/density.yaml"),
-        (["--trainer.limit_val_batches", 0], "--trainer.limit_val_batches"),
-        (["--trainer.strategy", "ddp_spawn"], "--trainer.strategy"),
-        (["--trainer.min_steps", 5], "--trainer.min_steps"),
+        (["--trainer.precision", "bf16-true"], "--trainer.precision"),
         (["--trainer.max_time", "soon"], "--trainer.max_time"),
         (["--trainer.barebones", "true"], "--trainer.barebones"),
     ],
@@ -42,12 +40,15 @@ def test_a_mistake_in_fit_is_named_and_leaves_nothing(cli_error, fit_args, tmp_p
         ["--trainer.max_steps", 3, "--trainer.enable_checkpointing", "false"],
         ["--trainer.max_steps", 3, "--trainer.num_sanity_val_steps", 1],
         ["--trainer.max_steps", 3, "--trainer.limit_val_batches", 1],
+        ["--trainer.max_steps", 3, "--trainer.limit_val_batches", 0],
+        ["--trainer.max_epochs", 1, "--trainer.val_check_interval", 0.5],
+        ["--trainer.max_epochs", 1, "--trainer.check_val_every_n_epoch", 2],
     ],
     ids=lambda flags: flags[-2],
 )
 def test_other_trainer_flags_work(cli, fit_args, tmp_path, capsys, flags):
     cli(*fit_args(tmp_path, *flags))
-    assert "Stopped after" in capsys.readouterr().out
+    assert "Finished after" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("rate", [1e3, 1e30])

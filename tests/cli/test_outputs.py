@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from filelock import FileLock
 
 import lit_pso
@@ -123,7 +124,7 @@ def test_a_run_can_live_at_an_address(cli, fit_args, tmp_path, monkeypatch):
     cli(*fit_args("memory://bucket/runs", *SHORT))
     last = "memory://bucket/runs/density/version_0/checkpoints/last.ckpt"
     cli("fit", "--ckpt_path", last, "--trainer.max_steps", 4)
-    assert lit_pso.load(last).progress.step == 3
+    assert torch.load(last)["global_step"] == 4
     assert not exists("memory://bucket/runs/density/version_1")
     assert list(tmp_path.iterdir()) == []
 

@@ -77,12 +77,13 @@ def test_it_fits_grey_images_and_predicts(cli, stripes, tmp_path, recipe):
     np.testing.assert_allclose(model(x).probs.detach(), predictions.iloc[5:8, 1:], atol=1e-4)
 
 
-def test_a_pass_goes_on_only_with_its_own_batch_size(cli, cli_error, stripes, tmp_path):
-    cli(
-        *fit_args(RECIPE, stripes, tmp_path, "--trainer.max_steps", 12, "--trainer.callbacks", "[]")
-    )
-    other = "--ckpt_path", checkpoint(tmp_path, "last"), "--data.batch_size", 7
-    assert "--data.batch_size" in cli_error("fit", *other)
+def test_a_pass_that_was_cut_short_starts_again(cli, stripes, tmp_path):
+    cli(*fit_args(RECIPE, stripes, tmp_path / "whole", "--trainer.callbacks", "[]"))
+    cut = "--trainer.max_steps", 1, "--trainer.callbacks", "[]"
+    cli(*fit_args(RECIPE, stripes, tmp_path / "cut", *cut))
+    cli("fit", "--ckpt_path", checkpoint(tmp_path / "cut", "last"), "--data.batch_size", 7)
+    whole, resumed = (lit_pso.load(checkpoint(tmp_path / name)) for name in ("whole", "cut"))
+    assert resumed.signed_monitor == pytest.approx(whole.signed_monitor, abs=1e-3)
 
 
 def test_the_posterior_is_less_sure_of_unfamiliar_images(cli, stripes, tmp_path):

@@ -64,7 +64,7 @@ def test_a_second_fit_learns_the_new_data(first, tmp_path):
 
 def test_a_second_fit_refuses_other_columns():
     model = fit(FAMILIES["regression"].model(), TensorData(x := torch.randn(100, 1), x))
-    with pytest.raises(UserError, match="2 columns.*fitted to 1"):
+    with pytest.raises(UserError, match=r"2 columns.*fitted to 1"):
         fit(model, TensorData(torch.randn(100, 2), x))
 
 
