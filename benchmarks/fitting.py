@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import yaml
 
+from lit_pso import training
 from lit_pso.core import spec
 from lit_pso.data import InMemoryDataModule
 from lit_pso.training import make_trainer, quiet_lightning
@@ -31,8 +32,7 @@ def fit_model(make: Callable[[], Any], data: InMemoryDataModule, seed: int) -> t
     data.split("train")
     torch.manual_seed(seed)
     start, fitted = time.process_time(), make()
-    with quiet_lightning():
-        make_trainer(enable_progress_bar=False).fit(fitted, datamodule=data)
+    training.fit(fitted, data, enable_progress_bar=False)
     return fitted.eval().requires_grad_(False), time.process_time() - start
 
 

@@ -43,12 +43,11 @@ def drawn(pair: problems.Pair, seed: int) -> tuple[Tensor, Tensor, Tensor]:
 
 def start_alone(model: Any) -> Any:
     """A fitted model without its trees and networks, and so with its fitted densities alone."""
-    samples = model.samples(model.data.split("train"))
     ratio = (start := copy.deepcopy(model)).ratio
     for tensor in (ratio.trees.leaves, *ratio.surface.parameters()):
         tensor.zero_()
     if not ratio.is_bridged:
-        ratio.set_factors(samples, ratio.fixed_parts(samples))
+        ratio.calibrate(model.fit_rows)
     return start
 
 

@@ -18,7 +18,7 @@ class RatioFigures(Figures):
     """The held-out log-ratios and their calibration, and what a ratio's weights do to columns."""
 
     def figures(self, module: Ratio | MutualInformation) -> Iterator[tuple[str, Figure]]:
-        up, down = (thinned(side, _ROWS) for side in module.sides(module.held_out()))
+        up, down = (thinned(side, _ROWS) for side in module.sides(module.data.split("val")))
         at_up, at_down = (module.log_ratio(side).float().cpu() for side in (up, down))
         if isinstance(module, MutualInformation):
             yield "ratio/log_ratios", log_ratios_figure(at_up, at_down, ("joint", "independent"))
@@ -28,8 +28,7 @@ class RatioFigures(Figures):
             images = torch.cat([up, down])
             yield "ratio/extremes", extremes_figure(images, torch.cat([at_up, at_down]))
             return
-        train = module.unweighted(module.data.split("train"))
-        up, down = (thinned(side, 4 * _ROWS) for side in module.sides(train))
+        up, down = (thinned(side, 4 * _ROWS) for side in module.sides(module.data.split("train")))
         weights = module.weights(down).cpu()
         models = {"denominator": torch.ones_like(weights), "weighted denominator": weights}
         names = module.schema.feature_names

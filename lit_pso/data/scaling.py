@@ -99,7 +99,8 @@ class Warp(nn.Module):
     def __init__(self, features: int) -> None:
         super().__init__()
         self.squeeze, self.after = Squeeze(), Standardiser(features)
-        self.register_buffer("warped", torch.zeros(features, dtype=torch.bool))
+        # As bytes, because Lightning's `WeightAveraging` subtracts buffers, and booleans refuse.
+        self.register_buffer("warped", torch.zeros(features, dtype=torch.uint8))
         self.register_buffer("centre", torch.zeros(features, dtype=torch.float64))
         self.register_buffer("width", torch.ones(features, dtype=torch.float64))
 
@@ -136,7 +137,7 @@ class Warp(nn.Module):
 
     @property
     def _bend(self) -> Bend:
-        return Bend(self.centre, self.width.where(self.warped, 0))
+        return Bend(self.centre, self.width.where(self.warped > 0, 0))
 
 
 class DensityScaling(nn.Module):

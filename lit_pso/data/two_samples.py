@@ -102,7 +102,11 @@ class TwoSamples(InMemoryDataModule):
             alone = torch.arange(len(rows)).split([len(up), len(down)])
             sides = zip((up, down), alone, strict=True)
             rows.group = torch.cat([own if s.group is None else s.group for s, own in sides])
-        return rows
+        if name == "train":
+            return rows
+        # Evenly interleaved, so that each batch has both samples under `limit_val_batches` too.
+        places = torch.cat([torch.arange(len(side)) / len(side) for side in (up, down)])
+        return rows[places.argsort(stable=True)]
 
     def training_batch(self, rows: Tensor, noise: torch.Generator) -> Batch:
         ups, downs = (len(shares["train"]) for shares in self._shares)

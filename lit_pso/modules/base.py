@@ -197,6 +197,11 @@ class BaseModule(Recorded, LightningModule, ABC):
         return "schema" in vars(self)
 
     @property
+    def has_training_rows(self) -> bool:
+        """Whether the current run's data has the rows that the model was fitted to."""
+        return self.data.split("train").checksum(_CHECKED_ROWS) == self.progress.checksum
+
+    @property
     def steps_done(self) -> int:
         """The optimiser steps that this fit has taken."""
         return self.trainer.global_step - self.progress.first_step

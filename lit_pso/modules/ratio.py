@@ -1,32 +1,45 @@
 """The ratio of two samples' densities, with their divergences and importance weights."""
 
 import dataclasses
+import functools
 import logging
 import math
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
 from numpy.typing import ArrayLike
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lit_pso import pso
 from lit_pso.core.errors import UserError
-from lit_pso.core.phase import Phase
-from lit_pso.core.tensors import register_optional
-from lit_pso.core.waits import may_wait
+from lit_pso.core.tensors import as_tensor, register_optional
 from lit_pso.data import Batch, Schema, TwoSamples
+from lit_pso.data.inputs import require_image_shape
 from lit_pso.data.loaders import LoaderData
 from lit_pso.data.weighting import normalised, resampled
 from lit_pso.metrics import Divergence, EffectiveSampleSize
 from lit_pso.metrics.divergences import DIVERGENCES
 from lit_pso.metrics.drift import DriftReport, Labelled, drift_report
 from lit_pso.modules.judging import judge_ratio
-from lit_pso.modules.log_ratio import SAMPLE_ROWS, LogRatioModule
+from lit_pso.modules.log_ratio import (
+    PATIENCE,
+    SAMPLE_ROWS,
+    LogRatio,
+    fit_scaling,
+    ratio_layers,
+    tests_own_rows,
+)
+from lit_pso.modules.optimizer import AdamW
+from lit_pso.modules.surface import SurfaceModule
 from lit_pso.modules.verdict import Verdict
-from lit_pso.pso.folds import Sample, Samples, kept_by_replicas
+from lit_pso.nets import RatioSurface
+from lit_pso.pso import Logistic
+from lit_pso.pso.folds import Sample, kept_by_replicas
+from lit_pso.pso.ratio import RatioRows, RatioSettings
 
-_QUICK_ROWS = 512  # Of each sample, that set the weights until the last phase sees them all.
+_QUICK_ROWS = 512  # Of each sample, that set the weights until the fit ends.
 _TESTED_ROWS = 20_000  # Of each sample and split, in the drift report.
 _MOST_UNREACHED = 0.1
 _LEAST_EFFICIENCY = 0.01
@@ -34,13 +47,20 @@ _LEAST_EFFICIENCY = 0.01
 log = logging.getLogger(__name__)
 
 
-class Ratio(LogRatioModule):
+class Ratio(SurfaceModule):
     """The numerator's density over the denominator's, from a sample of each.
 
     Args:
         clip: The largest weight. The others grow to keep the mean at one.
+        bridges: The steps from one sample to the other. By default 1, or 4 if they barely overlap.
+        gaussian_start: If false, a single network learns the whole log-ratio, with no start and no
+            trees. Several bridges still pass through Gaussians.
+        folds: The replicas of a table's fit, each of which leaves out a fold of the rows. With 1,
+            a single network adds to the Gaussians, and validation rows make all choices.
+        trees: The most trees in each replica.
 
     Attributes:
+        ratio: The log-ratio on scaled points, a `lit_pso.pso.TelescopedRatio`.
         efficiency: The weights' effective sample size, as a share of the denominator's rows.
         unreached: The share of the numerator's rows whose ratio is above all the denominator's.
         denominator_rows: The number of those rows, if the checkpoint holds it.
@@ -48,22 +68,37 @@ class Ratio(LogRatioModule):
     """
 
     monitor, mode = "val/logistic_loss", "min"
-    adjustable = LogRatioModule.adjustable | {"clip"}
+    adjustable = SurfaceModule.adjustable | {"clip"}
     charts: ClassVar = {
         "Fit": {"logistic loss": ["val/logistic_loss"], "effective sample size": ["val/ess"]},
         "Divergences": {
             "KL": ["val/(reverse_)?kl$"],
             "bounded": ["val/(jensen_shannon|squared_hellinger|total_variation)$"],
         },
-        **LogRatioModule.charts,
+        **SurfaceModule.charts,
     }
     batch_keys = "numerator", "denominator"
+    takes_weights = True
     efficiency: Tensor
     unreached: Tensor
     denominator_rows: Tensor
 
-    def __init__(self, clip: float | None = None, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(
+        self,
+        clip: float | None = None,
+        surface: Callable[[int], nn.Module] = RatioSurface,
+        instance: pso.Instance = Logistic(),  # noqa: B008
+        optimizer: Callable[[Iterable], torch.optim.Optimizer] = AdamW,
+        steps: int = 3000,
+        epochs: int = 30,
+        bridges: int | None = None,
+        gaussian_start: bool = True,
+        folds: int = 5,
+        trees: int = 400,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(surface, instance, optimizer, steps, epochs, **kwargs)
+        self.settings = RatioSettings(bridges, gaussian_start, folds, trees)
         if clip is not None and not clip > 1:
             raise UserError(
                 f"--model.clip is {clip}, but weights that average one need it above 1."
@@ -72,7 +107,8 @@ class Ratio(LogRatioModule):
         self.test_report: DriftReport | None = None
 
     def build(self, schema: Schema) -> None:
-        super().build(schema)
+        self.scaling, self.online, self.ratio = ratio_layers(self, schema, self.settings)
+        self.patience = PATIENCE if self.ratio.folds > 1 else None
         self.weighting = pso.ImportanceWeights()
         register_optional(self, "denominator_rows")
         self.register_buffer("efficiency", torch.tensor(1.0))
@@ -81,25 +117,46 @@ class Ratio(LogRatioModule):
     def initialise(self, train: Batch) -> None:
         if not isinstance(self.data, TwoSamples | LoaderData):
             raise UserError("A ratio needs two samples: datamodules.TwoTables, or TwoTensors.")
-        super().initialise(train)
+        fit_scaling(self, *self.sides(train))
 
-    def sides(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        assert batch.y is not None
-        if not may_wait():  # A training batch has as many of each.
-            down, up = batch.x[batch.y.argsort(stable=True)].chunk(2)
-            return up, down
-        return batch.x[batch.y == 1], batch.x[batch.y == 0]
+    def warm_start(self, train: Batch, val: Batch) -> None:
+        self.ratio.fit(self.fit_rows, self.settings)
+        self._weigh(_QUICK_ROWS)
 
-    def kept(self, batch: Batch, up: Tensor, down: Tensor) -> Tensor:
-        groups = None if batch.group is None else torch.cat(self.sides(Batch(batch.group, batch.y)))
-        return kept_by_replicas(torch.cat([up, down]), groups, self.folds)
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        x = self.scaled(batch.x)  # The numerator's rows, and then as many of the denominator's.
+        up, down = x.chunk(2)
+        kept = kept_by_replicas(x, batch.group, self.ratio.folds)
+        heights, points = self.ratio.heights(self.online, up, down, kept)
+        return self.force_loss(heights, points, len(heights) // 2)
 
-    def samples(self, train: Batch) -> Samples:
-        up, down = (
-            Sample.of(self.scaled(side.x), side.weight, self.folds, side.group)
-            for side in _parted(train, SAMPLE_ROWS)
-        )
-        return up, down
+    def calibrate(self, val: Batch) -> float:
+        super().calibrate(val)
+        loss = self.ratio.calibrate(self.fit_rows)
+        self._weigh(_QUICK_ROWS)
+        return -loss
+
+    def finish(self, train: Batch, val: Batch) -> None:
+        self._weigh()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.log_ratio(x)
+
+    def log_ratio(self, x: Tensor | ArrayLike) -> Tensor:
+        """The (N,) log-ratios at N points in the data's units, differentiable in `x`."""
+        return self.replicas(x).mean(1)
+
+    def replicas(self, x: Tensor | ArrayLike) -> Tensor:
+        """The (N, folds) log-ratios of the replicas, whose spread shows the fit's own variation."""
+        if self.schema.image_shape:
+            require_image_shape(points := as_tensor(x).to(self.device), self.schema)
+        else:
+            points = torch.atleast_2d(self.rows(x, self.schema.feature_names))
+        return self.exportable().replicas(points)
+
+    def exportable(self) -> LogRatio:
+        """A plain module that gives `log_ratio` for a tensor of points, for `torch.export`."""
+        return LogRatio(self.scaling, self.ratio)
 
     def weights(self, x: Tensor | ArrayLike) -> Tensor:
         """The (N,) importance weights, which average one over the denominator's rows."""
@@ -125,23 +182,41 @@ class Ratio(LogRatioModule):
         own = self.surface_column(log_ratio, pso.Points(x))
         return {"log_ratio": log_ratio, "weight": weight, **own}
 
-    def phases(self) -> list[Phase]:
-        def then_weigh(phase: Phase) -> Phase:
-            def settle() -> None:
-                phase.settle()
-                self._weigh(_QUICK_ROWS)
+    def sides(self, rows: Batch) -> tuple[Tensor, Tensor]:
+        """Some rows' up and down samples, each repeated about as often as its weight says."""
+        up, down = _parted(resampled(rows))
+        return up.x, down.x
 
-            return dataclasses.replace(phase, settle=settle)
+    @functools.cached_property
+    def fit_rows(self) -> RatioRows:
+        """The current fit's rows, as `ratio` takes them."""
+        up, down = map(self.scaled, self.sides(self.data.split("val")))
+        if self.schema.image_shape:
+            return RatioRows(None, (up, down))
+        first, second = (
+            Sample.of(self.scaled(side.x), side.weight, self.ratio.folds, side.group)
+            for side in _parted(self.data.split("train"), SAMPLE_ROWS)
+        )
+        return RatioRows((first, second), (up, down))
 
-        return [*map(then_weigh, super().phases()), Phase("weights", 1, lambda *_: self._weigh())]
+    def averaged(self) -> tuple[nn.Module, nn.Module]:
+        return self.ratio.surface, self.online
+
+    def probe_samples(self, count: int) -> tuple[Tensor, Tensor]:
+        up, down = self.sides(self.data.split("train"))
+        count = min(count, len(up), len(down))
+        return self.scaled(up[:count]), self.scaled(down[:count])
+
+    def probed(self, inputs: Tensor) -> tuple[nn.Module, Tensor | float, Tensor | None]:
+        return self.ratio.probed(self.online), self.ratio.start(inputs), None
 
     def make_metrics(self) -> dict[str, Metric]:
         metrics: dict[str, Metric] = {
-            "logistic_loss": Divergence("logistic_loss", False, self.folds)
+            "logistic_loss": Divergence("logistic_loss", False, self.ratio.folds)
         }
         for name in DIVERGENCES:
-            metrics[name] = Divergence(name, False, self.folds)
-            metrics[f"{name}_se"] = Divergence(name, True, self.folds)
+            metrics[name] = Divergence(name, False, self.ratio.folds)
+            metrics[f"{name}_se"] = Divergence(name, True, self.ratio.folds)
         return metrics | {"ess": EffectiveSampleSize()}
 
     def evaluate(self, batch: Batch, metrics: dict[str, Metric]) -> None:
@@ -154,15 +229,20 @@ class Ratio(LogRatioModule):
 
     def on_test_epoch_end(self) -> None:
         super().on_test_epoch_end()
-        self.test_report = self._compute(self._drift)
+        self.test_report = self._drift()
         self._log_metrics({f"test/{name}": v for name, v in self.test_report.figures.items()})
 
     def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
         verdict.rows = int(val.group_indices().max()) + 1
-        judge_ratio(verdict, self.sides(resampled(train)), self.sides(resampled(val)))
+        judge_ratio(verdict, self.sides(train), self.sides(val))
+
+    def setup(self, stage: str) -> None:
+        vars(self).pop("fit_rows", None)  # An interrupted fit has left them.
+        super().setup(stage)
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
+        vars(self).pop("fit_rows", None)
         if self.trainer.is_global_zero:
             if stage == "fit":
                 rows = len(self._samples()[1])
@@ -213,7 +293,7 @@ class Ratio(LogRatioModule):
 
         columns = {c.name: len(self.schema.names_of(c)) for c in self.schema.inputs}
         test = labelled(self.data.split("test"))
-        train = labelled(self.data.split("train")) if columns and self.tests_own_rows else None
+        train = labelled(self.data.split("train")) if columns and tests_own_rows(self) else None
         rows = self.denominator_rows if len(self.denominator_rows) else (~test.up).sum()
         size = float(self.efficiency) * float(rows)
         return drift_report(lambda x: self._log_ratios(x).cpu(), test, train, columns, size)

@@ -1,8 +1,7 @@
 """A table's log-ratio from several estimates, each fitted K times and judged on rows left out."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from scipy.optimize import brentq
@@ -10,11 +9,10 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from lit_pso.core.tensors import register_optional
-from lit_pso.nets.layers import zero_output
 from lit_pso.pso.combining import combine
 from lit_pso.pso.folds import Samples, balanced
 from lit_pso.pso.gaussian_start import Moments, quadratic
-from lit_pso.pso.ratio import Pairs, TelescopedRatio, chunks
+from lit_pso.pso.ratio import RatioRows, RatioSettings, TelescopedRatio, chunks
 from lit_pso.pso.side_densities import ColumnDensities, JointDensities, SideDensities
 from lit_pso.pso.trees import TreeSurface
 from lit_pso.pso.waymarks import Draw
@@ -42,7 +40,7 @@ class CrossFittedRatio(TelescopedRatio):
     chosen by their likelihood, and the network bridges each sample to its own.
 
     Args:
-        surfaces: A network for each replica.
+        surfaces: A network for each replica, with an output for each bridge.
         features: The number of columns.
         bridges: The most bridges that it can use.
         given: If positive, the down samples are the up samples with the first so many columns made
@@ -62,7 +60,7 @@ class CrossFittedRatio(TelescopedRatio):
     def __init__(
         self, surfaces: Sequence[nn.Module], features: int, bridges: int, given: int = 0
     ) -> None:
-        super().__init__(Members(zero_output(net, bridges) for net in surfaces), features, bridges)
+        super().__init__(Members(surfaces), features, bridges)
         self.folds, self._most = len(surfaces), bridges
         self.columns = ColumnDensities(self.folds, given)
         self.mixtures = JointDensities(self.folds, given)
@@ -70,7 +68,7 @@ class CrossFittedRatio(TelescopedRatio):
         register_optional(self, "forms")
         self.register_buffer("factors", torch.zeros(len(PARTS) + 1, dtype=torch.float64))
         self.register_buffer("through", torch.tensor(0))
-        self._through = 0  # The buffer's value, without a wait for the device.
+        self.read_buffers()
 
     def forward(self, x: Tensor) -> Tensor:
         return self.replicas(x).mean(1)
@@ -84,65 +82,64 @@ class CrossFittedRatio(TelescopedRatio):
         if self._count > 1:
             heads = self._heads(self.surface[index], x)
             return self._gap(x, index) + (self.strength[: heads.shape[1]] * heads).sum(1)
-        *factors, constant = self.factors.tolist()
-        parts = zip(factors, self._parts(), strict=True)
-        terms = [factor * part(x, index) for factor, part in parts if factor]
-        return sum(terms, 0 * x[:, 0] + constant)
+        parts = self._parts()
+        terms = [self.factors[i] * parts[i](x, index) for i in self._used]
+        return sum(terms, 0 * x[:, 0] + self.factors[-1])
 
     def start(self, x: Tensor) -> Tensor:
         if self._count == 1:
             return super().start(x)
         return torch.stack([self._gap(x, k) for k in range(self.folds)]).mean(0).to(x.dtype)
 
-    def member_heights(self, members: Iterable[nn.Module], pairs: Pairs) -> Tensor:
-        """The (2 N, K) log-ratios of the points' own bridges, under each network in training."""
-        heads = torch.stack([pairs.pick(self._heads(net, pairs.x)) for net in members], 1)
-        return heads + self.start(pairs.x)[:, None] if self._count == 1 else heads
+    def heights(
+        self, online: nn.Module, up: Tensor, down: Tensor, kept: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        pairs = self.pairs(up, down)
+        each = [pairs.pick(self._heads(net, pairs.x)) for net in online.children()]
+        heights = torch.stack(each, 1)
+        if not self.is_bridged:  # A point pushes only the networks that keep its fold.
+            fixed = heights.detach()
+            heights = self.start(pairs.x)[:, None] + fixed + kept * (heights - fixed)
+        return heights.flatten(), pairs.x.repeat_interleave(self.folds, 0)
+
+    def probed(self, online: nn.Module) -> nn.Module:
+        return super().probed(next(online.children()))
+
+    def read_buffers(self) -> None:
+        super().read_buffers()
+        self._through, self._used = int(self.through), self.factors[:-1].nonzero()[:, 0].tolist()
 
     @torch.no_grad()
-    def fit_start(self, samples: Samples) -> None:
-        """Fit the Gaussians, which the network then adds to, and each column's densities."""
+    def fit(self, rows: RatioRows, settings: RatioSettings) -> None:
+        """Fit all parts but the networks, and take several bridges if the samples lie apart."""
+        assert rows.train
         self.use_bridges(1)
-        kept = zip(*(side.kept(self.folds) for side in samples), strict=True)
-        up, down = (side.x for side in samples)
-        moments = [Moments.of(up, down, self.continuous, weights) for weights in kept]
-        self.forms = torch.stack([m.parts() for m in moments])
-        factors, _ = combine(self._held_out_parts(samples, self._parts()[:3]), *balanced(samples))
-        self.coefficients.copy_(torch.tensordot(factors[:3], self.forms.mean(0), 1))
-        self.coefficients[-1, -1] += factors[-1]
-        state: dict[str, Any] = {}
-        for size in self.columns.sizes:
-            self.columns.grow(samples, self.continuous, size, state)
-        self.columns.shrink(samples)
+        moments = self._survey(rows.train)
+        self._fit_gaussians(rows.train)
+        self.columns.fit(rows.train, self.continuous)
+        self.mixtures.fit(rows.train, self.continuous)
+        if settings.bridges != 1:
+            form = self.waymarks.fit(moments, [side * self.continuous for side in rows.val])
+            if self._choose_densities(rows.train) < _APART or settings.bridges:
+                self.coefficients.copy_(form)
+                self.factors.zero_()
+                self.use_bridges(self._most)
+        if settings.trees and not self.is_bridged:
+            self.trees.fit(rows.train, settings.trees)
 
     @torch.no_grad()
-    def choose_path(self, samples: Samples, val: Sequence[Tensor], forced: bool) -> None:
-        """Take all the bridges, through the likeliest densities, if those part the samples."""
-        up, down = samples
-        moments = Moments.of(up.x, down.x, self.continuous, (up.weight, down.weight))
-        form = self.waymarks.fit(moments, [side * self.continuous for side in val])
-        gaussians = self._gaussian_likelihood(samples) + _BETTER
-        scores = [gaussians, self.columns.likelihood(samples), self.mixtures.likelihood(samples)]
-        self._through = scores.index(max(scores))
-        self.through.fill_(self._through)
-        sign, weight = balanced(samples)
-        heights = self._held_out_parts(samples, [self._densities() or self._parts()[1]])[:, 0]
-        if forced or 2 * softplus(-sign * heights) @ weight / weight.sum() < _APART:
-            self.use_bridges(self._most)
-            self.coefficients.copy_(form)
-            self.factors.zero_()
-
-    @torch.no_grad()
-    def fixed_parts(self, samples: Samples) -> Tensor:
-        """The (N, parts) held-out log-ratios of all parts but the network."""
-        return self._held_out_parts(samples, self._parts()[:-1])
-
-    @torch.no_grad()
-    def set_factors(self, samples: Samples, fixed: Tensor) -> float:
+    def calibrate(self, rows: RatioRows) -> float:
         """Set the factors that suit the rows left out, and give those rows' logistic loss."""
-        network = [side._replace(fold=side.member).held_out(self._network) for side in samples]
-        factors, loss = combine(torch.column_stack([fixed, torch.cat(network)]), *balanced(samples))
+        if self.is_bridged or rows.train is None:
+            return super().calibrate(rows)
+        self._widen_box(rows.train)
+        if rows.fixed is None:
+            rows.fixed = self._held_out_parts(rows.train, self._parts()[:-1])
+        network = [side._replace(fold=side.member).held_out(self._network) for side in rows.train]
+        heights = torch.column_stack([rows.fixed, torch.cat(network)])
+        factors, loss = combine(heights, *balanced(rows.train))
         self.factors.copy_(factors)
+        self.read_buffers()
         return loss
 
     @torch.no_grad()
@@ -151,6 +148,8 @@ class CrossFittedRatio(TelescopedRatio):
 
         That is bridge sampling (Meng and Wong, 1996). It gains from down rows beyond the up rows.
         """
+        if not self._used:  # Equal densities need no constant, and bridges have their own.
+            return
         odds = (samples[0].weight.sum() / samples[1].weight.sum()).log()
         up, down = (side.held_out(self.replica) + odds for side in samples)
 
@@ -160,9 +159,24 @@ class CrossFittedRatio(TelescopedRatio):
 
         self.factors[-1] += brentq(force, -100, 100, xtol=1e-5)
 
-    def use_bridges(self, count: int) -> None:
-        super().use_bridges(count)
-        self._through = int(self.through)
+    def _fit_gaussians(self, samples: Samples) -> None:
+        """Fit each replica's, and the `start` that the networks add to."""
+        kept = zip(*(side.kept(self.folds) for side in samples), strict=True)
+        up, down = (side.x for side in samples)
+        self.forms = torch.stack([Moments.of(up, down, self.continuous, w).parts() for w in kept])
+        factors, _ = combine(self._held_out_parts(samples, self._parts()[:3]), *balanced(samples))
+        self.coefficients.copy_(torch.tensordot(factors[:3], self.forms.mean(0), 1))
+        self.coefficients[-1, -1] += factors[-1]
+
+    def _choose_densities(self, samples: Samples) -> float:
+        """Take the likeliest for bridges to pass through, and give their ratio's logistic loss."""
+        gaussians = self._gaussian_likelihood(samples) + _BETTER
+        scores = [gaussians, self.columns.likelihood(samples), self.mixtures.likelihood(samples)]
+        self.through.fill_(scores.index(max(scores)))
+        self.read_buffers()
+        sign, weight = balanced(samples)
+        heights = self._held_out_parts(samples, [self._densities() or self._parts()[1]])[:, 0]
+        return float(2 * softplus(-sign * heights) @ weight / weight.sum())
 
     def _parts(self) -> list[Replica]:
         """For each of `PARTS`, its log-ratio under a replica. One that is not fitted gives zero."""
@@ -197,9 +211,10 @@ class CrossFittedRatio(TelescopedRatio):
 
     def _gaussian_likelihood(self, samples: Samples) -> float:
         """The mean log-densities of the rows left out, under each side's Gaussian, added up."""
-        up, down = (side.x[:, self.continuous] for side in samples)
+        columns = self.continuous > 0
+        up, down = (side.x[:, columns] for side in samples)
         kept = zip(*(side.kept(self.folds) for side in samples), strict=True)
-        used = self.continuous[self.continuous]
+        used = columns[columns]
         forms = torch.stack([Moments.of(up, down, used, w).log_densities() for w in kept], 1)
         total = 0.0
         for side, x, own in zip(samples, (up, down), forms, strict=True):

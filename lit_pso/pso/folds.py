@@ -32,7 +32,7 @@ class Sample(NamedTuple):
         """Assign rows to folds, by their `group` if they have one.
 
         Copies stay together. Rows that are equal by chance, because they are many or all columns
-        have few values, are dealt one by one: no replica could learn their value otherwise.
+        have few values, are assigned one by one: no replica could learn their value otherwise.
         """
         if group is not None:
             fold = group.to(x.device) % folds
@@ -42,7 +42,7 @@ class Sample(NamedTuple):
         common = counts[value] > _MOST_COPIES
         by_chance = counts[value] > 1 if values < len(x) / _MOST_COPIES else common
         by_value, by_place = fold_of(x, folds), fold_of(x.new_ones(len(x), 1).cumsum(0) + x, folds)
-        fold, member = (by_place.where(dealt, by_value) for dealt in (by_chance, common))
+        fold, member = (by_place.where(alone, by_value) for alone in (by_chance, common))
         return cls(x, effective(x, weight), fold, member)
 
     def kept(self, folds: int) -> Tensor:
@@ -72,6 +72,8 @@ def fold_of(x: Tensor, folds: int) -> Tensor:
 
 def kept_by_replicas(x: Tensor, group: Tensor | None, folds: int) -> Tensor:
     """For (N, d) scaled points, the (N, folds) weights that are 0 where a network omits one."""
+    if folds == 1:
+        return x.new_ones(len(x), 1)
     fold = fold_of(x, folds) if group is None else group % folds
     return (fold[:, None] != torch.arange(folds, device=x.device)).to(x)
 

@@ -1,23 +1,55 @@
 """The log-ratio that PSO fits to two samples, as a sum over bridges between them."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from lit_pso.core.errors import UserError, require_positive
 from lit_pso.core.tensors import thinned
-from lit_pso.nets.layers import zero_output
+from lit_pso.pso.folds import Samples
 from lit_pso.pso.gaussian_start import Moments, quadratic
 from lit_pso.pso.waymarks import Draw, Waymarks, on_up_side
 
 _CHUNK = 2**18  # Input numbers that go through the surface at once.
-_FIT_ROWS, _HELD_OUT_ROWS = 200_000, 20_000
+_HELD_OUT_ROWS = 20_000
 _FEW_VALUES = 12  # A column with no more values than this is never averaged.
 _APART = 0.05  # Samples that Gaussians tell apart with fewer errors need bridges.
 
-Samples = tuple[Tensor, Tensor]
+Sides = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class RatioSettings:
+    """The choices about a ratio's start, which `lit_pso.modules.Ratio` explains."""
+
+    bridges: int | None
+    gaussian_start: bool
+    folds: int
+    trees: int
+
+    def __post_init__(self) -> None:
+        require_positive(bridges=self.bridges, folds=self.folds)
+        if self.trees < 0:
+            raise UserError(f"--model.trees is {self.trees}, and must be 0 or more.")
+
+
+@dataclass
+class RatioRows:
+    """The scaled rows on which a ratio is started and calibrated.
+
+    Attributes:
+        train: A table's up and down training samples. Images have no start, and so none.
+        val: The up and down validation samples.
+        fixed: Once worked out, the held-out log-ratios of the parts that training leaves alone.
+    """
+
+    train: Samples | None
+    val: Sides
+    fixed: Tensor | None = None
 
 
 class Pairs(NamedTuple):
@@ -39,16 +71,16 @@ class TelescopedRatio(nn.Module):
     each such bridge is an output of one surface. A lone bridge joins the samples themselves.
 
     Args:
-        surface: A network whose last `nn.Linear` is its output layer. That layer is replaced.
+        surface: A network with an output for each bridge.
         features: The number of columns, or 0 for images, which take no start and no mixing.
         bridges: The most bridges that it can use.
 
     Example:
-        >>> from lit_pso.nets import DenseSurface
-        >>> TelescopedRatio(DenseSurface(2), 2, bridges=4)(torch.ones(3, 2)).tolist()
-        [0.0, 0.0, 0.0]
+        >>> TelescopedRatio(nn.Linear(2, 4), 2, bridges=4)(torch.ones(3, 2)).shape
+        torch.Size([3])
     """
 
+    folds = 1
     bridges: Tensor
     strength: Tensor
     coefficients: Tensor
@@ -57,15 +89,15 @@ class TelescopedRatio(nn.Module):
 
     def __init__(self, surface: nn.Module, features: int, bridges: int) -> None:
         super().__init__()
-        self.surface, self.features = zero_output(surface, bridges), features
+        self.surface, self.features = surface, features
         self.waymarks = Waymarks(features)
         self.register_buffer("bridges", torch.tensor(bridges))
-        self.register_load_state_dict_post_hook(_read_bridges)
-        self._count = bridges  # The buffer's value, without a wait for the device.
+        self.register_load_state_dict_post_hook(_read_buffers)
+        self._count = bridges
         self.register_buffer("strength", torch.ones(bridges))
         self.register_buffer("coefficients", torch.zeros(features + 1, features + 1).double())
         self.register_buffer("box", torch.tensor([[-math.inf], [math.inf]]).repeat(1, features))
-        self.register_buffer("continuous", torch.ones(features, dtype=torch.bool))
+        self.register_buffer("continuous", torch.ones(features, dtype=torch.uint8))
 
     def forward(self, x: Tensor) -> Tensor:
         """The (N,) log-ratios. Outside the box around both samples, they are those at its edge."""
@@ -83,17 +115,33 @@ class TelescopedRatio(nn.Module):
             return x.new_zeros(len(x))
         return torch.cat([quadratic(self.coefficients, rows) for rows in chunks(x)])
 
-    def heights(self, surface: nn.Module, pairs: Pairs) -> Tensor:
-        """The log-ratios of the points' own bridges, under a surface that is being trained."""
-        return self._bridge_start(pairs.x) + pairs.pick(self._heads(surface, pairs.x))
+    def heights(
+        self, online: nn.Module, up: Tensor, down: Tensor, kept: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The log-ratios under the network in training, and the points that they are at.
+
+        PSO pushes the first half of them up, and the second half down.
+
+        Args:
+            online: The network of which `surface` is the running average.
+            up: N up samples.
+            down: N down samples.
+            kept: Their (2 N, folds) weights in each replica.
+        """
+        pairs = self.pairs(up, down)
+        return self._bridge_start(pairs.x) + pairs.pick(self._heads(online, pairs.x)), pairs.x
+
+    def probed(self, online: nn.Module) -> nn.Module:
+        """A network with one output, which the log-ratio adds to `start`."""
+        return _Total(online, self._count)
 
     def pairs(self, up: Tensor, down: Tensor) -> Pairs:
-        """Deal N up and N down samples out to the bridges, and mix them into both ends of each."""
+        """Share N up and N down samples among the bridges, and mix them into both ends of each."""
         count = self._count
         bridge = torch.arange(len(up), device=up.device) * count // len(up)
         if count == 1:
             return Pairs(torch.cat([up, down]), bridge.repeat(2))
-        ends = self.waymarks(up, down, bridge, count, self.continuous, self._draw())
+        ends = self.waymarks(up, down, bridge, count, self.continuous > 0, self._draw())
         return Pairs(ends, bridge.repeat(2))
 
     @property
@@ -104,49 +152,61 @@ class TelescopedRatio(nn.Module):
     def use_bridges(self, count: int) -> None:
         """Set the number of bridges in use."""
         self.bridges.fill_(count)
-        self._count = count
+        self.read_buffers()
+
+    def read_buffers(self) -> None:
+        """Copy the buffers that decide what is computed, so that no call waits for the device."""
+        self._count = int(self.bridges)
 
     @torch.no_grad()
-    def survey(self, up: Tensor, down: Tensor) -> None:
-        """Note the training samples' box, and which columns have few values."""
-        pooled = torch.cat([up, down])
-        low, high = pooled.aminmax(dim=0)
-        self.box.copy_(torch.stack([low - 0.1 * (high - low), high + 0.1 * (high - low)]))
-        some = thinned(pooled, 10_000).sort(0).values
-        self.continuous.copy_((some.diff(dim=0) != 0).sum(0) >= _FEW_VALUES)
-
-    @torch.no_grad()
-    def bridge_if_apart(self, train: Samples, val: Samples) -> None:
-        """Go down to one bridge, unless the samples' Gaussians part the held-out rows."""
-        form = self._moments(train).log_ratio()
-        up, down = (quadratic(form, thinned(side, _HELD_OUT_ROWS)) for side in val)
-        if ((up <= 0).float().mean() + (down >= 0).float().mean()) / 2 >= _APART:
+    def fit(self, rows: RatioRows, settings: RatioSettings) -> None:
+        """Choose the number of bridges, and the Gaussians that do best on the validation rows."""
+        if rows.train is None:
+            return
+        moments = self._survey(rows.train)
+        up, down = (thinned(side, _HELD_OUT_ROWS) for side in rows.val)
+        form = moments.log_ratio()
+        wrong = (
+            (quadratic(form, up) <= 0).float().mean(),
+            (quadratic(form, down) >= 0).float().mean(),
+        )
+        if settings.bridges is None and sum(wrong) / 2 >= _APART:
             self.use_bridges(1)
-
-    @torch.no_grad()
-    def choose_start(self, train: Samples, val: Samples) -> None:
-        """Take the Gaussians that do best on the held-out rows. A lone bridge may take none."""
-        moments = self._moments(train)
-        if self._count > 1:
-            rows = [thinned(side, _HELD_OUT_ROWS) * self.continuous for side in val]
-            self.coefficients.copy_(self.waymarks.fit(moments, rows))
-        else:
-            starts, x = moments.starts(), self._held_out(*val).x
+        if self.is_bridged:
+            val = [up * self.continuous, down * self.continuous]
+            self.coefficients.copy_(self.waymarks.fit(moments, val))
+        elif settings.gaussian_start:
+            starts, x = moments.starts(), self._held_out(*rows.val).x
             heights = torch.stack([quadratic(start, x) for start in starts])
-            self.coefficients.copy_(starts[_choose(heights, val)[0]])
+            self.coefficients.copy_(starts[_choose(heights, rows.val)[0]])
 
     @torch.no_grad()
-    def temper(self, val: Samples) -> float:
-        """Set the factor on each side's bridges that suits held-out rows, and give their loss."""
-        count, pairs, loss = self._count, self._held_out(*val), 0.0
+    def calibrate(self, rows: RatioRows) -> float:
+        """Fit the scale of each side's bridges to held-out rows, and give their logistic loss."""
+        self._widen_box(rows.train)
+        count, pairs, loss = self._count, self._held_out(*rows.val), 0.0
         start, heads = self._bridge_start(pairs.x), pairs.pick(self._heads(self.surface, pairs.x))
         # A bridge is judged between its waymarks but used far beyond them, so it is never enlarged.
         factors = torch.arange(12 if count == 1 else 11, device=heads.device).to(heads) / 10
         for side in torch.arange(count, device=heads.device).split(on_up_side(count)):
             own = torch.isin(pairs.bridge, side)
-            best, own_loss = _choose((start + factors[:, None] * heads)[:, own], val)
+            best, own_loss = _choose((start + factors[:, None] * heads)[:, own], rows.val)
             self.strength[side], loss = factors[best], loss + own_loss
         return loss
+
+    def _survey(self, samples: Samples) -> Moments:
+        """Note the samples' box and which columns have few values, and give the others' moments."""
+        up, down = samples
+        self.box.copy_(_box(samples))
+        some = thinned(torch.cat([up.x, down.x]), 10_000).sort(0).values
+        self.continuous.copy_((some.diff(dim=0) != 0).sum(0) >= _FEW_VALUES)
+        return Moments.of(up.x, down.x, self.continuous, (up.weight, down.weight))
+
+    def _widen_box(self, samples: Samples | None) -> None:
+        """A later fit's rows may lie beyond the first one's."""
+        if samples:
+            low, high = _box(samples)
+            self.box.copy_(torch.stack([self.box[0].minimum(low), self.box[1].maximum(high)]))
 
     def _draw(self) -> Draw | None:
         """What samples the densities that the bridges lead to, unless they are the Gaussians."""
@@ -159,10 +219,6 @@ class TelescopedRatio(nn.Module):
         heads = torch.cat([surface(rows).reshape(len(rows), -1) for rows in chunks(x)])
         return heads[:, : self._count].to(x.dtype)
 
-    def _moments(self, train: Samples) -> Moments:
-        up, down = (thinned(side, _FIT_ROWS) for side in train)
-        return Moments.of(up, down, self.continuous)
-
     def _held_out(self, up: Tensor, down: Tensor) -> Pairs:
         """Pairs in which every bridge gets enough rows, and each row is used about equally."""
         count = min(max(len(up), len(down), 1024 * (self._count - 1)), _HELD_OUT_ROWS)
@@ -170,8 +226,24 @@ class TelescopedRatio(nn.Module):
         return self.pairs(up[index % len(up)], down[(index + index // len(up)) % len(down)])
 
 
-def _read_bridges(ratio: TelescopedRatio, _: object) -> None:
-    ratio.use_bridges(int(ratio.bridges))
+class _Total(nn.Module):
+    """The sum of a surface's outputs over the bridges in use."""
+
+    def __init__(self, surface: nn.Module, bridges: int) -> None:
+        super().__init__()
+        self.surface, self.bridges = surface, bridges
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.surface(x).reshape(len(x), -1)[:, : self.bridges].sum(1)
+
+
+def _read_buffers(ratio: TelescopedRatio, _: object) -> None:
+    ratio.read_buffers()
+
+
+def _box(samples: Samples) -> Tensor:
+    low, high = torch.cat([side.x for side in samples]).aminmax(dim=0)
+    return torch.stack([low - 0.1 * (high - low), high + 0.1 * (high - low)])
 
 
 def chunks(x: Tensor) -> tuple[Tensor, ...]:
@@ -179,7 +251,7 @@ def chunks(x: Tensor) -> tuple[Tensor, ...]:
     return x.split(max(1, _CHUNK // max(32, x.shape[1:].numel())))
 
 
-def _choose(heights: Tensor, val: Samples) -> tuple[int, float]:
+def _choose(heights: Tensor, val: Sides) -> tuple[int, float]:
     """The row of (candidates, 2 N) heights with the least logistic loss, and that loss.
 
     The first row wins unless another beats it by a standard error.

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from lit_pso.core.progress import tracked
 from lit_pso.core.tensors import register_optional
 from lit_pso.pso.batched_mixture import Mixtures
 from lit_pso.pso.folds import Sample, Samples
@@ -44,6 +45,8 @@ class SideDensities(nn.Module):
             for name in Mixtures._fields:
                 register_optional(side, name)
         register_optional(self, "used")
+        self.given_used = 0  # How many of them are given columns.
+        self.register_load_state_dict_post_hook(_count_given)
 
     def forward(self, x: Tensor, replica: int) -> Tensor:
         """The (N,) log-ratios of a replica's densities."""
@@ -54,8 +57,7 @@ class SideDensities(nn.Module):
         mixtures, points = self._mixtures(side).select(replica), self._groups(x)
         if not (side and self.given):
             return mixtures.log_prob(points).T
-        first = int((self.used < self.given).sum())
-        parts = slice(first), slice(first, None)
+        parts = slice(self.given_used), slice(self.given_used, None)
         a, b = (mixtures.marginal(part).log_prob(points[..., part]) for part in parts)
         return (a + b).T
 
@@ -74,25 +76,24 @@ class SideDensities(nn.Module):
         return once()
 
     @torch.no_grad()
-    def grow(self, samples: Samples, continuous: Tensor, size: int, state: dict[str, Any]) -> None:
-        """Add mixtures of the next of `sizes`, while they help. `state` holds the earlier ones."""
+    def fit(self, samples: Samples, continuous: Tensor) -> None:
+        """Fit the columns in a mask with mixtures of each of `sizes` in turn, while they help."""
         if not self._suits(continuous):
             return
         self.used = continuous.nonzero().flatten().to(self.used)
-        for index, (side, sample) in enumerate(zip(self.sides, samples, strict=False)):
-            fits, scores = state.setdefault(f"side {index}", ([], []))
-            scores[:] = [score.to(sample.weight) for score in scores]
-            totals = [float(sample.mean(score.T).sum()) for score in scores]
-            if totals[:-_PATIENCE] and max(totals) < max(totals[:-_PATIENCE]) + _LEAST_GAIN:
-                continue
-            if (new := self._fit(sample, size)) is None:
-                continue
-            fits.append(list(new))
-            scores.append(sample.held_out(self._scorer(new)))
-            shares = _shares(torch.stack(scores).to(sample.weight), sample.weight)
+        _count_given(self)
+        for side, sample in zip(self.sides, samples, strict=False):
+            fits, scores, totals = list[Mixtures](), list[Tensor](), list[float]()
+            for size in tracked(self.sizes, "mixtures"):
+                if totals[:-_PATIENCE] and max(totals) < max(totals[:-_PATIENCE]) + _LEAST_GAIN:
+                    break
+                if (new := self._fit(sample, size)) is not None:
+                    fits.append(new)
+                    scores.append(sample.held_out(self._scorer(new)))
+                    totals.append(float(sample.mean(scores[-1].T).sum()))
+            shares = _shares(torch.stack(scores), sample.weight)
             kept = (shares.amax(1) > _LEAST_SHARE).nonzero().flatten().tolist()
-            parts = [Mixtures(*(t.to(shares) for t in fits[k])) for k in kept]
-            average = Mixtures.average(parts, shares[kept] / shares[kept].sum(0))
+            average = Mixtures.average([fits[k] for k in kept], shares[kept] / shares[kept].sum(0))
             for name, value in average._asdict().items():
                 setattr(side, name, value)
 
@@ -175,12 +176,13 @@ class ColumnDensities(SideDensities):
         return each @ self.trust[replica].double()
 
     @torch.no_grad()
-    def shrink(self, samples: Samples) -> None:
-        """Set `trust` by James and Stein's rule, each replica from its own rows.
+    def fit(self, samples: Samples, continuous: Tensor) -> None:
+        """Also set `trust` by James and Stein's rule, each replica from its own rows.
 
-        Between equal laws, a column's symmetric KL in units of 1 / N + 1 / M is about the number
-        of its mixtures' parameters.
+        Between equal distributions, a column's symmetric KL in units of 1 / N + 1 / M is about
+        the number of its mixtures' parameters.
         """
+        super().fit(samples, continuous)
         if not len(self.used):
             return
         binned, trust = [self._binned(sample) for sample in samples], []
@@ -219,6 +221,10 @@ class ColumnDensities(SideDensities):
             own.scatter_add_(1, bins, kept.expand_as(x))
         centres = low + width * torch.arange(_BINS, device=x.device)
         return centres[..., None], weight, width[:, 0]
+
+
+def _count_given(densities: SideDensities, *_: object) -> None:
+    densities.given_used = int((densities.used < densities.given).sum())
 
 
 def _shares(log_probs: Tensor, weight: Tensor) -> Tensor:

@@ -1,12 +1,12 @@
 """A surface of steps: a sum of small trees, each pushed by the logistic instance's forces."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from lit_pso.core.progress import tracked
 from lit_pso.core.tensors import register_optional
 from lit_pso.pso.folds import Samples, balanced
 
@@ -20,7 +20,7 @@ _CHUNK = 2**22
 
 
 class TreeSurface(nn.Module):
-    """For each replica, boosted trees that ask the same question of all nodes on a level.
+    """For each replica, boosted oblivious trees, whose nodes on one level share their split.
 
     Thresholds, categories and the few columns that matter among many are what a network learns
     slowly. Each tree is a Newton step on the net force, until the rows left out stop gaining.
@@ -53,42 +53,33 @@ class TreeSurface(nn.Module):
         return torch.cat(heights).double()
 
     @torch.no_grad()
-    def grow(self, samples: Samples, count: int, state: dict[str, Any]) -> None:
-        """Add so many trees while they help, and keep those up to the best. `state` holds all."""
-        trees, losses = state.setdefault("trees", []), state.setdefault("losses", [math.inf])
-        if _has_stalled(losses):
-            return
+    def fit(self, samples: Samples, most: int) -> None:
+        """Add up to so many trees while they help, and keep those up to the best."""
+        trees, losses = [], [math.inf]
         x, fold = (torch.cat([side[part] for side in samples]) for part in (0, 2))
         (sign, weight), edges = (t.float() for t in balanced(samples)), _edges(x)
         bins = torch.searchsorted(edges, x.T.contiguous())
         kept = weight * (fold != torch.arange(self.folds, device=x.device)[:, None])
-        heights = state.get("heights", torch.zeros_like(kept)).to(kept)
-        merit = state.get("merit", kept.new_ones(x.shape[1])).to(kept)
-        for _ in range(count):
+        heights, importance = torch.zeros_like(kept), kept.new_ones(x.shape[1])
+        for _ in tracked(range(most), "trees"):
             push = kept * (wrong := (-sign * heights).sigmoid())
             forces = torch.stack([sign * push, push * (1 - wrong)])
-            column, cut = _choose_splits(bins, forces, merit)
+            column, cut = _choose_splits(bins, forces, importance)
             leaf = torch.zeros_like(kept, dtype=torch.long)
             for level in range(_DEPTH):
                 leaf = 2 * leaf + (bins[column[:, level]] > cut[:, level, None])
             leaves, gains = _newton_step(leaf, forces)
-            merit = (0.98 * merit).index_add(0, column.flatten(), gains.flatten())
+            importance = (0.98 * importance).index_add(0, column.flatten(), gains.flatten())
             heights = heights + leaves.gather(1, leaf)
             trees.append([column, edges[column, cut], leaves])
             held_out = heights.gather(0, fold[None])[0]
             losses.append(float((weight * softplus(-sign * held_out)).sum()))
-            if _has_stalled(losses):
-                break
-        state["heights"], state["merit"] = heights, merit
+            if min(losses[:-_PATIENCE], default=math.inf) < min(losses) + 1:
+                break  # The last trees have gained under a nat, on all held-out rows together.
         best = zip(*trees[: losses.index(min(losses))], strict=True)
         self.column, self.threshold, self.leaves = (
             torch.stack([part.to(self.leaves) for part in parts], 1) for parts in best
         )
-
-
-def _has_stalled(losses: list[float]) -> bool:
-    """Whether the last trees have gained under a nat, on all held-out rows together."""
-    return min(losses[:-_PATIENCE], default=math.inf) < min(losses) + 1
 
 
 def _edges(x: Tensor) -> Tensor:
@@ -100,10 +91,10 @@ def _edges(x: Tensor) -> Tensor:
     return (below + ranked.gather(1, above)) / 2
 
 
-def _choose_splits(bins: Tensor, forces: Tensor, merit: Tensor) -> tuple[Tensor, Tensor]:
-    """The (replicas, depth) columns and cuts, on some rows and on columns drawn by their merit."""
+def _choose_splits(bins: Tensor, forces: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
+    """The (replicas, depth) columns and cuts, on some rows and columns drawn by importance."""
     rows = torch.randperm(bins.shape[1], device=bins.device)[: min(_ROWS, -(-bins.shape[1] // 2))]
-    odds = (merit + merit.mean() + 1e-9) / -torch.rand_like(merit).log()
+    odds = (importance + importance.mean() + 1e-9) / -torch.rand_like(importance).log()
     columns = odds.topk(min(_COLUMNS, len(odds))).indices
     bins, forces = bins[columns][:, rows], forces[..., rows]
     node, chosen = torch.zeros_like(forces[0], dtype=torch.long), []

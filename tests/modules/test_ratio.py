@@ -14,13 +14,14 @@ from scipy import integrate, stats
 import lit_pso
 from benchmarks.ratio_problems import wavy
 from datamodules import Table, TwoTables
-from lit_pso import UserError, pso
+from lit_pso import UserError, pso, training
 from lit_pso.data import TensorData, TwoTensors
 from lit_pso.data.splitting import split_together
 from lit_pso.metrics import Divergence
 from lit_pso.modules import MutualInformation, Ratio
 from lit_pso.nets import ConvolutionalSurface, ShallowSurface
-from lit_pso.training import make_trainer
+from lit_pso.pso.folds import Sample
+from lit_pso.pso.ratio import RatioRows, RatioSettings
 
 SMALL = functools.partial(ShallowSurface, width=32)
 LIGHT = {"surface": SMALL, "folds": 2, "trees": 10}
@@ -29,8 +30,7 @@ QUICK += ["--model.folds=2", "--model.trees=25"]
 
 
 def fit(model, data):
-    trainer = make_trainer(enable_progress_bar=False)
-    trainer.fit(model, datamodule=data)
+    trainer = training.fit(model, data, enable_progress_bar=False)
     metrics = trainer.test(model, data, verbose=False)[0]
     return model.eval().requires_grad_(False), metrics
 
@@ -80,9 +80,9 @@ def test_files_whose_columns_differ_are_refused(cli_error, files):
 
 
 def test_a_value_in_only_one_file_is_named(files, caplog):
-    Path("other.csv").write_text(Path("up.csv").read_text().replace(",q", ",Q"))
+    Path("other.csv").write_text(Path("up.csv").read_text().replace(",q", ",r"))
     assert TwoTables("up.csv", "other.csv").schema.features == 4
-    assert "['q', 'Q'] occur in only one" in caplog.text
+    assert "['q', 'r'] occur in only one" in caplog.text
 
 
 def test_a_users_target_is_written_and_imported_only_when_trusted(cli, cli_error, files):
@@ -132,6 +132,15 @@ def test_the_mutual_information_of_a_wave_shows_in_500_rows():
     assert metrics["test/mutual_information"] == pytest.approx(truth, rel=0.2)
 
 
+def test_a_second_fit_goes_on_to_the_ratio_of_new_rows():
+    model = Ratio(**LIGHT, steps=150)
+    for shift in (0.5, -0.7):
+        data = TwoTensors(torch.randn(3000, 1) + shift, torch.randn(3000, 1))
+        training.fit(model, data, enable_progress_bar=False)
+        x = torch.linspace(-1.5, 1.5, 20)
+        assert (model.log_ratio(x[:, None]) - shift * (x - shift / 2)).abs().mean() < 0.1
+
+
 def test_far_apart_samples_get_bridges_and_a_warning(caplog):
     data = TwoTensors(torch.randn(4000, 10) + 2, torch.randn(4000, 10))
     model, metrics = fit(Ratio(**LIGHT, steps=20), data)
@@ -158,8 +167,8 @@ def test_waymarks_keep_each_sides_moments_and_its_few_valued_columns_whole():
     up[:, 0] += 0.01 * torch.randn(80_000)
     down = torch.stack([torch.randn(80_000), torch.zeros(80_000)], 1)
     ratio = pso.TelescopedRatio(SMALL(2), 2, bridges=4)
-    ratio.survey(up, down)
-    ratio.choose_start((up, down), (up, down))
+    samples = Sample.of(up, None, 1), Sample.of(down, None, 1)
+    ratio.fit(RatioRows(samples, (up, down)), RatioSettings(4, True, 1, 0))
     starts, ends = ratio.pairs(up, down).x.view(2, 4, -1, 2)
     torch.testing.assert_close((starts[0], ends[3]), (up[:20_000], down[60_000:]))
     path = torch.cat([starts[:2], ends[1:2], starts[2:], ends[3:]])

@@ -8,19 +8,18 @@ import torch
 from scipy import stats
 
 from benchmarks.ratio_problems import dependent_gaussians
+from lit_pso import training
 from lit_pso.data import TensorData, TwoTensors
 from lit_pso.metrics import Divergence, drift
 from lit_pso.metrics.drift import Labelled, drift_report
 from lit_pso.modules import MutualInformation, Ratio
 from lit_pso.nets import ShallowSurface
-from lit_pso.training import make_trainer
 
 LIGHT = {"surface": functools.partial(ShallowSurface, width=16), "trees": 10, "steps": 20}
 
 
 def fit(model, data):
-    trainer = make_trainer(enable_progress_bar=False)
-    trainer.fit(model, datamodule=data)
+    trainer = training.fit(model, data, enable_progress_bar=False)
     return model, trainer.test(model, data, verbose=False)[0]
 
 

@@ -34,12 +34,12 @@ def test_trees_find_a_step_and_a_replica_never_sees_its_fold():
     up, down = torch.rand(2, 3000, 2)
     up[:1000, 0] /= 2  # So it is 4/3 as dense on the left, and 2/3 on the right.
     samples, trees = tuple(Sample.of(x, None, 3) for x in (up, down)), TreeSurface(3)
-    trees.grow(samples, 30, {})
+    trees.fit(samples, 30)
     heights = torch.stack([trees(torch.tensor([[0.2, 0.5], [0.8, 0.5]]), k) for k in range(3)])
     assert heights.mean(0).exp().tolist() == pytest.approx([4 / 3, 2 / 3], abs=0.1)
 
     marked = up.index_fill(1, torch.tensor(1), 9).where(samples[0].fold[:, None] == 0, up)
-    trees.grow((samples[0]._replace(x=marked), samples[1]), 1, {})
+    trees.fit((samples[0]._replace(x=marked), samples[1]), 1)
     far = [float(trees(torch.tensor([[0.8, 9.0]]), k)) for k in range(3)]
     assert far[0] < 0.1 < 0.3 < min(far[1:])
 
