@@ -197,6 +197,11 @@ class BaseModule(Recorded, LightningModule, ABC):
         return "schema" in vars(self)
 
     @property
+    def has_training_rows(self) -> bool:
+        """Whether the current run's data has the rows that the model was fitted to."""
+        return self.data.split("train").checksum(_CHECKED_ROWS) == self.progress.checksum
+
+    @property
     def steps_done(self) -> int:
         """The optimiser steps that this fit has taken."""
         return self.trainer.global_step - self.progress.first_step
@@ -217,7 +222,7 @@ class BaseModule(Recorded, LightningModule, ABC):
         return min(self.steps, (self.epochs or self.steps) * per_epoch) or per_epoch
 
     def validation_interval(self, steps: int) -> int:
-        """The steps between validations that the command line asks for, in a fit of so many."""
+        """The steps between validations that `make_trainer` asks for, in a fit of so many."""
         return max(20, math.ceil(steps / 10))
 
     @property
