@@ -18,6 +18,7 @@ from benchmarks.fitting import DATA, fit, tested
 from datamodules import Table
 from lit_pso.data.coding import decode
 from lit_pso.metrics.draws import draws_auc
+from lit_pso.modules.drawing import valid_draws
 
 TABLES: dict[str, dict[str, Any]] = {
     "adult": {},
@@ -54,7 +55,7 @@ def measure(name: str, config: str, folder: Path) -> None:
     labels = [0 < len(column.categories or ()) < 256 for column in schema.inputs]
     samplers = {"ours": model.sample}
     if config == "density":
-        samplers["down density"] = partial(model.valid_draws, model.density.down.sample)
+        samplers["down density"] = partial(valid_draws, model, model.density.down.sample)
     print(f"{name}, {seconds:.0f} s:", {k: round(v, 3) for k, v in tested(model, data).items()})
     for label, sample in samplers.items():
         draws = [model.with_gaps(sample(len(real))) for _ in range(_REPEATS)]

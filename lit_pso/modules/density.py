@@ -177,7 +177,7 @@ class Density(SurfaceModule):
         density.tilt.fit_clamps(self._fitted_rows(self.data.split("train")))
         up, down = self._whole(self._fitted_rows(val)), self._held_out_down
         gain = density.tilt.fit_scale(up, down[None, : len(down) // 2])
-        density.normalise([down])
+        density.normalise(density.heights(down))
         return gain
 
     def finish(self, train: Batch, val: Batch) -> None:
@@ -189,7 +189,8 @@ class Density(SurfaceModule):
             down = density.down.sample(min(self._block, 100 * len(val)))
             density.pool(self.scaled(kept), self.scaled(thinned(val.x, _POOLED_ROWS)), down)
         blocks = _FEWER_BLOCKS if density.is_pooled or self.is_mixed else _NORMALISING_BLOCKS
-        density.normalise(density.down.sample(self._block) for _ in range(blocks))
+        heights = [density.heights(density.down.sample(self._block)) for _ in range(blocks)]
+        density.normalise(torch.cat(heights))
 
     def log_prob(self, x: Tensor | ArrayLike) -> Tensor:
         """The log-densities of (..., d) points in the data's units, differentiable in `x`.

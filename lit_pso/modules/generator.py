@@ -30,6 +30,7 @@ from lit_pso.nets.layers import with_outputs
 from lit_pso.pso import Logistic
 
 _COMPARED = 16_384  # The draws that held-out rows are compared with.
+_DRAWS_PER_ROW = 16  # With more, the rows' own noise would still rank the weights.
 _CHUNK, _JUDGED, _ENOUGH = 8192, 3000, 200
 
 
@@ -183,7 +184,8 @@ class Generator(SurfaceModule):
     def _distance(self, network: nn.Module, val: Batch) -> float:
         """The MMD between held-out rows and a network's draws, always from the same noise."""
         with seeded(self.device, "compared"):
-            draws, rows = self._draw(network, _COMPARED), self.scaled(val.x)
+            count = min(_COMPARED, _DRAWS_PER_ROW * len(val))
+            draws, rows = self._draw(network, count), self.scaled(val.x)
         return float(MMD(self.schema.features).to(self.device)(rows, draws))
 
     @torch.compiler.disable

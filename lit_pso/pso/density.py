@@ -1,7 +1,6 @@
 """The density that PSO fits: a down density, tilted by a surface and normalised."""
 
 import math
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
@@ -139,7 +138,8 @@ class TiltedDensity(nn.Module):
     @torch.no_grad()
     def pool(self, train: Tensor, val: Tensor, down: Tensor) -> None:
         """Fit the pooled surface to held-out points and down samples. It may keep `train`."""
-        self.pooled.fit(train, self._components(val), self._components(down))
+        self.pooled.fit(train, self._components(val), at_down := self._components(down))
+        self.normalise(self.pooled(at_down) if self.is_pooled else at_down.tilt)
 
     def unpool(self) -> None:
         """Go back to the tilt alone, so that it can be trained further."""
@@ -147,9 +147,9 @@ class TiltedDensity(nn.Module):
             self.pooled = PooledSurface().to(self.log_z.device)
 
     @torch.no_grad()
-    def normalise(self, down: Iterable[Tensor]) -> None:
-        """Estimate Z and the efficiency, from blocks of down samples."""
-        heights = torch.cat([self.heights(block) for block in down]).double()
+    def normalise(self, heights: Tensor) -> None:
+        """Estimate Z and the efficiency, from the `heights` of down samples."""
+        heights = heights.double()
         self.log_z.copy_(heights.logsumexp(0) - math.log(len(heights)))
         self.efficiency.copy_(1 / heights.softmax(0).square().sum() / len(heights))
 
