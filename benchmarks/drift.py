@@ -34,7 +34,7 @@ def report(up: Tensor, down: Tensor, seed: int, **changes: Any) -> DriftReport:
 
 
 def level() -> None:
-    """The share of small p-values among pairs of one law, of 200 and 300 rows."""
+    """The share of small p-values among pairs of one distribution, of 200 and 300 rows."""
     values = []
     for seed in range(PAIRS):
         torch.manual_seed(seed)

@@ -1,4 +1,4 @@
-"""Whether two samples have one law, and which columns say otherwise."""
+"""Whether two samples have one distribution, and which columns say otherwise."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -43,7 +43,7 @@ class ColumnDrift(NamedTuple):
 
     Attributes:
         gap: The largest gap between its two distribution functions, or a category's two shares.
-        p_value: For "this column alone has one law", corrected for the number of columns.
+        p_value: For "this column alone does not differ", corrected for the number of columns.
         share: Its share of the log-ratio's variation, which also shows a change in dependence.
     """
 
@@ -57,7 +57,7 @@ class DriftReport:
     """What `test` says of the difference between two samples.
 
     Attributes:
-        p_value: For "both samples have one law".
+        p_value: For "both samples have one distribution".
         columns: By name. Those that differ by themselves come first, by their gaps, and then the
             others, by their shares.
         effective_rows: The effective size of the reweighted denominator.
@@ -96,9 +96,9 @@ def drift_report(
     columns: dict[str, int],
     effective_rows: float,
 ) -> DriftReport:
-    """Test two samples for one law, by shuffling the labels of their rows.
+    """Test two samples for one distribution, by shuffling the labels of their rows.
 
-    If they have one law, the test rows' labels are exchangeable whatever was fitted, so the rank
+    If they have one, the test rows' labels are exchangeable whatever was fitted, so the rank
     of their statistic is uniform. It is the largest z-score of the log-ratio and the columns. The
     columns need no fit, so the training rows give a second p-value. That is independent of the
     first, and Fisher's method joins them.

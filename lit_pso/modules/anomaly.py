@@ -37,14 +37,16 @@ class Anomaly(Density):
         return found
 
     def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
-        found, names = self.oddness(x), self.schema.feature_names
-        shares, columns = found.shares.topk(min(_NAMED, len(names)))
-        named = (shares > _LEAST_SHARE * shares[:, :1]) & (found.p_value[:, None] <= _USUAL)
-        odd = [
-            "; ".join(names[i] for i in row if i >= 0) for row in columns.where(named, -1).tolist()
-        ]
-        own = {"anomaly_score": found.score, "p_value": found.p_value}
-        return {**super().predict(x), **own, "odd_columns": odd}
+        return super().predict(x) | self._oddness_columns(x)
+
+    def predict_step(
+        self, batch: Batch, batch_idx: int, dataloader_idx: int = 0
+    ) -> dict[str, Tensor | list[str]]:
+        """A label that the fit never saw is an empty cell to the density, but not to the score."""
+        if batch.unseen is None or not len(batch) or isinstance(self.detector, ReleasedDetector):
+            return super().predict_step(batch, batch_idx, dataloader_idx)
+        marked = batch.x.masked_fill(batch.unseen, -1)
+        return super().predict(batch.x) | self._oddness_columns(marked)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -56,6 +58,15 @@ class Anomaly(Density):
             self._set_up(self._fit_detector, *map(self.data.noiseless, ("train", "val")))
             self._has_detected = True
         super().start()
+
+    def _oddness_columns(self, x: Tensor) -> dict[str, Tensor | list[str]]:
+        found, names = self.oddness(x), self.schema.feature_names
+        shares, columns = found.shares.topk(min(_NAMED, len(names)))
+        named = (shares > _LEAST_SHARE * shares[:, :1]) & (found.p_value[:, None] <= _USUAL)
+        odd = [
+            "; ".join(names[i] for i in row if i >= 0) for row in columns.where(named, -1).tolist()
+        ]
+        return {"anomaly_score": found.score, "p_value": found.p_value, "odd_columns": odd}
 
     def _fit_detector(self, *splits: Batch) -> None:
         x, groups = torch.cat([rows.x for rows in splits]), [_groups(rows) for rows in splits]

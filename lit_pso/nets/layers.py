@@ -56,17 +56,6 @@ class PeriodicFeatures(nn.Module):
         return torch.cat([x, self.amplitude * angles.sin(), self.amplitude * angles.cos()], -1)
 
 
-def zero_output(net: nn.Module, outputs: int = 1) -> nn.Module:
-    """Give a network's last `nn.Linear` so many outputs, all starting at zero, in place."""
-    *_, last = None, *(layer for layer in net.modules() if isinstance(layer, nn.Linear))
-    if last is None:
-        raise UserError(f"The network must end in an nn.Linear, and {type(net).__name__} has none.")
-    last.out_features = outputs
-    for name, parameter in list(last.named_parameters()):
-        setattr(last, name, nn.Parameter(parameter.new_zeros(outputs, *parameter.shape[1:])))
-    return net
-
-
 def with_outputs(net: nn.Module, outputs: int, zero: bool) -> nn.Module:
     """Give a network's last `nn.Linear` so many outputs, in place. Added ones start at zero.
 

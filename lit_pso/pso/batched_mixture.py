@@ -83,8 +83,9 @@ class Mixtures(NamedTuple):
     def log_prob(self, x: Tensor) -> Tensor:
         """The (G, N) log-densities of (G, N, d) points, under a batch of G."""
         forms = self._forms()
-        chunks = x.split(max(64, _CHUNK // (len(forms) * max(forms.shape[1:]))), 1)
-        return torch.cat([(forms @ _products(rows).mT).logsumexp(1) for rows in chunks], 1)
+        size = max(64, _CHUNK // (len(forms) * max(forms.shape[1:])))
+        parts = (x,) if torch.compiler.is_exporting() else x.split(size, 1)
+        return torch.cat([(forms @ _products(rows).mT).logsumexp(1) for rows in parts], 1)
 
     def draw(self, uniform: Tensor, normal: Tensor) -> Tensor:
         """Turn (G, N) uniform and (G, N, d) normal noise into draws from a batch of G."""

@@ -12,7 +12,7 @@ from lit_pso.core.tensors import register_optional
 from lit_pso.pso.combining import combine
 from lit_pso.pso.folds import Samples, balanced
 from lit_pso.pso.gaussian_start import Moments, quadratic
-from lit_pso.pso.ratio import RatioRows, RatioSettings, TelescopedRatio, chunks
+from lit_pso.pso.ratio import RatioRows, RatioSettings, TelescopedRatio, in_chunks
 from lit_pso.pso.side_densities import ColumnDensities, JointDensities, SideDensities
 from lit_pso.pso.trees import TreeSurface
 from lit_pso.pso.waymarks import Draw
@@ -188,7 +188,7 @@ class CrossFittedRatio(TelescopedRatio):
 
     def _gaussians(self, part: int, x: Tensor, replica: int) -> Tensor:
         form = self.forms[replica, part].double()
-        return torch.cat([quadratic(form, rows) for rows in chunks(x)])
+        return torch.cat([quadratic(form, rows) for rows in in_chunks(x)])
 
     def _network(self, x: Tensor, replica: int) -> Tensor:
         return self._heads(self.surface[replica], x)[:, 0]
@@ -224,4 +224,4 @@ class CrossFittedRatio(TelescopedRatio):
 
 
 def _zero(x: Tensor, replica: int) -> Tensor:
-    return x.new_zeros(len(x))
+    return x.new_zeros(x.shape[0])

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from lit_pso.core.errors import UserError, require_positive
-from lit_pso.core.tensors import thinned
+from lit_pso.core.tensors import chunks, thinned
 from lit_pso.pso.folds import Samples
 from lit_pso.pso.gaussian_start import Moments, quadratic
 from lit_pso.pso.waymarks import Draw, Waymarks, on_up_side
@@ -112,8 +112,8 @@ class TelescopedRatio(nn.Module):
     def start(self, x: Tensor) -> Tensor:
         """The (N,) log-ratios of the Gaussians, which the surface adds to."""
         if not self.features:
-            return x.new_zeros(len(x))
-        return torch.cat([quadratic(self.coefficients, rows) for rows in chunks(x)])
+            return x.new_zeros(x.shape[0])
+        return torch.cat([quadratic(self.coefficients, rows) for rows in in_chunks(x)])
 
     def heights(
         self, online: nn.Module, up: Tensor, down: Tensor, kept: Tensor
@@ -216,7 +216,7 @@ class TelescopedRatio(nn.Module):
         return self.start(x) if self._count == 1 else 0.0
 
     def _heads(self, surface: nn.Module, x: Tensor) -> Tensor:
-        heads = torch.cat([surface(rows).reshape(len(rows), -1) for rows in chunks(x)])
+        heads = torch.cat([surface(rows).reshape(rows.shape[0], -1) for rows in in_chunks(x)])
         return heads[:, : self._count].to(x.dtype)
 
     def _held_out(self, up: Tensor, down: Tensor) -> Pairs:
@@ -246,9 +246,9 @@ def _box(samples: Samples) -> Tensor:
     return torch.stack([low - 0.1 * (high - low), high + 0.1 * (high - low)])
 
 
-def chunks(x: Tensor) -> tuple[Tensor, ...]:
+def in_chunks(x: Tensor) -> tuple[Tensor, ...]:
     """As many rows at a time as should go through a surface."""
-    return x.split(max(1, _CHUNK // max(32, x.shape[1:].numel())))
+    return chunks(x, max(1, _CHUNK // max(32, x.shape[1:].numel())))
 
 
 def _choose(heights: Tensor, val: Sides) -> tuple[int, float]:

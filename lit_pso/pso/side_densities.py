@@ -11,6 +11,7 @@ from lit_pso.core.progress import tracked
 from lit_pso.core.tensors import register_optional
 from lit_pso.pso.batched_mixture import Mixtures
 from lit_pso.pso.folds import Sample, Samples
+from lit_pso.pso.stacking import stacking_weights
 
 _PATIENCE, _LEAST_GAIN = 3, 0.1  # So many sizes in a row must gain so many nats a row.
 _LEAST_SHARE = 0.03  # A size with less weight than this is not worth evaluating.
@@ -91,7 +92,7 @@ class SideDensities(nn.Module):
                     fits.append(new)
                     scores.append(sample.held_out(self._scorer(new)))
                     totals.append(float(sample.mean(scores[-1].T).sum()))
-            shares = _shares(torch.stack(scores), sample.weight)
+            shares = stacking_weights(torch.stack(scores).permute(2, 1, 0), sample.weight).T
             kept = (shares.amax(1) > _LEAST_SHARE).nonzero().flatten().tolist()
             average = Mixtures.average([fits[k] for k in kept], shares[kept] / shares[kept].sum(0))
             for name, value in average._asdict().items():
@@ -225,12 +226,3 @@ class ColumnDensities(SideDensities):
 
 def _count_given(densities: SideDensities, *_: object) -> None:
     densities.given_used = int((densities.used < densities.given).sum())
-
-
-def _shares(log_probs: Tensor, weight: Tensor) -> Tensor:
-    """The (sizes, groups) shares that best explain (sizes, N, groups) held-out points, by EM."""
-    likelihood = log_probs.softmax(0).permute(2, 1, 0).contiguous()
-    shares = likelihood.new_ones(len(likelihood), len(log_probs), 1)
-    for _ in range(60):
-        shares = shares * (likelihood.mT @ (weight[:, None] / (likelihood @ shares))) + 0.1
-    return (shares / shares.sum(1, keepdim=True))[..., 0].T

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from lit_pso.core.progress import tracked
-from lit_pso.core.tensors import register_optional
+from lit_pso.core.tensors import chunks, register_optional
 from lit_pso.pso.folds import Samples, balanced
 
 _DEPTH, _BINS = 5, 256
@@ -45,7 +45,7 @@ class TreeSurface(nn.Module):
         """A replica's (N,) heights."""
         column, threshold = self.column[replica].long(), self.threshold[replica].to(x)
         heights = []
-        for rows in x.detach().split(_CHUNK // column.numel()):
+        for rows in chunks(x.detach(), _CHUNK // column.numel()):
             by_column, leaf = rows.T.contiguous(), rows.new_zeros((), dtype=torch.uint8)
             for level in range(column.shape[1]):
                 leaf = 2 * leaf + (by_column[column[:, level]] > threshold[:, level, None])

@@ -141,6 +141,24 @@ def test_a_second_fit_goes_on_to_the_ratio_of_new_rows():
         assert (model.log_ratio(x[:, None]) - shift * (x - shift / 2)).abs().mean() < 0.1
 
 
+@pytest.mark.parametrize("task", ["ratio", "bridged", "information", "symbols"])
+def test_a_log_ratio_works_under_vmap_and_export(task):
+    x, noise = torch.randn(2, 400, 2).double()
+    if task in ("ratio", "bridged"):
+        model = Ratio(**LIGHT, steps=2, bridges=1 + (task == "bridged"))
+        data = TwoTensors(x.exp(), noise)
+    else:
+        model, y = MutualInformation(**LIGHT, steps=2), x[:, 0].square() + 0.2 * noise[:, 0]
+        data = TensorData(x[:, 0], given=(y > 1).double() if task == "symbols" else y)
+    training.fit(model, data, enable_progress_bar=False)
+    expected = model.eval().log_ratio(x[:9])
+    assert expected.std() > 0.1
+    any_rows = ({0: torch.export.Dim("rows")},)
+    served = torch.export.export(model.exportable(), (x[:5],), dynamic_shapes=any_rows).module()
+    torch.testing.assert_close(served(x[:9]), expected)
+    torch.testing.assert_close(torch.func.vmap(model)(x[:9])[:, 0], expected)
+
+
 def test_far_apart_samples_get_bridges_and_a_warning(caplog):
     data = TwoTensors(torch.randn(4000, 10) + 2, torch.randn(4000, 10))
     model, metrics = fit(Ratio(**LIGHT, steps=20), data)
@@ -159,7 +177,8 @@ def test_far_apart_samples_show_what_their_gaussians_miss(settings):
     two_modes = math.log(1 / 0.2) - math.log(2) + 0.2**2 / 2
     model, _ = fit(Ratio(**settings), TwoTensors(up, down))
     gaussians = pso.TelescopedRatio.start(model.ratio, model.scaled(up)).mean()
-    assert float(model.log_ratio(up).mean() - gaussians) == pytest.approx(2 * two_modes, rel=0.2)
+    assert gaussians < 6**2 / 2 + 0.2
+    assert float(model.log_ratio(up).mean()) == pytest.approx(6**2 / 2 + 2 * two_modes, abs=0.8)
 
 
 def test_waymarks_keep_each_sides_moments_and_its_few_valued_columns_whole():

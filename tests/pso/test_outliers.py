@@ -3,6 +3,7 @@
 import logging
 import math
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -15,6 +16,8 @@ from lit_pso.pso.outliers import NeighbourDetector
 HOLDS = pytest.approx(0.05, abs=0.02)
 QUICK = "--config=configs/anomaly.yaml", "--trainer.callbacks=[]", "--trainer.max_steps=1"
 QUICK += "--model.down=lit_pso.pso.Gaussian", "--trainer.logger=false"
+QUICK += "--model.table.steps=1", "--model.table.width=4"
+QUICK += "--model.surface=lit_pso.nets.DenseSurface", "--model.surface.width=4"
 BEST = "runs/anomaly/version_0/checkpoints/last.ckpt"
 
 
@@ -93,3 +96,20 @@ def test_p_values_hold_for_new_subjects_and_beside_copies(kind, cli, tmp_path, m
     cli("fit", *QUICK, "--data.path=t.csv", *["--data.exclude=[patient]"] * (kind == "subjects"))
     assert "training rows. Guard it" in caplog.text
     assert flagged(lit_pso.load(BEST).oddness(table(800))) == HOLDS
+
+
+def test_a_file_with_a_new_label_is_flagged_and_one_with_gaps_is_not(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def table(count, sites):
+        frame = pd.DataFrame(rows(count).numpy(), columns=list("abcd"))
+        return frame.assign(site=np.random.default_rng(0).choice(sites, count))
+
+    table(1000, ["north", "south", "north", "south", ""]).to_csv("t.csv", index=False)
+    cli("fit", *QUICK, "--data.path=t.csv", "--data.missing=keep")
+    pd.concat([table(20, ["east"]), table(1000, [""])]).to_csv("new.csv", index=False)
+    cli("predict", "--ckpt_path", BEST, "--input=new.csv", "--output=out.csv")
+    out = pd.read_csv("out.csv")
+    assert (out.p_value[:20] < 0.01).all()
+    assert out.odd_columns[:20].str.startswith("site").all()
+    assert (out.p_value[20:] < 0.05).mean() == HOLDS
