@@ -12,6 +12,9 @@ _T = TypeVar("_T")
 
 @contextmanager
 def _autocast_off() -> Iterator[None]:
+    if torch.compiler.is_exporting():  # A saved program with autocast regions does not load.
+        yield
+        return
     gpu = torch.accelerator.current_accelerator() or torch.device("cuda")
     with torch.autocast("cpu", enabled=False), torch.autocast(gpu.type, enabled=False):
         yield

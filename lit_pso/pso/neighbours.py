@@ -43,7 +43,7 @@ class Neighbours(nn.Module):
         lengths = points.square().sum(1)
         squares = torch.cat([_least_squares(rows, points, lengths) for rows in pieces])
         logs = (squares.sort(1).values.clamp(0, 1e12) + _FLOOR**2).log()
-        return torch.column_stack([logs[:, :2], logs[:, 2:].mean(1)])
+        return torch.cat([logs[:, :2], logs[:, 2:].mean(1, keepdim=True)], 1)
 
 
 def _least_squares(x: Tensor, points: Tensor, lengths: Tensor) -> Tensor:

@@ -90,7 +90,8 @@ class PooledSurface(nn.Module):
     def _features(self, at: Components) -> Tensor:
         below = at.experts.double() - at.log_down[:, None]
         vetoes = [softplus(below + depth) for depth in _VETOES]
-        return torch.column_stack([at.tilt, at.log_down, *vetoes, self.neighbours(at.x)]).double()
+        heights = torch.stack([at.tilt, at.log_down], 1)
+        return torch.cat([heights, *vetoes, self.neighbours(at.x)], 1).double()
 
 
 def _log_tilt(up: Tensor, down: Tensor) -> Tensor:
