@@ -115,7 +115,7 @@ def test_weighted_ranks_are_the_tilted_distribution_function():
     assert float(RankGap(2)(torch.cat([ranks, ranks**2], 1))) == pytest.approx(gap, abs=0.01)
 
 
-def test_an_embedding_of_ones_own_is_left_alone_after_its_phase():
+def test_an_embedding_of_ones_own_is_left_alone_after_the_warm_start():
     net = nn.Sequential(nn.Linear(9, 2), nn.BatchNorm1d(2), nn.Dropout(0.5))
     data = TensorData(torch.randn(60, 1), given=torch.randn(60, 3, 3))
     fit(ConditionalDensity(SURFACE, partial(DOWN, steps=3), steps=5, embedding=net), data)
