@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lit_pso.core.bending import bend_tails
 from lit_pso.core.precision import full_precision
 from lit_pso.core.tensors import even_steps, register_optional
 
@@ -206,7 +207,7 @@ def _completed(z: Tensor, groups: Tensor) -> Tensor:
 
 
 def _bent(z: Tensor) -> Tensor:
-    return _BEND * (z / _BEND).asinh()
+    return bend_tails(z, _BEND)
 
 
 def _scaled(views: Tensor, usual: Tensor) -> Tensor:

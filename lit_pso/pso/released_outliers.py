@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from lit_pso.core.bending import Bend
 from lit_pso.core.precision import full_precision
 from lit_pso.core.tensors import register_optional
 from lit_pso.pso.outliers import Oddness, as_shares, local_student, share_as_high
@@ -33,7 +34,7 @@ class ReleasedDetector(nn.Module):
         parts = [c == torch.arange(n, device=x.device) if n else c for n, c in columns]
         owners = torch.repeat_interleave(torch.tensor(self.labels, device=x.device).clamp(min=1))
         features = torch.cat(parts, 1).to(self.units).masked_fill(x.isnan()[:, owners], math.nan)
-        z = ((features - self.units[0]) / self.units[1]).asinh()
+        z = Bend(*self.units)(features)
         views, terms = map(torch.cat, zip(*map(self._views, z.split(512)), strict=True))
         floor, middle, spread = self.spreads
         score = (2 * ((views + floor).log() - middle) / spread).logsumexp(1) / 2
