@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 _DISAGREEING = 0.05
+_NEAR = 0.1  # A share of the mean square distance between rows.
 
 
 def has_replicates(x: Tensor, y: Tensor) -> bool:
@@ -25,6 +26,21 @@ def first_copies(x: Tensor, y: Tensor) -> Tensor:
     keys, order = keys.sort(stable=True)
     first = torch.cat([torch.ones_like(keys[:1], dtype=torch.bool), keys[1:] != keys[:-1]])
     return first.scatter(0, order, first)
+
+
+def one_for_each_subject(x: Tensor, group: Tensor) -> Tensor:
+    """A mask with each subject's first row, or with all rows if subjects' inputs vary enough.
+
+    Rows at nearly the same inputs share their subject's own deviation, which would pass for detail
+    of the function.
+
+    Example:
+        >>> one_for_each_subject(torch.tensor([[1.0], [1.1], [5.0]]), torch.tensor([7, 7, 8]))
+        tensor([ True, False,  True])
+    """
+    earlier, squares = (group[:, None] == group).tril(-1), torch.cdist(x, x).square()
+    are_near = (squares * earlier).sum() < _NEAR * squares.mean() * earlier.sum()
+    return ~(earlier.any(1) & are_near)
 
 
 def rows_among(points: Tensor, x: Tensor) -> int:

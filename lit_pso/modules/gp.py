@@ -26,7 +26,7 @@ from lit_pso.gp.exact import LEAST_NOISE, Exact, Rows
 from lit_pso.gp.kernels import keep_within_priors
 from lit_pso.gp.natural import natural_and_adam
 from lit_pso.gp.noise import Noise
-from lit_pso.gp.replicates import first_copies, has_replicates, rows_among
+from lit_pso.gp.replicates import first_copies, has_replicates, one_for_each_subject, rows_among
 from lit_pso.gp.search import Likelihood, start
 from lit_pso.gp.structure import Structure, StructuredKernel
 from lit_pso.loop.phased import PhasedModule
@@ -186,7 +186,11 @@ class GPModule(PhasedModule):
 
     def counted(self, rows: Rows) -> Rows:
         """The rows for an exact GP. A copy counts once, or it would seem to rule out noise."""
-        return rows._replace(mask=None if self._replicated else first_copies(rows.x, rows.y))
+        mask = None if self._replicated else first_copies(rows.x, rows.y)
+        if rows.group is not None:
+            first = one_for_each_subject(rows.x, rows.group)
+            mask = first if mask is None else mask & first
+        return rows._replace(mask=mask)
 
     @torch.no_grad()
     def fit_sketch(self) -> None:
@@ -310,7 +314,8 @@ class GPModule(PhasedModule):
         def subset(batch: tuple[Any, ...], index: int) -> Rows:
             """The batch, unless the kernel has parts that only near neighbours show."""
             rows = Rows(*batch)
-            if getattr(self.gp.covar_module, "extras", None) or train.weight is not None:
+            is_plain = train.weight is None and train.group is None
+            if getattr(self.gp.covar_module, "extras", None) or not is_plain:
                 pool[:] = pool or [self.scaled_rows(train[:POOL_ROWS])]
                 rows = pool[0].take(neighbourly(self.exact, pool[0], self.hyper_rows))
             return self.counted(self.regressed(rows))
