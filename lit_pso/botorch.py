@@ -19,6 +19,8 @@ from lit_pso.training import make_trainer, quiet_lightning
 
 __all__ = ["SolveGP", "fit"]
 
+_ROWS = "further_inputs", "further_targets", "further_noise"
+
 
 class SolveGP(Model, FantasizeMixin):
     """The posterior of a regression's f, jointly at any points, and given any further rows.
@@ -40,8 +42,16 @@ class SolveGP(Model, FantasizeMixin):
                 "BoTorch needs a Gaussian posterior of one target. Fit with likelihood='gaussian', "
                 "and put several targets' models in a ModelList."
             )
-        self.regression, self.rows = regression.eval().requires_grad_(False), rows
+        self.regression = regression.eval().requires_grad_(False)
+        for name, tensor in zip(_ROWS, rows or (None, None, None), strict=True):
+            self.register_buffer(name, tensor, persistent=False)
         self.likelihood = GaussianLikelihood()  # Only its type tells `fantasize` anything.
+
+    @property
+    def rows(self) -> tuple[Tensor, Tensor, Tensor] | None:
+        """The further rows, on the model's device."""
+        inputs, targets, noise = (getattr(self, name) for name in _ROWS)
+        return None if inputs is None else (inputs, targets, noise)
 
     @property
     def num_outputs(self) -> int:
