@@ -22,11 +22,12 @@ from lit_pso.data.weighting import resampled
 from lit_pso.modules.optimizer import AdamW
 from lit_pso.modules.ratio_phases import start_phases
 from lit_pso.modules.surface import SurfaceModule
-from lit_pso.nets import RatioSurface
+from lit_pso.nets import BlockDiagonalSurface, ConvolutionalSurface, DenseSurface, RatioSurface
 from lit_pso.pso import Logistic
 from lit_pso.pso.cross_fitted import Members
 from lit_pso.pso.folds import Samples
 
+_TABLE_SURFACES = BlockDiagonalSurface, DenseSurface
 _BRIDGES = 4
 _PATIENCE = 4  # Rounds of the cross-fitted networks that may pass without a gain.
 SAMPLE_ROWS = 50_000  # The most of a side that densities, trees and factors are fitted to.
@@ -90,6 +91,11 @@ class LogRatioModule(SurfaceModule):
             self.folds = 1
         size = schema.features or schema.image_shape[0]
         surfaces = [self._make_surface(size) for _ in range(self.folds)]
+        if isinstance(surfaces[0], _TABLE_SURFACES if schema.image_shape else ConvolutionalSurface):
+            raise UserError(
+                f"--model.surface: a {type(surfaces[0]).__name__} does not suit this data. Images "
+                "need configs/image_ratio.yaml, and tables configs/ratio.yaml."
+            )
         self.ratio = (
             pso.CrossFittedRatio(surfaces, size, bridges, schema.conditions.features)
             if self.folds > 1
@@ -100,13 +106,6 @@ class LogRatioModule(SurfaceModule):
     def initialise(self, train: Batch) -> None:
         self.scaling.fit(*self.sides(resampled(train)))
         self.check_instance(train.x)
-        try:
-            self.ratio.surface(self.scaled(train.x[:2]))
-        except RuntimeError as error:
-            raise UserError(
-                f"--model.surface does not take points of shape {tuple(train.x.shape[1:])}. Images "
-                "need configs/image_ratio.yaml, and tables configs/ratio.yaml."
-            ) from error
 
     def log_ratio(self, x: Tensor | ArrayLike) -> Tensor:
         """The (N,) log-ratios at N points in the data's units, differentiable in `x`."""
