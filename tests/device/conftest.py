@@ -11,7 +11,7 @@ import pytest
 
 from tests.device import simulator, worker
 from tests.families.conftest import data_folder, name  # noqa: F401
-from tests.processes import PATIENCE, server
+from tests.processes import server
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -28,5 +28,5 @@ def pytest_pyfunc_call(pyfuncitem):
     given = pyfuncitem.funcargs
     arguments = {key: given[key] for key in pyfuncitem._fixtureinfo.argnames}
     call = worker.run, pyfuncitem.obj, arguments, os.getcwd(), warnings.filters  # noqa: PTH109
-    given["_worker"].submit(*call).result(PATIENCE)
+    given["_worker"].submit(*call).result()
     return True

@@ -135,7 +135,8 @@ void each_placed(const IValue& value, const Visit& visit) {
 
 bool cuda_takes_from_host(const c10::Argument& argument, const IValue& value) {
   if (!value.isTensor()) return false;
-  const bool is_index = argument.name() == "indices" && argument.type()->kind() == c10::ListType::Kind;
+  const bool is_list = argument.type()->kind() == c10::ListType::Kind;
+  const bool is_index = is_list && argument.name() == "indices";
   const bool is_output = argument.alias_info() && argument.alias_info()->isWrite();
   return is_index || (value.toTensor().dim() == 0 && !is_output);
 }
@@ -164,8 +165,10 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     });
   }
   TORCH_CHECK(device, "Expected a 'cpu' device type for generator in ", name);
-  TORCH_CHECK(!products.count(name) || !c10::isIntegralType((*stack)[first].toTensor().scalar_type(), true),
-              name, " is not implemented for integers on a GPU");
+  if (products.count(name)) {
+    const auto dtype = (*stack)[first].toTensor().scalar_type();
+    TORCH_CHECK(!c10::isIntegralType(dtype, true), name, " is not implemented for ", dtype);
+  }
 
   OnHost host;
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -175,7 +178,8 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     }
     each_placed(given, [&](const IValue& value, Device home) {
       if (home.type() == kSim) host.add(value, home);
-      TORCH_CHECK(home == *device || copies || (home.is_cpu() && cuda_takes_from_host(arguments[i], value)),
+      const bool is_excused = home.is_cpu() && cuda_takes_from_host(arguments[i], value);
+      TORCH_CHECK(home == *device || copies || is_excused,
                   "Expected all tensors to be on the same device, but ", name, " runs on ", *device,
                   " and its `", arguments[i].name(), "` is on ", home);
     });
@@ -194,6 +198,11 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 // As between the CPU and CUDA, `module.to(device)` keeps the Parameter objects.
 bool can_swap_data(const at::Tensor&, const at::Tensor&) { return true; }
 
+// It is never deleted, since that would take its kernels away again.
+torch::Library* kernels_for(DispatchKey key) {
+  return new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
+}
+
 }  // namespace
 
 extern "C" void register_backend() {
@@ -202,16 +211,19 @@ extern "C" void register_backend() {
   at::RegisterPrivateUse1HooksInterface(new Hooks);
 
   // These have one kernel for all devices, which picks among the backends that it knows.
-  const std::set<std::string> choosers{"aten::convolution", "aten::convolution_backward", "aten::copy_"};
-  auto* aten = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::PrivateUse1, __FILE__, __LINE__);
+  const std::set<std::string> choosers{
+      "aten::convolution", "aten::convolution_backward", "aten::copy_"};
+  auto* aten = kernels_for(DispatchKey::PrivateUse1);
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const auto& op : dispatcher.getAllOpNames()) {
     const bool chooses = choosers.count(op.name) && op.overload_name.empty();
-    if (op.getNamespace() == "aten" && (chooses || dispatcher.findOp(op)->hasKernelForDispatchKey(DispatchKey::CPU))) {
-      aten->impl(c10::toString(op).c_str(), torch::CppFunction::makeFromBoxedFunction<run_on_host>());
+    const bool has_kernel = dispatcher.findOp(op)->hasKernelForDispatchKey(DispatchKey::CPU);
+    if (op.getNamespace() == "aten" && (chooses || has_kernel)) {
+      auto kernel = torch::CppFunction::makeFromBoxedFunction<run_on_host>();
+      aten->impl(c10::toString(op).c_str(), std::move(kernel));
     }
   }
   aten->impl("_has_compatible_shallow_copy_type", can_swap_data);
-  auto* above = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::AutogradPrivateUse1, __FILE__, __LINE__);
+  auto* above = kernels_for(DispatchKey::AutogradPrivateUse1);
   above->impl("_has_compatible_shallow_copy_type", can_swap_data);
 }

@@ -1,6 +1,7 @@
 """What the process with the simulated GPUs does."""
 
 import contextlib
+import faulthandler
 import gc
 import warnings
 
@@ -8,6 +9,7 @@ import torch
 
 from lit_pso.training import quiet_lightning
 from tests.device import simulator
+from tests.processes import PATIENCE
 
 
 def start():
@@ -20,7 +22,11 @@ def start():
 def run(test, arguments, folder, filters):
     """Call a test in the folder, and with the warning filters, that it had in pytest's process."""
     torch.manual_seed(0)
-    with contextlib.chdir(folder), warnings.catch_warnings():
-        warnings.filters[:] = filters
-        with quiet_lightning():
-            test(**arguments)
+    faulthandler.dump_traceback_later(PATIENCE, exit=True)  # A hang ends the process.
+    try:
+        with contextlib.chdir(folder), warnings.catch_warnings():
+            warnings.filters[:] = filters
+            with quiet_lightning():
+                test(**arguments)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
