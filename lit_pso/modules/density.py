@@ -82,7 +82,7 @@ class Density(SurfaceModule):
     def __init__(
         self,
         surface: Callable[[int], nn.Module] = BlockDiagonalSurface,
-        down: Callable[[int], pso.DownDensity] | Distribution = pso.Blend,
+        down: Callable[[int], pso.DownDensity] = pso.Blend,
         instance: pso.Instance = LDE(alpha=1.0),  # noqa: B008
         optimizer: Callable[[Iterable], torch.optim.Optimizer] = AdamW,
         steps: int = 1500,

@@ -9,12 +9,14 @@ from lit_pso.data import Schema
 from lit_pso.data.loaders import LoaderData
 from lit_pso.data.scaling import PixelScaling, Warp
 from lit_pso.modules.surface import SurfaceModule, frozen_copy
+from lit_pso.nets import BlockDiagonalSurface, ConvolutionalSurface, DenseSurface
 from lit_pso.pso.cross_fitted import Members
 from lit_pso.pso.ratio import RatioSettings
 
 SAMPLE_ROWS = 50_000  # The most of a side that densities, trees and factors are fitted to.
 PATIENCE = 0.35  # The share of the steps that cross-fitted networks may take without a gain.
 _BRIDGES = 4
+_TABLE_SURFACES = BlockDiagonalSurface, DenseSurface
 
 
 class LogRatio(nn.Module):
@@ -53,32 +55,35 @@ def ratio_layers(
     model: SurfaceModule, schema: Schema, settings: RatioSettings
 ) -> tuple[nn.Module, nn.Module, pso.TelescopedRatio]:
     """A model's scaling, its online surface, and the log-ratio with that surface's average."""
+
+    def network(size: int, outputs: int = 1) -> nn.Module:
+        net = model.new_network("surface", size, outputs=outputs)
+        if isinstance(net, _TABLE_SURFACES if schema.image_shape else ConvolutionalSurface):
+            raise UserError(
+                f"--model.surface: a {type(net).__name__} does not suit this data. Images need "
+                "configs/image_ratio.yaml, and tables configs/ratio.yaml."
+            )
+        return net
+
     if schema.image_shape:
         if (settings.bridges or 1) > 1:
             raise UserError("--model.bridges: images are not mixed, so they take one bridge.")
-        online = model.new_network("surface", schema.image_shape[0])
+        online = network(schema.image_shape[0])
         return PixelScaling(), online, pso.TelescopedRatio(frozen_copy(online), 0, 1)
     model.require_columns(schema)
     d, bridges = schema.features, settings.bridges or _BRIDGES
     if settings.folds == 1 or not settings.gaussian_start:
-        online = model.new_network("surface", d, outputs=bridges)
+        online = network(d, bridges)
         return Warp(d), online, pso.TelescopedRatio(frozen_copy(online), d, bridges)
-    nets = [model.new_network("surface", d, outputs=bridges) for _ in range(settings.folds)]
+    nets = [network(d, bridges) for _ in range(settings.folds)]
     averages, given = list(map(frozen_copy, nets)), schema.conditions.features
     return Warp(d), Members(nets), pso.CrossFittedRatio(averages, d, bridges, given)
 
 
 def fit_scaling(model: SurfaceModule, up: Tensor, down: Tensor) -> None:
-    """Fit a model's scaling to both samples, and see that its instance and surface take them."""
+    """Fit a model's scaling to both samples, and see that its instance takes them."""
     model.scaling.fit(up, down)
     model.check_instance(up)
-    try:
-        model.averaged()[0](model.scaled(up[:2]))
-    except RuntimeError as error:
-        raise UserError(
-            f"--model.surface does not take points of shape {tuple(up.shape[1:])}. Images need "
-            "configs/image_ratio.yaml, and tables configs/ratio.yaml."
-        ) from error
 
 
 def tests_own_rows(model: SurfaceModule) -> bool:

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
 from torch.nn.functional import softplus
 from torch.optim import Optimizer
 from torchmetrics import Metric
@@ -63,7 +62,7 @@ class PSO(BaseModule):
         self,
         surface: Callable[[int], nn.Module] = DenseSurface,
         instance: pso.Instance = NCE(),  # noqa: B008
-        down: Callable[[int], pso.DownDensity] | Distribution | None = None,
+        down: Callable[[int], pso.DownDensity] | None = None,
         optimizer: Callable[[Iterable], Optimizer] = torch.optim.Adam,
         steps: int = 5000,
         down_per_up: int = 1,
