@@ -2,8 +2,12 @@
 
 import pandas as pd
 import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
 
+import lit_pso
 from tests.families.release import CURRENT, RELEASED, write_output
+from tests.families.runs import fit, quality
 from tests.families.table import FAMILIES
 
 
@@ -20,3 +24,22 @@ def test_a_released_checkpoint_gives_its_output(checkpoint, tmp_path):
     now, then = map(pd.read_csv, (tmp_path / "now.csv", checkpoint.with_suffix(".csv")))
     assert then.select_dtypes("number").iloc[:, -1].nunique() > 1
     pd.testing.assert_frame_equal(now[then.columns], then, atol=1e-4, rtol=1e-3)
+
+
+CUT_SHORT = RELEASED / "format_2/cut_short"
+
+
+@pytest.mark.parametrize("name", sorted(p.stem for p in CUT_SHORT.iterdir()), indirect=True)
+def test_a_released_fit_that_was_cut_short_goes_on_from_its_weights(name, tmp_path):
+    """The GP classifier was stopped before its points were placed, and the others in training."""
+
+    def trained(model):
+        return [p.detach().clone() for p in model.parameters() if p.requires_grad]
+
+    path, starts = CUT_SHORT / f"{name}.ckpt", []
+    note = LambdaCallback(on_train_start=lambda _, model: starts.append(trained(model)))
+    resumed = fit(name, tmp_path, ckpt_path=path, callbacks=[note])
+    assert resumed.progress.finished
+    assert quality(resumed) == pytest.approx(quality(fit(name)), abs=0.2, rel=0.2)
+    if name != "gp_classification":
+        torch.testing.assert_close(starts[0], trained(lit_pso.load(path)))
