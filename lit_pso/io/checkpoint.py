@@ -113,6 +113,8 @@ def migrate(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if stored["format"] < 3:
         old, name = stored["progress"], stored["model"].get("class_path", "").rpartition(".")[2]
         stored["started"] = old["finished"] or old["phase"] >= _TRAINING_PHASE.get(name, math.inf)
+        if "placed" in (state := checkpoint["state_dict"]):  # A GP in its guarded gradient steps.
+            stored["started"] |= bool(state["placed"].any()) and "failures" in old["phase_state"]
         kept = {key: old[key] for key in ("seed", "finished", "metrics", "checksum") if key in old}
         stored["progress"] = kept | {"final": old["finished"]}
         checkpoint.pop("loops", None)
