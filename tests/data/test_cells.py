@@ -62,7 +62,9 @@ def test_numbers_are_read_as_inputs_as_targets_and_in_a_later_file(style, save):
     assert torch.equal(*targets)
 
 
-def test_a_lone_column_may_have_units(save):
+def test_a_lone_column_may_have_units_and_a_second_column_is_none(save):
+    for other in (["yes", "no"] * 20, [f"{n} kg" for n in range(40)]):
+        np.testing.assert_array_equal(values(Table(save(x=WHOLE, other=other)))[:, 0], WHOLE)
     data = Table(save(x=[f"{x} kg" for x in X]), dequantise=False)
     np.testing.assert_array_equal(values(data)[:, 0], X)
 

@@ -52,7 +52,8 @@ def find_separator(lines: list[str], source: str) -> str:
             f"{source} could be one column with decimal commas, or two columns under a title. "
             "Pass --data.separator ';' for the first reading, or ',' for the second."
         )
-    if " " not in first and rest and all((found := parts(line)) and found.unit for line in rest):
+    with_units = rest and all((found := parts(line)) and found.unit for line in rest)
+    if with_units and not re.search("[ ,]", first):
         return "\t"  # One column, whose cells are like 12 kg.
     merits = {}
     for separator in "\t;|, ":

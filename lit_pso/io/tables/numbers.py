@@ -22,7 +22,8 @@ _READS = {mark: re.compile(pattern).fullmatch for mark, pattern in _SPELLED.item
 _UNIT = r'(?:[%‰°℃℉"]|(?:°|sq\.? |cu\.? |fl\.? )?[^\W\d_]+[23.]?)'
 _CELL = re.compile(
     rf"(?P<sign>[+-]?) ?(?P<before>{CURRENCY} ?)?"
-    r"(?P<digits>[+-]?(?:[0-9]{1,3}(?:[ '][0-9]{3})+(?:[.,][0-9]+)?|[0-9.,]+(?:[eE][+-]?[0-9]+)?))"
+    r"(?P<digits>[+-]?(?:[0-9]{1,3}(?:[ '][0-9]{3})+(?:[.,][0-9]+)?|"
+    r"[0-9.,]*[0-9]\.?(?:[eE][+-]?[0-9]+)?))"
     rf"(?!(?:st|nd|rd|th)$)(?P<after> ?(?:{CURRENCY}|{_UNIT})?(?:/{_UNIT})?)"
     r"(?P<minus>-?)"
 )
