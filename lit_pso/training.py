@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import CheckpointIO
@@ -21,7 +21,8 @@ from lit_pso.callbacks.interrupt import GracefulInterrupt, PollingTimer
 from lit_pso.callbacks.progress import StepProgressBar
 from lit_pso.core.errors import UserError
 from lit_pso.data import InMemoryDataModule
-from lit_pso.io.files import exists, place
+from lit_pso.io.files import Place, exists, place
+from lit_pso.io.permissions import keep_as_private
 from lit_pso.launch import join_launch, with_launchers_devices
 from lit_pso.modules import BaseModule
 from lit_pso.modules.trainers import steps_in_an_epoch
@@ -68,6 +69,20 @@ def new_run_folder(root: str | Path, name: str) -> Any:
             ) from error
         break
     return folder
+
+
+class _PrivateFolder(Callback):
+    """Closes a run's folder to other users, unless they can all read the datamodule's files."""
+
+    def __init__(self, folder: Place) -> None:
+        self.folder = folder
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        arguments = getattr(trainer.datamodule, "arguments", {}).values()  # type: ignore[attr-defined]
+        if trainer.is_global_zero and isinstance(self.folder, Path):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            files = [path for path in arguments if isinstance(path, Path) and path.exists()]
+            keep_as_private(self.folder, files)
 
 
 class _PacedTrainer(Trainer):
@@ -120,6 +135,8 @@ def make_trainer(
             folder or "", name="", version="", default_hp_metric=False
         )
     checkpointing = options.pop("enable_checkpointing", True)
+    if folder:
+        callbacks.append(_PrivateFolder(place(folder)))
     if folder and checkpointing:
         callbacks.append(RunCheckpoints(place(folder, "checkpoints"), config, checkpoint_minutes))
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)

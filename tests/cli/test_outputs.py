@@ -13,11 +13,14 @@ import torch
 from filelock import FileLock
 
 import lit_pso
+from datamodules import Table
 from lit_pso.cli.output import say_metrics
 from lit_pso.io.files import exists
 from lit_pso.io.permissions import keep_as_private
 from lit_pso.io.tables.writing import side_by_side, table_writer
-from lit_pso.modules import Density
+from lit_pso.modules import PSO, Density
+from lit_pso.pso import Gaussian
+from lit_pso.training import make_trainer
 from tests.processes import Process, command
 
 READERS = {
@@ -117,6 +120,14 @@ def test_a_run_is_as_private_as_its_file_and_is_held(cli, cli_error, fit_args, t
     assert folder.stat().st_mode & 0o077 == 0
     with FileLock(folder / ".lock"):
         assert "Another fit" in cli_error("fit", "--ckpt_path", folder / "checkpoints/last.ckpt")
+
+
+def test_a_run_from_python_is_as_private_as_its_file(table, tmp_path):
+    shutil.copy(table, private := tmp_path / "private.csv")
+    private.chmod(0o600)
+    trainer = make_trainer(tmp_path / "run", max_steps=1, enable_progress_bar=False)
+    trainer.fit(PSO(down=Gaussian), Table(private))
+    assert (tmp_path / "run").stat().st_mode & 0o077 == 0
 
 
 def test_a_run_can_live_at_an_address(cli, fit_args, tmp_path, monkeypatch):
