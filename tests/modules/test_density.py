@@ -112,7 +112,7 @@ def test_a_plain_trainer_fits_it_too(tmp_path):
     trainer = Trainer(default_root_dir=tmp_path, enable_progress_bar=False)
     trainer.fit(model, datamodule=Columns(1, rows=2000, held_out_rows=200))
     assert model.progress.finished
-    assert trainer.global_step == 1 + 40 + 1
+    assert trainer.global_step == 40
 
 
 @pytest.mark.parametrize("precision", ["64-true", "bf16-mixed"])

@@ -6,6 +6,7 @@ from torch import nn
 from torch.distributions import Normal
 
 from lit_pso import pso
+from lit_pso.nets.layers import with_outputs
 
 
 class TwoExperts(nn.Module):
@@ -26,7 +27,9 @@ class TwoExperts(nn.Module):
 
 
 def pooled(train, val):
-    density = pso.TiltedDensity(TwoExperts(), nn.Linear(2, 1)).requires_grad_(False)
+    density = pso.TiltedDensity(
+        TwoExperts(), with_outputs(nn.Linear(2, 1), 1, zero=True)
+    ).requires_grad_(False)
     density.pool(train, val, density.down.sample(10_000))
     return density
 
@@ -53,7 +56,7 @@ def test_near_repeats_gain_and_the_density_stays_whole():
     mass = density.log_prob(torch.cartesian_prod(axis, axis)).exp().sum() * axis.diff()[0] ** 2
     assert float(mass) == pytest.approx(1, abs=0.05)
 
-    loaded = pso.TiltedDensity(TwoExperts(), nn.Linear(2, 1))
+    loaded = pso.TiltedDensity(TwoExperts(), with_outputs(nn.Linear(2, 1), 1, zero=True))
     loaded.load_state_dict(density.state_dict())
     assert torch.equal(loaded.log_prob(test), density.log_prob(test))
     x = test[-4:].double().requires_grad_()
