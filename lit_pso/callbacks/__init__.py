@@ -6,7 +6,7 @@ from lit_pso.callbacks.dashboard import Figures
 from lit_pso.callbacks.density import DensityFigures
 from lit_pso.callbacks.functional_bnn import FunctionalBNNFigures
 from lit_pso.callbacks.gp import GPFigures
-from lit_pso.callbacks.kernel_alignment import KernelAlignment
+from lit_pso.callbacks.kernel_alignment.callback import KernelAlignment
 from lit_pso.callbacks.ratio import RatioFigures
 from lit_pso.callbacks.samples import SampleFigures
 from lit_pso.callbacks.score import ScoreFigures

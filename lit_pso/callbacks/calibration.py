@@ -18,4 +18,4 @@ class CalibrationFigures(Figures):
         ranks = module.ranks(module.data.split("val").x[:_ROWS]).cpu()
         names = module.schema.feature_names[module.schema.conditions.features :]
         yield "calibration/ranks", ranks_figure(ranks[:, :-1], names)
-        yield "calibration/coverage", coverage_figure(ranks[:, -1])
+        yield "calibration/coverage", coverage_figure(ranks[:, -1], "highest-density region")

@@ -7,10 +7,9 @@ from torch import Tensor
 
 from lit_pso.callbacks.dashboard import Figures
 from lit_pso.gp.conv import ConvolutionalKernel, Patches
-from lit_pso.metrics import CalibrationError
 from lit_pso.modules.image_gp import ImageGP
 from lit_pso.plots import images
-from lit_pso.plots.gp import reliability_figure
+from lit_pso.plots.calibration import reliability_figure
 
 _IMAGES = 1000
 _PATCHES = 100
@@ -39,9 +38,7 @@ class ConvGPFigures(Figures):
 
         held_out, probs = self._held_out, self._probs
         assert held_out.y is not None
-        error = CalibrationError()
-        error.update(probs, held_out.y)
-        yield "gp/calibration", reliability_figure(error.sums)
+        yield "gp/calibration", reliability_figure(probs, held_out.y)
         yield "gp/confusion", images.confusion_figure(held_out.y, probs.argmax(1), module.classes)
         confidence, predicted = probs.max(1)
         least, names = confidence.argsort()[:_UNCERTAIN], module.classes

@@ -34,8 +34,8 @@ class DensityFigures(SampleFigures):
 
         up = module.scaled(module.data.split("val").x[: 5 * _SAMPLES])
         if (at_up := density.heights(up)).any():
-            pushes = module.magnitudes(at_up, up)[0], module.magnitudes(at_down.to(up), scaled)[1]
-            yield "density/forces", forces_figure(at_up.cpu(), at_down, *(p.cpu() for p in pushes))
+            forces = module.magnitudes(at_up, up)[0], module.magnitudes(at_down.to(up), scaled)[1]
+            yield "density/forces", forces_figure(at_up.cpu(), at_down, *(m.cpu() for m in forces))
 
         if len(names) == 2 and not module.is_mixed:
             low, high = data.quantile(data.new_tensor([0.001, 0.999]), dim=0)

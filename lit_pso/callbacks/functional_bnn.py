@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 
 from lit_pso.callbacks.dashboard import Figures
 from lit_pso.modules import FunctionalBNN
+from lit_pso.plots.calibration import coverage_figure
 from lit_pso.plots.functions import functions_figure
-from lit_pso.plots.gp import coverage_figure
 
 _ROWS = 1024
 _GRID = 400
@@ -22,8 +22,8 @@ class FunctionalBNNFigures(Figures):
         assert train.y is not None
         assert held_out.y is not None
         predicted = module(held_out.x)
-        errors = held_out.y[:, 0] - predicted.mean.cpu()
-        yield "fbnn/calibration", coverage_figure(errors / predicted.stddev.cpu())
+        errors = (held_out.y[:, 0] - predicted.mean.cpu()) / predicted.stddev.cpu()
+        yield "fbnn/calibration", coverage_figure(torch.erf(errors.abs() / 2**0.5))
         if module.schema.features == 1:
             low, high = train.x.aminmax()
             shares = torch.linspace(-module.margin, 1 + module.margin, _GRID, dtype=low.dtype)

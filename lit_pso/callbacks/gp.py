@@ -15,16 +15,9 @@ from lit_pso.core.tensors import nanmedian
 from lit_pso.gp.exact import Rows
 from lit_pso.gp.kernel_search import split_in_time
 from lit_pso.io.tables.dates import SECONDS
-from lit_pso.metrics import CalibrationError
 from lit_pso.modules import GPClassification, GPRegression
-from lit_pso.plots.gp import (
-    coverage_figure,
-    forecast_figure,
-    parts_figure,
-    posterior_figure,
-    relevance_figure,
-    reliability_figure,
-)
+from lit_pso.plots.calibration import coverage_figure, reliability_figure
+from lit_pso.plots.gp import forecast_figure, parts_figure, posterior_figure, relevance_figure
 
 _ROWS = 1024
 _GRID, _SERIES_GRID = 300, 1500
@@ -46,17 +39,13 @@ class GPFigures(Figures):
         if 1 < len(module.schema.inputs) <= _MOST_INPUTS:
             yield "gp/relevance", relevance_figure(*relevance(module, rows))
         if isinstance(module, GPClassification):
-            error = CalibrationError().to(module.device)
-            error.update(module(held_out.x).probs, held_out.y)
-            yield "gp/calibration", reliability_figure(error.sums.cpu())
+            yield "gp/calibration", reliability_figure(module(held_out.x).probs, held_out.y)
             return
         own, y = module.predictive(held_out.x), held_out.y
-        levels = (
-            own.cdf(y).lerp(own.cdf(y - 1), torch.rand_like(y))
-            if module.noise_model.counts
-            else own.cdf(y)
-        )
-        yield "gp/calibration", coverage_figure(torch.special.ndtri(levels).flatten().cpu())
+        ranks = own.cdf(y)
+        if module.noise_model.counts:
+            ranks = ranks.lerp(own.cdf(y - 1), torch.rand_like(y))
+        yield "gp/calibration", coverage_figure((2 * ranks - 1).abs().flatten().cpu())
         structure = getattr(module.gp.covar_module, "structure", None)
         if structure and (structure.seasons or structure.trend):
             yield from _series_figures(module, rows, structure.time)
@@ -109,10 +98,7 @@ def _series_figures(module: GPRegression, rows: Rows, time: int) -> Iterator[tup
         "from the rows before the line": (axis(ahead), backtest),
     }
     bands = {
-        label: (
-            at,
-            *(v[:, 0].cpu() for v in (own.mean, own.icdf(0.025), own.icdf(0.975))),
-        )
+        label: (at, *(v[:, 0].cpu() for v in (own.mean, own.icdf(0.025), own.icdf(0.975))))
         for label, (at, own) in both.items()
     }
     seen = rows.take(t >= shown[0, time])
@@ -131,7 +117,7 @@ def curve_figure(module: GPRegression, data: Tensor) -> Figure:
 
 
 def on_grid(predicted: Normal) -> Normal:
-    """The first target's both, on the CPU."""
+    """The first target's Gaussians, on the CPU."""
     return Normal(predicted.mean[:, 0].cpu(), predicted.stddev[:, 0].cpu(), validate_args=False)
 
 

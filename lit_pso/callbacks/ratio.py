@@ -9,9 +9,10 @@ from lit_pso.callbacks.dashboard import Figures
 from lit_pso.core.tensors import thinned
 from lit_pso.modules import MutualInformation, Ratio
 from lit_pso.plots.density import marginals_figure
-from lit_pso.plots.ratio import extremes_figure, log_ratios_figure
+from lit_pso.plots.images import captioned_figure
+from lit_pso.plots.ratio import log_ratios_figure
 
-_ROWS = 5000
+_ROWS, _EXTREMES = 5000, 8
 
 
 class RatioFigures(Figures):
@@ -25,8 +26,11 @@ class RatioFigures(Figures):
             return
         yield "ratio/log_ratios", log_ratios_figure(at_up, at_down, ("numerator", "denominator"))
         if module.schema.image_shape:
-            images = torch.cat([up, down])
-            yield "ratio/extremes", extremes_figure(images, torch.cat([at_up, at_down]))
+            images, heights = torch.cat([up, down]), torch.cat([at_up, at_down])
+            order = heights.argsort(descending=True)
+            ends = torch.cat([order[:_EXTREMES], order[-_EXTREMES:]])
+            captions = [f"log-ratio {height:+.1f}" for height in heights[ends]]
+            yield "ratio/extremes", captioned_figure(images[ends], captions)
             return
         up, down = (thinned(side, 4 * _ROWS) for side in module.sides(module.data.split("train")))
         weights = module.weights(down).cpu()

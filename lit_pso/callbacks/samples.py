@@ -13,7 +13,7 @@ from lit_pso.callbacks.dashboard import Figures, writers
 from lit_pso.data import Column
 from lit_pso.modules import ConditionalDensity, Density, Generator
 from lit_pso.modules.drawing import draws_report
-from lit_pso.plots.density import Labels, marginals_figure, scatter_figure
+from lit_pso.plots.density import Labels, marginals_figure
 from lit_pso.plots.pairs import pairs_figure
 
 _ROWS = 3000
@@ -45,9 +45,7 @@ class SampleFigures(Figures):
         names, labels = module.schema.feature_names, labels_of(module.schema.inputs)
         model = {"model": torch.ones(len(draws))}
         yield "samples/marginals", marginals_figure(data, draws, model, names, labels=labels)
-        if len(names) == 2 and not module.is_mixed:
-            yield "samples/pair", scatter_figure(data, draws[: len(data)], names)
-        elif len(names) > 1:
+        if len(names) > 1:
             yield "samples/pair", pairs_figure(data, draws[: len(data)], names, labels)
 
 
@@ -61,4 +59,4 @@ def _conditional_figures(module: ConditionalDensity, data: Tensor) -> Iterator[t
     centred = (data - data.nanmean(0)).nan_to_num()
     likeness = cosine_similarity(centred[:, :given], centred[:, given, None], dim=0).abs()
     pair = [int(likeness.argmax()), given]
-    yield "samples/pair", scatter_figure(data[:, pair], draws[:, pair], [names[i] for i in pair])
+    yield "samples/pair", pairs_figure(data[:, pair], draws[:, pair], [names[i] for i in pair], {})

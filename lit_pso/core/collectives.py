@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-__all__ = ["ALONE", "Team"]
-
 
 @dataclass(frozen=True)
 class Team:
@@ -48,24 +46,6 @@ class Team:
         parts = [function(part) for part in self.share(rows).split(chunk)]
         return self.gather(torch.cat(parts), len(rows))
 
-    def shard(self, rows: Tensor) -> Tensor:
-        """This device's part of rows that all have, dealt out in turn as a batch's rows are."""
-        return rows[self.rank :: self.size]
-
-    def unshard(self, own: Tensor) -> Tensor:
-        """Undo `shard` by an all-gather, for a loss that couples the rows.
-
-        The gradient reaches this device's rows alone, times the number of devices. So if all take
-        the same loss of the result, their mean gradient is that of a single process.
-        """
-        if self.size == 1:
-            return own
-        count = self.all_reduce(torch.tensor(len(own), device=own.device))
-        fixed, rows = own.detach(), own.new_zeros(int(count), *own.shape[1:])
-        rows[self.rank :: self.size] = fixed
-        self.all_reduce(rows)[self.rank :: self.size] = fixed + self.size * (own - fixed)
-        return rows
-
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Replace a tensor by its sum over the devices."""
         if self.size > 1:
@@ -77,8 +57,6 @@ class Team:
         if self.size > 1:
             torch.distributed.broadcast(tensor, 0)
         return tensor
-
-    deal, join, add_up, agree = shard, unshard, all_reduce, broadcast  # Released names.
 
 
 ALONE = Team()

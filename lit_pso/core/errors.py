@@ -1,7 +1,5 @@
 """The error that the command line reports without a traceback."""
 
-__all__ = ["UserError"]
-
 LOST_PEER = (
     "Another process of this run has ended, so this one stops too. To resume a fit, pass its "
     "checkpoints/last.ckpt as --ckpt_path."

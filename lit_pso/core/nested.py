@@ -1,6 +1,6 @@
 """The tensors within tuples, lists, dicts and dataclasses, to any depth."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from lightning_utilities import apply_to_collection
@@ -17,15 +17,3 @@ def tensors(x: Any) -> list[Tensor]:
     found: list[Tensor] = []
     mapped(x, found.append)
     return found
-
-
-def refilled(x: Any, others: Iterable[Tensor]) -> Any:
-    """The same structure, with other tensors in that order.
-
-    Example:
-        >>> import torch
-        >>> refilled({"x": torch.zeros(1), "causal": True}, [torch.ones(2)])
-        {'x': tensor([1., 1.]), 'causal': True}
-    """
-    remaining = iter(others)
-    return mapped(x, lambda _: next(remaining))

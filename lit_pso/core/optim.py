@@ -1,7 +1,7 @@
 """Learning-rate schedules, several optimisers as one, and the gradient descent of a warm start."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,8 +9,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lit_pso.core.progress import tracked
-
-__all__ = ["JointOptimizer", "descend", "warmup_cosine"]
 
 
 def warmup_cosine(done: float) -> float:
@@ -88,7 +86,8 @@ def descend(
     frozen = [p for p in parameters if not p.requires_grad]
     rates, every = [group["lr"] for group in optimizer.param_groups], max(20, steps // scorings)
     best, best_step, kept = -math.inf, 0, list[Tensor]()
-    _set_requires_grad(frozen, True)
+    for parameter in frozen:
+        parameter.requires_grad_(True)
     for step in tracked(range(steps), name):
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = rate * lr_factor((step + 0.5) / steps)
@@ -107,9 +106,5 @@ def descend(
     with torch.no_grad():
         for parameter, value_then in zip(parameters, kept, strict=False):
             parameter.copy_(value_then)
-    _set_requires_grad(frozen, False)
-
-
-def _set_requires_grad(parameters: Sequence[Tensor], value: bool) -> None:
-    for parameter in parameters:
-        parameter.requires_grad_(value)
+    for parameter in frozen:
+        parameter.requires_grad_(False)

@@ -7,8 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-__all__ = ["Eigenpairs", "lanczos", "nystrom", "nystrom_weights", "top_eigenpairs"]
-
 # Up to this size a full decomposition is as fast as an iteration.
 _DIRECT_SIZE = 384
 
@@ -91,8 +89,8 @@ def lanczos(
         values, rotation = torch.linalg.eigh(projected, UPLO="U")
         values, rotation = values.flip(0)[:k].clamp(min=0), rotation.flip(1)[:, :k]
         errors = (fresh @ rotation[-width:]).norm(dim=0)
-        unsettled = errors > eps ** (2 / 3) * values + eps * values[0]
-        if basis.shape[1] == size or not unsettled.any():
+        unconverged = errors > eps ** (2 / 3) * values + eps * values[0]
+        if basis.shape[1] == size or not unconverged.any():
             return Eigenpairs(values, basis @ rotation)
 
 

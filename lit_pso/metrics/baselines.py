@@ -12,7 +12,7 @@ _CONTRASTS, _PAIRED_COLUMNS = 1024, 8
 
 
 def linear(x: Tensor, y: Tensor, new_x: Tensor) -> MultivariateNormal:
-    """The law of y at new rows, by least squares on (N, c) inputs with Gaussian noise.
+    """The distribution of y at new rows, by least squares on (N, c) inputs with Gaussian noise.
 
     With no input columns it is the Gaussian of the (N, d) targets.
 
@@ -38,8 +38,8 @@ def gaussian(x: Tensor) -> MultivariateNormal:
 def gaussian_information(x: Tensor, y: Tensor, new_x: Tensor, new_y: Tensor) -> float:
     """The mutual information that a linear model of y shows on new rows.
 
-    The density of y is the model's own mean over x, so this is a lower bound whatever the rows'
-    law (InfoNCE). The usual -log(1 - r^2) / 2 would pass the entropy of a few-valued column.
+    The density of y is the model's own mean over x, so this is a lower bound however the rows are
+    distributed (InfoNCE). The usual -log(1 - r^2) / 2 would pass a few-valued column's entropy.
     """
     others = x[:_CONTRASTS]
     model = linear(x, y, torch.cat([others, new_x]))

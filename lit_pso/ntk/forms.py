@@ -28,11 +28,11 @@ class Form(ABC):
         """Add J J_other' to total. If `other` is this very object, only the upper half is right."""
 
     @abstractmethod
-    def pull(self, forces: Tensor) -> Tensor:
+    def vjp(self, forces: Tensor) -> Tensor:
         """Return J' v, the steps in the weights, for each of the (n, b) forces v."""
 
     @abstractmethod
-    def push(self, steps: Tensor) -> Tensor:
+    def jvp(self, steps: Tensor) -> Tensor:
         """Return J u, the (n, b) moves of the outputs, for such steps u."""
 
     @property
@@ -66,10 +66,10 @@ class Dense(Form):
         for rows, columns in _strips(len(total), _STRIP, other is self):
             total[rows, columns] += self.rows[rows] @ other.rows[columns].T
 
-    def pull(self, forces: Tensor) -> Tensor:
+    def vjp(self, forces: Tensor) -> Tensor:
         return forces.T @ self.rows
 
-    def push(self, steps: Tensor) -> Tensor:
+    def jvp(self, steps: Tensor) -> Tensor:
         return self.rows @ steps.T
 
 
@@ -93,10 +93,10 @@ class Factors(Form):
         for a, a2, d, d2 in zip(*factors, strict=True):
             total.addcmul_(a @ a2, d @ d2)
 
-    def pull(self, forces: Tensor) -> Tensor:
+    def vjp(self, forces: Tensor) -> Tensor:
         return torch.stack([self.inputs.mT @ (v[:, None] * self.gradients) for v in forces.T])
 
-    def push(self, steps: Tensor) -> Tensor:
+    def jvp(self, steps: Tensor) -> Tensor:
         return torch.stack([(self.inputs @ u).mul_(self.gradients).sum((0, 2)) for u in steps], 1)
 
 
@@ -128,13 +128,13 @@ class Positions(Form):
             mine = Dense((part.mT @ a).flatten(1))
             mine.add_inner(mine if other is self else Dense((part2.mT @ a2).flatten(1)), total)
 
-    def pull(self, forces: Tensor) -> Tensor:
+    def vjp(self, forces: Tensor) -> Tensor:
         a = self.unfold(self.inputs).flatten(0, 1)
         return torch.stack(
             [a.T @ (v[:, None, None] * self.gradients).flatten(0, 1) for v in forces.T]
         )
 
-    def push(self, steps: Tensor) -> Tensor:
+    def jvp(self, steps: Tensor) -> Tensor:
         a = self.unfold(self.inputs)
         return torch.stack([(a @ u).mul_(self.gradients).sum((1, 2)) for u in steps], 1)
 
@@ -159,12 +159,12 @@ class Tokens(Form):
 
         _add_pairs(same, self.gradients, other.gradients, total)
 
-    def pull(self, forces: Tensor) -> Tensor:
+    def vjp(self, forces: Tensor) -> Tensor:
         pulls = (forces.T[..., None, None] * self.gradients).flatten(1, 2)
         steps = pulls.new_zeros(len(pulls), self.vocabulary, pulls.shape[2])
         return steps.index_add_(1, self.ids.flatten(), pulls)
 
-    def push(self, steps: Tensor) -> Tensor:
+    def jvp(self, steps: Tensor) -> Tensor:
         return torch.stack([(u[self.ids] * self.gradients).sum((1, 2)) for u in steps], 1)
 
 

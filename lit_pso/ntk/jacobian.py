@@ -9,7 +9,6 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from lit_pso.core import nested
 from lit_pso.core.errors import UserError, require_positive
 from lit_pso.core.seeding import generator
 from lit_pso.ntk import points
@@ -19,8 +18,6 @@ from lit_pso.ntk.outputs import Output, Outputs, undisturbed
 from lit_pso.ntk.per_sample import coupled_rows, independent_rows, mixes_samples
 from lit_pso.ntk.routes import route_of
 from lit_pso.ntk.shared_lookups import for_each_point, shared_embeddings
-
-__all__ = ["Jacobian", "affordable_rows", "jacobians"]
 
 _CHUNK_ROWS, _TRIAL_ROWS = 256, 8
 _CHUNK_BYTES, _KEPT_BYTES = 2**27, 2**29  # Of per-sample gradients.
@@ -91,11 +88,11 @@ class Jacobian:
             steps: dict[int, Tensor] = {}
             for rows in right.chunks:
                 for index, form in enumerate(_flat(right[rows], names)):
-                    step = form.pull(forces[rows])
+                    step = form.vjp(forces[rows])
                     steps[index] = steps[index].add_(step) if index in steps else step
             for rows in left.chunks:
                 for index, form in enumerate(_flat(left[rows], names)):
-                    total[rows] += form.push(steps[index])
+                    total[rows] += form.jvp(steps[index])
         return total
 
     def _pairs(self, other: "Jacobian") -> Iterator[tuple[Sequence[str], _Columns, _Columns]]:
@@ -136,16 +133,9 @@ def jacobians(
         raise UserError(
             "The kernel needs points. Pass a tensor with one or more rows, or several of them."
         )
-    with undisturbed(net, device := nested.tensors(batches[0])[0].device):
+    with undisturbed(net, points.main_tensor(batches[0]).device):
         nets = [Outputs(net, output, points.detached(x)) for x in batches]
-        rows = [torch.arange(points.count(x), device=device) for x in batches]
-        yield _build(nets, rows, chunk_size, sketch)
-
-
-def affordable_rows(net: nn.Module, x: Tensor, output: Output = None) -> int:
-    """Return how many rows of x have per-sample gradients that fit in 128 MiB."""
-    with jacobians(net, x[:8], output=output) as (trial,):
-        return min(len(x), _CHUNK_BYTES // trial.rest.row_bytes) if trial.rest else len(x)
+        yield _build(nets, [points.indices(x) for x in batches], chunk_size, sketch)
 
 
 def _build(
@@ -186,7 +176,7 @@ def _build(
     owners = list(dict.fromkeys(map(_owner, rest)))
     result = []
     for net, x, outs, columns in zip(nets, batches, values, quick, strict=True):
-        outs = outs.to(widened(outs.dtype))
+        outs = widened(outs)
         row_bytes = outs[0].nbytes * sum(p.numel() for p in rest.values())
         size = chunk_size or _rows_within(_CHUNK_BYTES, row_bytes)
         compute = partial(_slow_forms, net, x, rest, coupled)

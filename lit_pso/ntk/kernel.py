@@ -7,15 +7,12 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from lit_pso.core import nested
 from lit_pso.core.errors import UserError, require_positive
 from lit_pso.core.spectral import Eigenpairs, lanczos, nystrom, top_eigenpairs
 from lit_pso.ntk import points
 from lit_pso.ntk.jacobian import jacobians
 from lit_pso.ntk.outputs import Output, Outputs, batch_norms, prediction, undisturbed
 from lit_pso.ntk.points import Points
-
-__all__ = ["eigenfunctions", "eigenpairs", "gram", "gram_by_layer", "nearest"]
 
 # The matrix of this many points takes 256 MiB in float32.
 _LARGEST_FORMED = 8192
@@ -107,15 +104,13 @@ def nearest(
     """
     require_positive(k=k)
     _warn_of_unset_statistics(net)
-    size, rows = points.count(x), []
-    for part in torch.arange(size, device=nested.tensors(x)[0].device).split(256):
-        with jacobians(net, queries, points.take(x, part), output=output, sketch=sketch) as (
-            q,
-            some,
-        ):
+    rows = []
+    for part in points.indices(x).split(256):
+        candidates = points.take(x, part)
+        with jacobians(net, queries, candidates, output=output, sketch=sketch) as (q, some):
             norms = (q.gram().diagonal()[:, None] * some.gram().diagonal()).sqrt()
             rows.append((q.gram(some) / norms).nan_to_num())
-    correlations, indices = torch.cat(rows, 1).topk(min(k, size))
+    correlations, indices = torch.cat(rows, 1).topk(min(k, points.count(x)))
     return correlations, indices
 
 
@@ -221,7 +216,7 @@ class _Picking(nn.Module):
 
 def _each_output(net: nn.Module, x: Points) -> tuple[Tensor, Points]:
     """Each point once for each of the network's outputs."""
-    rows = torch.arange(points.count(x), device=nested.tensors(x)[0].device)
+    rows = points.indices(x)
     with undisturbed(net, rows.device):
         outputs = Outputs(net, "trace", points.detached(x))(rows[:2]).shape[1]
     pairs = torch.cartesian_prod(rows, torch.arange(outputs, device=rows.device))

@@ -10,10 +10,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from lit_pso.core.seeding import generator
-from lit_pso.ntk.forms import Factors, Form
+from lit_pso.ntk.forms import Form
 from lit_pso.ntk.routes import Sketch, route_of
-
-__all__ = ["Factors", "factor_layers", "nearly_equal", "widened"]
 
 Forms = dict[str, list[Form]]
 Function = Callable[[Tensor], Tensor]
@@ -50,12 +48,12 @@ def factor_layers(
             if d is None or d.shape[:1] != (len(x),):
                 continue
             if all(nearly_equal(each / marks.view(-1, *[1] * (d.ndim - 1)), d) for each in again):
-                found[name].append(_widened(d))
+                found[name].append(widened(d))
     values, forms = values.detach(), {}
     for name in traffic:
         if len(ds := found.pop(name)) == values.shape[1] and (route := route_of(layers[name])):
             with torch.no_grad():
-                a = _widened(traffic[name][0])
+                a = widened(traffic[name][0])
                 forms[name] = route(layers[name], a, ds, Sketch(sketch, name) if sketch else None)
     return values, {name: parts for name, parts in forms.items() if parts}
 
@@ -76,8 +74,8 @@ def sound_layers(net: Function, x: Tensor, layers: Mapping[str, nn.Module]) -> F
     own = {n: [p for p in layers[n].parameters(False) if p.requires_grad] for n in forms}
     parameters = [p for each in own.values() for p in each]
     steps = torch.autograd.grad(one_output(x)[:, 0], parameters, force, materialize_grads=True)
-    squares = iter(_widened(step.to_dense()).square().sum() for step in steps)
-    force, errors, sizes = _widened(force), {}, {}
+    squares = iter(widened(step.to_dense()).square().sum() for step in steps)
+    force, errors, sizes = widened(force), {}, {}
     for name, parts in forms.items():
         gram = force.new_zeros(len(x), len(x))
         for part in parts:
@@ -104,12 +102,13 @@ def nearly_equal(a: Tensor, b: Tensor) -> bool:
 
     NaN agrees with anything: a diverged network gains nothing from a slower route.
     """
-    return not (a - b).norm() > 100 * torch.finfo(widened(a.dtype)).eps * b.norm()
+    return not (a - b).norm() > 100 * torch.finfo(widened(a).dtype).eps * b.norm()
 
 
-def widened(dtype: torch.dtype) -> torch.dtype:
-    """Return the type in which the kernel of such a network is summed: float32 at least."""
-    return torch.promote_types(dtype, torch.float32)
+def widened(tensor: Tensor) -> Tensor:
+    """Return floats in the type in which a kernel is summed: float32 at least."""
+    dtype = torch.promote_types(tensor.dtype, torch.float32)
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
 
 def record_calls(
@@ -131,10 +130,6 @@ def record_calls(
         for layer in names:
             hooks.enter_context(layer.register_forward_hook(keep, prepend=True, with_kwargs=True))
         return net(x), calls
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(widened(tensor.dtype)) if tensor.is_floating_point() else tensor
 
 
 def _parameter_uses(values: Tensor) -> Counter[Tensor]:

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-__all__ = ["alignment", "bandwidth", "relative_energy"]
-
 
 def relative_energy(vectors: Tensor, y: Tensor) -> Tensor:
     """Return the share of y that lies along the first 1, 2, ..., k eigenvectors.

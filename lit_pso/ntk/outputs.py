@@ -14,8 +14,6 @@ from lit_pso.core.errors import UserError
 from lit_pso.core.precision import exact_products
 from lit_pso.ntk import points
 
-__all__ = ["Output", "Outputs", "undisturbed"]
-
 Output = int | Literal["trace", "mix"] | None
 """Whose kernel: one output by its index; "trace", the sum over all; "mix", that of one fixed sum of
 them with random signs, whose mean is the trace; or None for the only one."""
@@ -32,46 +30,46 @@ def prediction(returned: Any) -> Tensor:
     return values
 
 
+def selected(values: Tensor, output: Output) -> Tensor:
+    """Keep the chosen columns of a matrix that has one for each of the network's outputs."""
+    count = values.shape[1]
+    if not (output in (None, "trace", "mix") or isinstance(output, int)):
+        raise UserError(f"output={output!r} is not valid. Pass an index or 'trace'.")
+    if output is None and count > 1:
+        raise UserError(
+            f"The network has {count} outputs. Pass output=0 to {count - 1} for the kernel of "
+            "one, or output='trace' for the sum over all."
+        )
+    if output == "mix" and count > 1:
+        return values @ _signs(count).to(values)
+    if not isinstance(output, int):
+        return values
+    if not -count <= output < count:
+        raise UserError(f"output={output} is out of range. Pick from 0 to {count - 1}.")
+    return values[:, output, None]
+
+
 class Outputs(nn.Module):
-    """The chosen outputs of a network, with shape (N, C). Given points, it takes their indices.
+    """Maps the indices of some points to the network's chosen outputs there, with shape (N, C).
 
     Example:
-        >>> Outputs(nn.Linear(2, 5), 3)(torch.zeros(4, 2)).shape
+        >>> Outputs(nn.Linear(2, 5), 3, torch.zeros(9, 2))(torch.arange(4)).shape
         torch.Size([4, 1])
     """
 
-    def __init__(self, net: nn.Module, output: Output, at: points.Points = None) -> None:
+    def __init__(self, net: nn.Module, output: Output, at: points.Points) -> None:
         super().__init__()
-        if not (output in (None, "trace", "mix") or isinstance(output, int)):
-            raise UserError(f"output={output!r} is not valid. Pass an index or 'trace'.")
         self.net, self.output, self.at = net, output, at
 
-    def forward(self, x: Tensor) -> Tensor:
-        # A copy escapes inference mode, and spares x from a network that works in place.
-        given = x.clone() if self.at is None else points.take(self.at, x)
-        values = prediction(points.call(self.net, given))
-        if torch.atleast_1d(values).shape[0] != len(x) and len(x) > 1:
+    def forward(self, rows: Tensor) -> Tensor:
+        # The copy escapes inference mode, and spares the points from a network that works in place.
+        values = prediction(points.call(self.net, points.take(self.at, rows)))
+        if torch.atleast_1d(values).shape[0] != len(rows) and len(rows) > 1:
             raise UserError(
-                f"The network maps {len(x)} inputs to shape {tuple(values.shape)}, but its kernel "
-                "needs one row for each input. Pass the part of it that predicts, not a loss."
+                f"The network maps {len(rows)} inputs to shape {tuple(values.shape)}, but its "
+                "kernel needs one row for each input. Pass the part that predicts, not a loss."
             )
-        return self.select(values.reshape(len(x), -1))
-
-    def select(self, values: Tensor) -> Tensor:
-        """Keep the chosen columns of a matrix that has one for each of the network's outputs."""
-        count = values.shape[1]
-        if self.output is None and count > 1:
-            raise UserError(
-                f"The network has {count} outputs. Pass output=0 to {count - 1} for the kernel of "
-                "one, or output='trace' for the sum over all."
-            )
-        if self.output == "mix" and count > 1:
-            return values @ _signs(count).to(values)
-        if not isinstance(self.output, int):
-            return values
-        if not -count <= self.output < count:
-            raise UserError(f"output={self.output} is out of range. Pick from 0 to {count - 1}.")
-        return values[:, self.output, None]
+        return selected(values.reshape(len(rows), -1), self.output)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         """Return the parameters that define the kernel, by name."""
@@ -133,7 +131,7 @@ def measured_statistics(net: nn.Module, x: points.Points) -> Iterator[None]:
     """
     with ExitStack() as stack:
         if (norms := batch_norms(net)) and points.count(x) > 1:
-            with undisturbed(net, nested.tensors(x)[0].device):
+            with undisturbed(net, points.main_tensor(x).device):
                 for norm in norms:
                     for name, value in [
                         *norm.named_buffers(recurse=False),

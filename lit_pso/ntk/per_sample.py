@@ -12,8 +12,6 @@ from lit_pso.core.errors import UserError
 from lit_pso.ntk.layers import nearly_equal, widened
 from lit_pso.ntk.outputs import Outputs
 
-__all__ = ["coupled_rows", "independent_rows", "mixes_samples"]
-
 
 def independent_rows(net: Outputs, names: Sequence[str], x: Tensor, rows: slice) -> Tensor:
     """Return some rows of the Jacobian by the named parameters, with shape (n, C P)."""
@@ -49,7 +47,7 @@ def independent_rows(net: Outputs, names: Sequence[str], x: Tensor, rows: slice)
         return one_by_one()
     # Outputs outermost, as in _gradients: two chunks may have taken different paths.
     joined = torch.cat([block.reshape(*block.shape[:2], -1) for block in blocks.values()], dim=2)
-    return joined.flatten(1).to(widened(joined.dtype))
+    return widened(joined.flatten(1))
 
 
 def coupled_rows(net: Outputs, names: Sequence[str], x: Tensor, rows: slice) -> Tensor:
@@ -61,10 +59,10 @@ def coupled_rows(net: Outputs, names: Sequence[str], x: Tensor, rows: slice) -> 
 
 def mixes_samples(net: Outputs, x: Tensor) -> bool:
     """Tell whether a sample's gradient depends on its batch, as it does with batch statistics."""
-    batch, middle = x, len(x) // 2
+    middle = len(x) // 2
     parameters = list(net.trainable().values())
     gradients = []
-    for company in (batch, batch[middle].expand_as(batch)):
+    for company in (x, x[middle].expand_as(x)):
         values = net(company)[middle]
         if not values.requires_grad:
             raise UserError(
@@ -79,13 +77,8 @@ def mixes_samples(net: Outputs, x: Tensor) -> bool:
 
 def _gradients(values: Tensor, parameters: Sequence[Tensor]) -> Tensor:
     """Join the gradients of each of C values into one vector, with shape (C P,)."""
-    row = torch.cat(
-        [
-            gradient.to_dense().flatten()
-            for value in values
-            for gradient in torch.autograd.grad(
-                value, parameters, retain_graph=True, materialize_grads=True
-            )
-        ]
+    each = (
+        torch.autograd.grad(value, parameters, retain_graph=True, materialize_grads=True)
+        for value in values
     )
-    return row.to(widened(row.dtype))
+    return widened(torch.cat([g.to_dense().flatten() for gradients in each for g in gradients]))

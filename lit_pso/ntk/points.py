@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lit_pso.core.nested import mapped, refilled, tensors
+from lit_pso.core.nested import mapped, tensors
 
 Points = Any
 
@@ -26,6 +26,16 @@ class Arguments(NamedTuple):
 def count(x: Points) -> int:
     """The number of points."""
     return next((len(tensor) for tensor in tensors(x) if tensor.ndim), 0)
+
+
+def main_tensor(x: Points) -> Tensor:
+    """The tensor that stands for the points, as in pictures: the first with a row for each."""
+    return next(tensor for tensor in tensors(x) if tensor.ndim)
+
+
+def indices(x: Points) -> Tensor:
+    """The rows 0 to N - 1, on the points' device."""
+    return torch.arange(count(x), device=main_tensor(x).device)
 
 
 def take(x: Points, rows: Tensor) -> Points:
@@ -70,4 +80,4 @@ def joined(batches: Sequence[Points], pad: bool = False) -> Points:
         return torch.cat(parts)
 
     columns = zip(*map(tensors, batches), strict=True)
-    return refilled(batches[0], (join(*parts) for parts in columns))
+    return mapped(batches[0], lambda _: join(*next(columns)))

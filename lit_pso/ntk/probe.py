@@ -7,8 +7,6 @@ from torch import Tensor, nn
 
 from lit_pso.ntk.points import Points
 
-__all__ = ["KernelProbe"]
-
 
 @dataclass(frozen=True)
 class KernelProbe:

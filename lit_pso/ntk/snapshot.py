@@ -9,16 +9,14 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from lit_pso.core import nested
 from lit_pso.core.errors import UserError
 from lit_pso.core.spectral import Eigenpairs, nystrom, top_eigenpairs
 from lit_pso.ntk import points
 from lit_pso.ntk.jacobian import jacobians
 from lit_pso.ntk.measures import alignment, bandwidth, relative_energy
-from lit_pso.ntk.outputs import Output, Outputs, measured_statistics, prediction, undisturbed
+from lit_pso.ntk.outputs import Output, measured_statistics, prediction, selected, undisturbed
+from lit_pso.ntk.points import main_tensor
 from lit_pso.ntk.probe import KernelProbe
-
-__all__ = ["Snapshot", "take_snapshot"]
 
 # Two eigenfunctions may trade places in the pictures if their eigenvalues are within this factor.
 _CLOSE = 1.25
@@ -122,10 +120,8 @@ def take_snapshot(
         scalars["alignment"] = alignment(gram, centred["target"])
     start = first.gram if first and first.gram.shape == gram.shape else gram
     scalars["distance"] = (gram / gram.norm() - start / start.norm()).square().sum() / 2
-    directions, anchors = (
-        pairs.vectors * pairs.resolved,
-        main[typical] if anchors is None else anchors,
-    )
+    directions = pairs.vectors * pairs.resolved
+    anchors = main[typical] if anchors is None else anchors
     to_units = probe.to_units or (lambda at: at)
     correlations = (gram[typical] / gram.diagonal().sqrt()).nan_to_num()
     correlations[torch.arange(len(typical), device=typical.device), typical] = math.inf
@@ -146,25 +142,17 @@ def take_snapshot(
     )
 
 
-def main_tensor(x: points.Points) -> Tensor:
-    """The tensor that stands for the points in pictures: the first with a row for each."""
-    return next(tensor for tensor in nested.tensors(x) if tensor.ndim)
-
-
 def _functions(
     probe: KernelProbe, output: Output, dtype: torch.dtype, batch_free: bool
 ) -> dict[str, Tensor]:
     """Return the output, target and residual on the probes, for the chosen outputs."""
-    device = main_tensor(probe.inputs).device
-    with undisturbed(probe.net, device):  # With gradients, in case the network calls autograd.
-        every = torch.arange(count := points.count(probe.inputs), device=device)
-        # Chunks bound the graph's memory, but would change a network that mixes its samples.
-        rows = every.split(32 if batch_free else count)
-        parts = (points.call(probe.net, points.take(probe.inputs, some)) for some in rows)
-        each = [prediction(part).detach() for part in parts]
-    raw = torch.cat([part.flatten() for part in each]).reshape(
-        count, *each[0].shape[1:] if count > 1 else (-1,)
-    )
+    rows, count = points.indices(probe.inputs), points.count(probe.inputs)
+    # Chunks bound the graph's memory, but would change a network that mixes its samples.
+    chunks = (points.take(probe.inputs, some) for some in rows.split(32 if batch_free else count))
+    with undisturbed(probe.net, rows.device):  # With gradients, in case the network calls autograd.
+        each = [prediction(points.call(probe.net, chunk)).detach() for chunk in chunks]
+    shape = each[0].shape[1:] if count > 1 else (-1,)
+    raw = torch.cat([part.flatten() for part in each]).reshape(count, *shape)
     found = {"output": raw.reshape(count, -1).to(dtype)}
     values, target, width = found["output"], probe.target, found["output"].shape[1]
     if target is not None:
@@ -182,8 +170,8 @@ def _functions(
     if probe.force is not None:
         with torch.no_grad():
             found["residual"] = probe.force(raw).reshape(values.shape).to(dtype)
-    chosen = Outputs(probe.net, "trace" if output == "mix" and width <= _WIDEST else output)
-    return {name: chosen.select(values) for name, values in found.items()}
+    chosen: Output = "trace" if output == "mix" and width <= _WIDEST else output
+    return {name: selected(values, chosen) for name, values in found.items()}
 
 
 def _follow(pairs: Eigenpairs, previous: Snapshot | None) -> tuple[Eigenpairs, Tensor]:

@@ -7,8 +7,6 @@ from torch import Tensor
 
 from lit_pso.core.tensors import even_steps
 
-__all__ = ["balancing_weights", "term_traces"]
-
 
 def term_traces(
     terms: Mapping[str, Tensor], parameters: Iterable[Tensor], entries: int = 32

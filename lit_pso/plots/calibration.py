@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -32,15 +33,37 @@ def ranks_figure(ranks: Tensor, names: Sequence[str]) -> Figure:
     return figure
 
 
-def coverage_figure(levels: Tensor) -> Figure:
-    """How often highest-density regions hold the truth, from the (N,) least levels that do."""
-    figure = Figure(figsize=(4.4, 4.2), layout="constrained")
-    panel, nominal = figure.subplots(), np.linspace(0, 1, 101)
+def coverage_figure(levels: Tensor, region: str = "central interval") -> Figure:
+    """How often a kind of region holds the truth, from the (N,) least levels at which it does."""
+    figure, panel = _unit_square(f"mass of the {region}", "share of validation rows in it")
+    nominal = np.linspace(0, 1, 101)
     reach = 2.58 * np.sqrt(nominal * (1 - nominal) / len(levels))
     panel.fill_between(nominal, nominal - reach, nominal + reach, color=_CHANCE, label="chance")
     covered = (levels.numpy()[:, None] <= nominal).mean(0)
     panel.plot(nominal, covered, color=ORANGE, linewidth=2, label="model")
-    panel.text(0.97, 0.03, "overconfident", ha="right", color="0.4")
-    panel.set(xlim=(0, 1), ylim=(0, 1), xlabel="mass of the region", ylabel="share of rows in it")
     panel.legend(loc="upper left", frameon=False)
     return figure
+
+
+def reliability_figure(probs: Tensor, labels: Tensor) -> Figure:
+    """Accuracy against confidence, from (N, classes) probabilities and the true labels."""
+    confidence, guess = (part.numpy(force=True) for part in probs.max(1))
+    rows, claimed, right = (
+        np.histogram(confidence, _BINS, (0, 1), weights=weights)[0]
+        for weights in (None, confidence, 1.0 * (guess == labels.numpy(force=True)))
+    )
+    rows, claimed, right = (sums[rows > 0] for sums in (rows, claimed, right))
+    figure, panel = _unit_square("confidence", "accuracy on validation rows")
+    panel.bar(claimed / rows, rows / rows.sum(), 0.6 / _BINS, color=_CHANCE, label="share of rows")
+    panel.plot(claimed / rows, right / rows, "o-", color=ORANGE, markersize=4, label="model")
+    panel.legend(loc="upper left", frameon=False)
+    return figure
+
+
+def _unit_square(across: str, up: str) -> tuple[Figure, Axes]:
+    """A panel whose diagonal is perfect calibration."""
+    figure = Figure(figsize=(4.4, 4.2), layout="constrained")
+    panel = figure.add_subplot(xlabel=across, ylabel=up)
+    panel.plot([0, 1], [0, 1], "--", color="0.6", label="calibrated")
+    panel.text(0.97, 0.03, "overconfident", ha="right", color="0.4")
+    return figure, panel

@@ -62,23 +62,6 @@ def surface_figure(
     return figure
 
 
-def scatter_figure(data: Tensor, draws: Tensor, names: Sequence[str]) -> Figure:
-    """Two columns of the data, beside the same two of a model's draws."""
-    figure = Figure(figsize=(8, 3.9), layout="constrained")
-    panels = figure.subplots(1, 2, sharex=True, sharey=True)
-    sides = (data, "data", "0.3"), (draws, "model", UP_COLOUR)
-    for panel, (points, title, colour) in zip(panels, sides, strict=True):
-        panel.scatter(*points.numpy().T, s=5, color=colour, alpha=0.5, linewidths=0)
-        panel.set_title(title)
-        panel.set_xlabel(names[0], parse_math=False)
-    low, high = np.nanquantile(data.numpy(), [0.002, 0.998], axis=0)
-    margin = 0.1 * (high - low) + (high == low)
-    across, upwards = zip(low - margin, high + margin, strict=True)
-    panels[0].set(xlim=across, ylim=upwards)
-    panels[0].set_ylabel(names[1], parse_math=False)
-    return figure
-
-
 def marginals_figure(
     data: Tensor,
     draws: Tensor,
@@ -119,7 +102,7 @@ def marginals_figure(
     return figure
 
 
-def forces_figure(at_up: Tensor, at_down: Tensor, push_up: Tensor, push_down: Tensor) -> Figure:
+def forces_figure(at_up: Tensor, at_down: Tensor, m_up: Tensor, m_down: Tensor) -> Figure:
     """The up and down forces, summed over the points at each height of the surface.
 
     In balance, P^U M^U = P^D M^D at every point, so the two curves coincide.
@@ -127,19 +110,19 @@ def forces_figure(at_up: Tensor, at_down: Tensor, push_up: Tensor, push_down: Te
     Args:
         at_up: The heights f - log P^D at up samples.
         at_down: The heights at down samples.
-        push_up: M^U at the up samples.
-        push_down: M^D at the down samples.
+        m_up: M^U at the up samples.
+        m_down: M^D at the down samples.
     """
     figure = Figure(figsize=(6, 3.2), layout="constrained")
     panel = figure.subplots()
     reach = np.quantile(at_up.numpy(), [0.001, 0.999])
     edges = np.linspace(reach[0] - 1e-3, reach[1] + 1e-3, min(40, len(at_up) // 20 + 8))
     sides = (
-        (at_up, push_up, UP_COLOUR, "up (held-out rows)"),
-        (at_down, push_down, DOWN_COLOUR, "down"),
+        (at_up, m_up, UP_COLOUR, "up (held-out rows)"),
+        (at_down, m_down, DOWN_COLOUR, "down"),
     )
-    for heights, pushes, colour, label in sides:
-        force, _ = np.histogram(heights.numpy(), edges, weights=pushes.numpy() / len(pushes))
+    for heights, m, colour, label in sides:
+        force, _ = np.histogram(heights.numpy(), edges, weights=m.numpy() / len(m))
         panel.stairs(force, edges, color=colour, linewidth=1.5, label=label)
     panel.set(xlabel="height of the surface above the down density (nats)", ylabel="force")
     panel.legend(frameon=False)

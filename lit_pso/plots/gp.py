@@ -107,36 +107,6 @@ def relevance_figure(names: Sequence[str], shares: Tensor) -> Figure:
     return figure
 
 
-def coverage_figure(scores: Tensor) -> Figure:
-    """How often central intervals hold the target, from (N,) errors in standard deviations."""
-    levels = torch.linspace(0, 1, 21, dtype=scores.dtype)
-    needed = torch.erf(scores.abs() / 2**0.5)
-    observed = (needed <= levels[:, None]).double().mean(1)
-    return _against_the_diagonal(
-        levels, observed, "level of the interval", "share of targets in it"
-    )
-
-
-def reliability_figure(sums: Tensor) -> Figure:
-    """Accuracy against confidence, from the `sums` of a `CalibrationError`."""
-    rows, confidence, right = sums[sums[:, 0] > 0].T.numpy()
-    figure = _against_the_diagonal(confidence / rows, right / rows, "confidence", "accuracy")
-    shares = {"height": rows / rows.sum(), "width": 0.6 / len(sums), "color": "0.85", "zorder": 0}
-    figure.axes[0].bar(confidence / rows, **shares, label="share of rows")
-    figure.axes[0].legend(loc="upper left", frameon=False)
-    return figure
-
-
-def _against_the_diagonal(claimed: ArrayLike, observed: ArrayLike, across: str, up: str) -> Figure:
-    figure = Figure(figsize=(4.2, 4), layout="constrained")
-    panel = figure.subplots()
-    panel.plot([0, 1], [0, 1], color="0.6", linestyle="--", label="calibrated")
-    panel.plot(claimed, observed, color=_PARALLEL, marker="o", markersize=4, label="model")
-    panel.set(xlabel=across, ylabel=up, title="calibration on validation rows")
-    panel.legend(loc="upper left", frameon=False)
-    return figure
-
-
 def _draw_band(panel: Axes, grid: Tensor, values: Normal, colour: str) -> None:
     low, high = values.mean - 1.96 * values.stddev, values.mean + 1.96 * values.stddev
     panel.fill_between(grid, low, high, color=colour, alpha=0.18, linewidth=0)

@@ -61,12 +61,13 @@ def confusion_figure(labels: Tensor, predicted: Tensor, names: Sequence[str]) ->
 
 
 def captioned_figure(images: Tensor, captions: Sequence[str]) -> Figure:
-    """(n, C, H, W) images of bytes, four to a row, each under its caption."""
+    """(n, C, H, W) images on one scale, four to a row, each under its caption."""
+    low, high = images.float().aminmax()
     rows = math.ceil(len(images) / 4)
     figure = Figure(figsize=(5.2, 1.4 * rows), layout="constrained")
     for index, (image, caption) in enumerate(zip(images, captions, strict=True)):
         panel = figure.add_subplot(rows, 4, index + 1)
-        _show(panel, image / 255)
+        _show(panel, (image - low) / (high - low + 1e-12))
         panel.set_title(caption, fontsize=9, parse_math=False)
     return figure
 

@@ -17,17 +17,6 @@ from matplotlib.transforms import IdentityTransform
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
-__all__ = [
-    "curves_figure",
-    "examples_figure",
-    "maps_figure",
-    "neighbours_figure",
-    "projection_figure",
-    "shares_figure",
-    "spectrum_figure",
-    "texts_figure",
-]
-
 _DPI = 100
 _COLUMNS, _LAYERS, _NEIGHBOURS = 4, 16, 12
 _TILE, _GAP, _LINE = 128, 6, 22  # In pixels.
@@ -206,18 +195,10 @@ def shares_figure(shares: Mapping[str, float], first: Mapping[str, float]) -> Fi
     axes = figure.add_axes((0.55, 0, 0.43, len(names) / (len(names) + 2)), ylim=(len(names), -1))
     axes.hlines(range(len(names)), 0, [shares[name] for name in names], linewidth=7)
     axes.plot([first.get(name, 0) for name in names], range(len(names)), "k|")
+    beside_the_axis: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "parse_math": False}
     for place, name in enumerate(names):
         label = f"{name[-42:] or 'the network'}  {shares[name]:4.0%}"
-        axes.text(
-            0,
-            place,
-            label,
-            ha="right",
-            va="center",
-            size=8,
-            parse_math=False,
-            transform=axes.get_yaxis_transform(),
-        )
+        axes.text(0, place, label, ha="right", va="center", size=8, **beside_the_axis)
     axes.set_axis_off()
     figure.text(
         0.02, 1 - 1.2 / (len(names) + 2), "share of the trace by layer, with a tick for the start"

@@ -24,10 +24,8 @@ def pairs_figure(data: Tensor, draws: Tensor, names: Sequence[str], labels: Labe
         likeness[pair[0], pair[1]] = 0
         likeness[pair] /= 2  # So that other columns get a turn.
         likeness[:, pair] /= 2
-    figure, rng = (
-        Figure(figsize=(max(5, 3 * len(pairs)), 5.6), layout="constrained"),
-        np.random.default_rng(0),
-    )
+    figure = Figure(figsize=(max(3.5, 3 * len(pairs)), 5.6), layout="constrained")
+    rng = np.random.default_rng(0)
     panels = figure.subplots(2, len(pairs), sharex="col", sharey="col", squeeze=False)
     for (top, bottom), pair in zip(panels.T, pairs, strict=True):
         real = data[:, pair].numpy()

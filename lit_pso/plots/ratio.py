@@ -25,16 +25,3 @@ def log_ratios_figure(at_up: Tensor, at_down: Tensor, names: tuple[str, str]) ->
     right.axline((0, 0), slope=1, color="0.7", zorder=0)
     right.set(title="calibration", xlabel="log-ratio", ylabel="log of the ratio of the shares")
     return figure
-
-
-def extremes_figure(images: Tensor, log_ratios: Tensor, count: int = 8) -> Figure:
-    """The (N, channels, height, width) images with the highest and the lowest log-ratios."""
-    count, order = min(count, len(images)), log_ratios.argsort(descending=True)
-    figure = Figure(figsize=(1.1 * count + 0.4, 2.9), layout="constrained")
-    panels = figure.subplots(2, count, squeeze=False)
-    for panel, index in zip(panels.flat, [*order[:count], *order[-count:]], strict=True):
-        panel.imshow(images[index].permute(1, 2, 0).squeeze(2).numpy(), cmap="gray")
-        panel.set(title=f"{log_ratios[index]:+.1f}", xticks=[], yticks=[])
-    panels[0, 0].set_ylabel("highest")
-    panels[1, 0].set_ylabel("lowest")
-    return figure

@@ -22,14 +22,8 @@ def draw_field(panel: Axes, points: Tensor, scores: Tensor, data: Tensor) -> Non
     spread = data.amax(0) - data.amin(0)
     lengths = (scores * spread).norm(dim=1, keepdim=True)
     arrows = scores * spread.square() / lengths.clamp(min=float(lengths.median()) or 1.0)
-    panel.scatter(
-        data[:, 0],
-        data[:, 1],
-        s=9,
-        color=_DATA,
-        alpha=0.7 if len(data) < 500 else 0.25,
-        linewidths=0,
-    )
+    alpha = 0.7 if len(data) < 500 else 0.25
+    panel.scatter(data[:, 0], data[:, 1], s=9, color=_DATA, alpha=alpha, linewidths=0)
     panel.quiver(*points.numpy().T, *arrows.numpy().T, color=_ARROWS, **_STYLE)
     panel.set_aspect(float(spread[0] / spread[1]))
 

@@ -12,8 +12,8 @@ from torch import nn
 
 from lit_pso import ntk
 from lit_pso.callbacks import KernelAlignment
-from lit_pso.callbacks.kernel_plan import Pilot
-from lit_pso.callbacks.kernel_schedule import Schedule
+from lit_pso.callbacks.kernel_alignment.plan import Pilot
+from lit_pso.callbacks.kernel_alignment.schedule import Schedule
 from lit_pso.core.errors import UserError
 
 no_figures = pytest.mark.filterwarnings("ignore:No logger takes figures")
@@ -141,7 +141,9 @@ def test_saved_snapshots_hold_the_kernel_of_their_step(tmp_path):
 def test_it_takes_what_it_can_afford_and_says_so(
     seconds, points, chosen, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr("lit_pso.callbacks.kernel_plan._pilot", lambda probe: Pilot(seconds, 3))
+    monkeypatch.setattr(
+        "lit_pso.callbacks.kernel_alignment.plan._pilot", lambda probe: Pilot(seconds, 3)
+    )
     x = torch.randn(600, 3)
     fit(Stranger(mlp(3, 3)), x[:4], KernelAlignment(x, x, points=points, save=tmp_path), steps=1)
     assert chosen in capsys.readouterr().out
@@ -153,7 +155,7 @@ def test_it_takes_what_it_can_afford_and_says_so(
 @no_figures
 @pytest.mark.parametrize(("tied", "chosen"), [(False, "all outputs"), (True, "a random mix")])
 def test_it_allows_for_per_sample_gradients(tied, chosen, monkeypatch, capsys):
-    monkeypatch.setattr("lit_pso.callbacks.kernel_plan._timed_pass", lambda *_: (0.01, 3))
+    monkeypatch.setattr("lit_pso.callbacks.kernel_alignment.plan._timed_pass", lambda *_: (0.01, 3))
     net, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3)), torch.randn(100, 3)
     if tied:
         net[2].weight = net[0].weight

@@ -9,7 +9,6 @@ import functools
 import importlib.util
 import os
 import warnings
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -19,9 +18,6 @@ from torch.autograd.function import once_differentiable
 from lit_pso.core.precision import full_precision
 from lit_pso.core.seeding import generator
 from lit_pso.gp.conv import chunks
-from lit_pso.gp.conv.chunks import chunk_size, pooled_sums, product
-
-__all__ = ["CrossSums", "chunk_size", "pooled_sums", "product", "self_sums"]
 
 _TOLERANCE = 1e-4  # Of the largest entry. One TF32 product in place of three would exceed it.
 
@@ -73,7 +69,7 @@ def _folded(weights: Tensor) -> Tensor:
 # As operators, the loops stay whole in a compiled step.
 @torch.library.custom_op("lit_pso::patch_sums", mutates_args=())
 def _sums(left: Tensor, right: Tensor, weights: Tensor) -> Tensor:
-    with _on_device_of(left):
+    with torch.cuda.device_of(left):  # Triton launches on the current device.
         return _forward(backend(left), left, right, weights)
 
 
@@ -81,7 +77,7 @@ def _sums(left: Tensor, right: Tensor, weights: Tensor) -> Tensor:
 def _gradients(
     left: Tensor, right: Tensor, weights: Tensor, grad: Tensor, needed: list[bool]
 ) -> list[Tensor]:
-    with _on_device_of(left):
+    with torch.cuda.device_of(left):
         return _backward(backend(left), left, right, weights, grad, needed)
 
 
@@ -89,11 +85,6 @@ _sums.register_fake(lambda left, right, _: left.new_empty(left.shape[0], *right.
 _gradients.register_fake(
     lambda *args: [t.new_empty(t.shape) for t, n in zip(args[:3], args[4], strict=True) if n]
 )
-
-
-def _on_device_of(tensor: Tensor) -> Any:
-    """Triton launches on the current device, wherever its arguments are."""
-    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
 
 
 def _forward(module: Any, left: Tensor, right: Tensor, weights: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lit_pso.core.collectives import ALONE, Team
 from lit_pso.core.precision import full_precision
-from lit_pso.gp.conv import fused
+from lit_pso.gp.conv import chunks, fused
 from lit_pso.gp.conv.patches import Patches
 
 _LOG2_E = 1 / math.log(2)
@@ -134,7 +134,7 @@ class ConvolutionalKernel(Kernel):
         pooling = self._weights_towards(positions).T.contiguous()
         right = self._right(patches)
         lefts = map(self._left, self._parts(x))
-        return torch.cat([self._sum(fused.pooled_sums, left, right, pooling) for left in lefts])
+        return torch.cat([self._sum(chunks.pooled_sums, left, right, pooling) for left in lefts])
 
     def patch_covariance(self, patches: Tensor, others: Tensor) -> Tensor:
         """The RBF factor of g's kernel, with the output scale."""
@@ -160,7 +160,7 @@ class ConvolutionalKernel(Kernel):
     def _parts(self, x: Tensor) -> tuple[Tensor, ...]:
         """A few images at a time, so that their patches too are about the size of a chunk."""
         return x.split(
-            max(1, 2 * fused.chunk_size(x) // (self.patches.count * self.patches.features))
+            max(1, 2 * chunks.chunk_size(x) // (self.patches.count * self.patches.features))
         )
 
     def _weights_towards(self, positions: Tensor) -> Tensor:

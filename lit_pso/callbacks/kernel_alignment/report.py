@@ -11,11 +11,12 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lit_pso.callbacks.dashboard import log_figures, writers
-from lit_pso.callbacks.kernel_figures import draw_snapshot
-from lit_pso.callbacks.kernel_sources import Subject
+from lit_pso.callbacks.kernel_alignment.figures import draw_snapshot
+from lit_pso.callbacks.kernel_alignment.sources import Subject
 from lit_pso.io.files import replacing
 from lit_pso.ntk import KernelProbe, balancing_weights
-from lit_pso.ntk.snapshot import Snapshot, main_tensor
+from lit_pso.ntk.points import main_tensor
+from lit_pso.ntk.snapshot import Snapshot
 
 
 def with_owners_names(snapshot: Snapshot, subject: Subject) -> Snapshot:

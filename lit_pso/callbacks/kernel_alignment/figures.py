@@ -6,10 +6,9 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from lit_pso.ntk import KernelProbe
-from lit_pso.ntk.snapshot import Snapshot, main_tensor
+from lit_pso.ntk.points import main_tensor
+from lit_pso.ntk.snapshot import Snapshot
 from lit_pso.plots import kernel as plots
-
-__all__ = ["draw_snapshot"]
 
 _MOST_EIGENFUNCTIONS, _TEXT_EIGENFUNCTIONS = 12, 4
 

@@ -4,8 +4,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-__all__ = ["Schedule"]
-
 _SHARE = 0.06
 _GROWTH = 1.25
 _SPACING = 50

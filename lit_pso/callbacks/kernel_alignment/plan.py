@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Timer
 from torch import Tensor, nn
 
-from lit_pso.core import nested
+from lit_pso.modules import BaseModule
 from lit_pso.modules.trainers import callbacks_of
 from lit_pso.ntk import KernelProbe, points
 from lit_pso.ntk.outputs import Output, Outputs, undisturbed
@@ -99,9 +99,8 @@ def plan(
 
 
 def _pilot(probe: KernelProbe) -> Pilot:
-    net, device = Outputs(probe.net, "trace", probe.inputs), nested.tensors(probe.inputs)[0].device
-    rows = torch.arange(min(PILOT_ROWS, points.count(probe.inputs)), device=device)
-    with undisturbed(probe.net, device):
+    net, rows = Outputs(probe.net, "trace", probe.inputs), points.indices(probe.inputs)[:PILOT_ROWS]
+    with undisturbed(probe.net, rows.device):
         seconds, outputs = _timed_pass(net, rows)
         slow_seconds = _timed_pass(net, rows[:1])[0] if _has_slow_parameters(probe.net) else 0.0
     return Pilot(seconds / len(rows), outputs, slow_seconds)
@@ -127,10 +126,11 @@ def _has_slow_parameters(net: nn.Module) -> bool:
 
 
 def _run_seconds(trainer: Trainer, step_seconds: float) -> float:
-    steps = trainer.estimated_stepping_batches
+    """The time that the run has left, by its steps or its `max_time`, whichever ends it first."""
+    steps = trainer.estimated_stepping_batches - trainer.global_step
+    if isinstance(module := trainer.lightning_module, BaseModule):  # It may end the fit itself.
+        steps = module.total_steps - module.steps_done
     limits = [timer.time_remaining() for timer in callbacks_of(trainer, Timer)]
     if 0 <= steps < math.inf:
-        limits.append(
-            (steps - trainer.global_step) * trainer.accumulate_grad_batches * step_seconds
-        )
+        limits.append(steps * trainer.accumulate_grad_batches * step_seconds)
     return min((limit for limit in limits if limit is not None), default=_UNKNOWN_SECONDS)

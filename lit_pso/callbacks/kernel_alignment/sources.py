@@ -8,14 +8,14 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from lit_pso.callbacks.kernel_plan import PILOT_ROWS, Choices, Plan, plan
-from lit_pso.callbacks.kernel_probing import BatchProbes, own_force
-from lit_pso.callbacks.kernel_replay import stand_in
+from lit_pso.callbacks.kernel_alignment.plan import PILOT_ROWS, Choices, Plan, plan
+from lit_pso.callbacks.kernel_alignment.probing import BatchProbes, own_force
+from lit_pso.callbacks.kernel_alignment.replay import stand_in
 from lit_pso.core import nested
 from lit_pso.core.errors import UserError
 from lit_pso.core.tensors import even_steps
 from lit_pso.ntk import KernelProbe, points, term_traces
-from lit_pso.ntk.snapshot import main_tensor
+from lit_pso.ntk.points import main_tensor
 
 _POINTS = 256
 

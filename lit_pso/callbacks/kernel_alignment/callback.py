@@ -13,21 +13,26 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import Tensor, nn
 
-from lit_pso.callbacks.kernel_plan import Choices
-from lit_pso.callbacks.kernel_report import (
+from lit_pso.callbacks.kernel_alignment.plan import Choices
+from lit_pso.callbacks.kernel_alignment.report import (
     announcement,
     log_snapshot,
     save_snapshot,
     with_owners_names,
 )
-from lit_pso.callbacks.kernel_schedule import Schedule
-from lit_pso.callbacks.kernel_sources import FirstBatches, GivenPoints, ModuleProbe, Source, Subject
+from lit_pso.callbacks.kernel_alignment.schedule import Schedule
+from lit_pso.callbacks.kernel_alignment.sources import (
+    FirstBatches,
+    GivenPoints,
+    ModuleProbe,
+    Source,
+    Subject,
+)
 from lit_pso.core.errors import UserError, require_positive
 from lit_pso.ntk import points
 from lit_pso.ntk.outputs import Output
-from lit_pso.ntk.snapshot import Snapshot, main_tensor, take_snapshot
-
-__all__ = ["KernelAlignment"]
+from lit_pso.ntk.points import main_tensor
+from lit_pso.ntk.snapshot import Snapshot, take_snapshot
 
 log = logging.getLogger(__name__)
 

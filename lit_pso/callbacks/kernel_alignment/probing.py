@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from lit_pso.callbacks.kernel_replay import Call, Observed, StepUpTo, observe, stand_in
+from lit_pso.callbacks.kernel_alignment.replay import Call, Observed, StepUpTo, observe, stand_in
 from lit_pso.core import nested
 from lit_pso.core.errors import UserError
 from lit_pso.ntk import KernelProbe, points
