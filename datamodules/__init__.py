@@ -2,14 +2,21 @@
 
 from datamodules.blurred import BlurredCIFAR10
 from datamodules.cifar import CIFAR10, CIFAR100
+from datamodules.curves import Periodic, Wave
 from datamodules.image import ImageFunction
 from datamodules.labelled_images import Images
-from datamodules.periodic import Periodic
-from datamodules.score_toys import Banana, Grid, OneArmSpiral
 from datamodules.tables import ClassificationTable, RegressionTable, Table
-from datamodules.toys import Columns, Ring, RotatedColumns, Spiral, ToyDensity
+from datamodules.toys import (
+    Banana,
+    Columns,
+    Grid,
+    OneArmSpiral,
+    Ring,
+    RotatedColumns,
+    Spiral,
+    ToyDensity,
+)
 from datamodules.two_files import TwoImageSets, TwoTables
-from datamodules.wave import Wave
 
 __all__ = [
     "CIFAR10",

@@ -47,7 +47,7 @@ def coverage_figure(levels: Tensor, region: str = "central interval") -> Figure:
 
 def reliability_figure(probs: Tensor, labels: Tensor) -> Figure:
     """Accuracy against confidence, from (N, classes) probabilities and the true labels."""
-    confidence, guess = (part.numpy(force=True) for part in probs.max(1))
+    confidence, guess = (part.numpy(force=True) for part in probs.double().clamp(max=1).max(1))
     rows, claimed, right = (
         np.histogram(confidence, _BINS, (0, 1), weights=weights)[0]
         for weights in (None, confidence, 1.0 * (guess == labels.numpy(force=True)))

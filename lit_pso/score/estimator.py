@@ -95,7 +95,7 @@ class ScoreEstimator(nn.Module, ABC):
         x, self._names = _checked(samples), list(getattr(samples, "columns", []))
         self.squeeze.knots = x.new_empty(0)
         if self._tunes and x.ndim == 2:
-            self.squeeze.fit(x := _without_wild_rows(x))
+            self.squeeze.fit(x := _without_gap_codes(x))
             x = self.squeeze(x)
         if self._tunes or x.shape[-2] > self._unshuffled_limit(x.shape[-1]):
             x = geometry.shuffled(x)[..., : self.max_samples, :]
@@ -258,16 +258,16 @@ def _require_finite(name: str, x: Tensor) -> None:
         raise UserError(f"The {name} hold NaN or infinity at index {place}. Leave that row out.")
 
 
-def _without_wild_rows(x: Tensor) -> Tensor:
-    if not (wild := wild_cells(x)).any():
+def _without_gap_codes(x: Tensor) -> Tensor:
+    if not (coded := wild_cells(x)).any():
         return x
-    row, column = wild.nonzero()[0].tolist()
+    row, column = coded.nonzero()[0].tolist()
     warnings.warn(
-        f"Leaving out {int(wild.any(1).sum())} samples with a code for a gap, such as "
+        f"Leaving out {int(coded.any(1).sum())} samples with a code for a gap, such as "
         f"{x[row, column]:g} at index [{row}, {column}]. They would decide the kernel's width.",
         stacklevel=4,
     )
-    return x[~wild.any(1)]
+    return x[~coded.any(1)]
 
 
 def _checked(samples: Tensor | ArrayLike) -> Tensor:

@@ -24,8 +24,7 @@ SHAPE = (2, 7, 6)
 
 @pytest.fixture(params=[2**20, 40], ids=["one chunk", "many chunks"])
 def _chunks(request, monkeypatch):
-    for module in (chunks, fused):
-        monkeypatch.setattr(module, "chunk_size", lambda like: request.param)
+    monkeypatch.setattr(chunks, "chunk_size", lambda like: request.param)
 
 
 def images(count):

@@ -12,9 +12,11 @@ from torch import nn
 
 from lit_pso import ntk
 from lit_pso.callbacks import KernelAlignment
-from lit_pso.callbacks.kernel_alignment.plan import Pilot
+from lit_pso.callbacks.kernel_alignment import plan
 from lit_pso.callbacks.kernel_alignment.schedule import Schedule
 from lit_pso.core.errors import UserError
+from lit_pso.data import TensorData
+from lit_pso.modules import Regression
 
 no_figures = pytest.mark.filterwarnings("ignore:No logger takes figures")
 
@@ -141,9 +143,7 @@ def test_saved_snapshots_hold_the_kernel_of_their_step(tmp_path):
 def test_it_takes_what_it_can_afford_and_says_so(
     seconds, points, chosen, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(
-        "lit_pso.callbacks.kernel_alignment.plan._pilot", lambda probe: Pilot(seconds, 3)
-    )
+    monkeypatch.setattr(plan, "_pilot", lambda probe: plan.Pilot(seconds, 3))
     x = torch.randn(600, 3)
     fit(Stranger(mlp(3, 3)), x[:4], KernelAlignment(x, x, points=points, save=tmp_path), steps=1)
     assert chosen in capsys.readouterr().out
@@ -155,12 +155,23 @@ def test_it_takes_what_it_can_afford_and_says_so(
 @no_figures
 @pytest.mark.parametrize(("tied", "chosen"), [(False, "all outputs"), (True, "a random mix")])
 def test_it_allows_for_per_sample_gradients(tied, chosen, monkeypatch, capsys):
-    monkeypatch.setattr("lit_pso.callbacks.kernel_alignment.plan._timed_pass", lambda *_: (0.01, 3))
+    monkeypatch.setattr(plan, "_timed_pass", lambda *_: (0.01, 3))
     net, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3)), torch.randn(100, 3)
     if tied:
         net[2].weight = net[0].weight
     fit(Stranger(net), x[:4], KernelAlignment(x), steps=1)
     assert f"100 points, {chosen}" in capsys.readouterr().out
+
+
+@no_figures
+def test_it_plans_by_a_models_own_length(monkeypatch, capsys):
+    """Two steps cannot afford the exact kernel, as a run of unknown length could."""
+    monkeypatch.setattr(plan, "_pilot", lambda probe: plan.Pilot(1e-3, 1))
+    x = torch.randn(512, 3)
+    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = Trainer(max_epochs=-1, callbacks=[KernelAlignment(x)], **options)
+    trainer.fit(Regression(steps=2), TensorData(x, x[:, 0]))
+    assert "512 points, all outputs, sketched" in capsys.readouterr().out
 
 
 def test_a_modules_own_probe_is_watched_from_when_it_has_one(tmp_path):

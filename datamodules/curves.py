@@ -1,4 +1,4 @@
-"""A toy regression that asks a model to carry a pattern beyond its data."""
+"""Toy regressions on one input, small enough to draw."""
 
 from typing import Any
 
@@ -13,7 +13,37 @@ from lit_pso.data.datamodule import Split
 _HELD_OUT_ROWS = 500
 
 
-class Periodic(InMemoryDataModule):
+class _Curve(InMemoryDataModule):
+    def __init__(self, rows: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        require_positive(rows=rows)
+        self.rows = rows
+
+    def make_schema(self) -> Schema:
+        return Schema([Column("x")], [Column("y")])
+
+
+class Wave(_Curve):
+    """y = sin(x) + sin(3 x) / 2 plus noise of standard deviation 0.2, for x uniform on (0, 8).
+
+    Args:
+        rows: The number of rows in each split.
+
+    Example:
+        >>> Wave(rows=100).split("train").y.shape
+        torch.Size([100, 1])
+    """
+
+    def __init__(self, rows: int = 300, **kwargs: Any) -> None:
+        super().__init__(rows, **kwargs)
+
+    def make_split(self, name: Split) -> Batch:
+        noise = generator(self.seed, name)
+        x = torch.empty(self.rows, 1, dtype=torch.float64).uniform_(0, 8, generator=noise)
+        return Batch(x, torch.normal(x.sin() + (3 * x).sin() / 2, 0.2, generator=noise))
+
+
+class Periodic(_Curve):
     """y = 2 sin(4 x) plus noise of standard deviation 0.2 (Sun et al., 2019).
 
     Training and validation rows lie in [-2, -0.5] and [0.5, 2]. Test rows cover [-5, 5].
@@ -27,17 +57,12 @@ class Periodic(InMemoryDataModule):
     """
 
     def __init__(self, rows: int = 20, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        require_positive(rows=rows)
-        self.rows = rows
+        super().__init__(rows, **kwargs)
 
     @staticmethod
     def function(x: Tensor) -> Tensor:
         """The target without its noise."""
         return 2 * (4 * x).sin()
-
-    def make_schema(self) -> Schema:
-        return Schema([Column("x")], [Column("y")])
 
     def make_split(self, name: Split) -> Batch:
         noise, count = generator(self.seed, name), self.rows if name == "train" else _HELD_OUT_ROWS
