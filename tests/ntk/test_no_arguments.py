@@ -15,7 +15,8 @@ from torch.testing import assert_close
 from torchmetrics import MeanMetric
 
 from lit_pso import ntk
-from lit_pso.callbacks import KernelAlignment, kernel_alignment
+from lit_pso.callbacks import KernelAlignment
+from lit_pso.callbacks.kernel_alignment import callback as alignment
 from tests.families.loaders import stock_trainer
 from tests.ntk.networks import ResNet, Transformer, text
 
@@ -172,7 +173,7 @@ def test_layers_and_axes_go_by_the_users_names(monkeypatch):
             return super().forward(torch.stack([x, t], 1))
 
     logged = []
-    monkeypatch.setattr(kernel_alignment, "log_snapshot", lambda *args: logged.append(args[2:4]))
+    monkeypatch.setattr(alignment, "log_snapshot", lambda *args: logged.append(args[2:4]))
     field = User(lambda m, b: m.u(*b[0].T).square().mean(), u=Field(*mlp()))
     for module in (field, USERS["two networks"]()[0]):
         fit(module, binary(), KernelAlignment(points=8))
