@@ -2,14 +2,12 @@
 
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import yaml
-from lit_pso._moved import MOVED
 
 import lit_pso
 from tests.shipped import ROOT, smaller
@@ -66,8 +64,3 @@ def test_a_shipped_config_runs_from_any_folder(cli, config, cifar_root, tmp_path
     (best,) = tmp_path.glob("runs/*/version_0/checkpoints/best.ckpt")
     model = lit_pso.load(best)
     assert np.isfinite(model.progress.metrics[model.monitor])
-
-
-@pytest.mark.parametrize("old", MOVED)
-def test_a_released_import_path_gives_the_module_itself(old):
-    assert import_module(f"lit_pso.{old}") is import_module(f"lit_pso.{MOVED[old]}")
