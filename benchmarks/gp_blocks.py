@@ -36,7 +36,7 @@ def tabulate(name: str, folder: Path) -> None:
     for method, settings in methods(512).items():
         run = fit("regression", folder, data, shared | settings | {"calibrate": False})
         figures = "RMSE {rmse:.4f}  LL {log_likelihood:6.3f}".format(**run.test())
-        step = statistics.median(run.steps["gradient steps"])
+        step = statistics.median(run.steps)
         print(f"{method:22}{figures}  {step:.3f} s a step", flush=True)
 
 

@@ -30,7 +30,7 @@ def measure(path: Path, inducing: list[int], seconds: int | None) -> None:
     data = {"path": path, "target": -1, "val_fraction": 0.005 if seconds else 0.1}
     limit = seconds and {"seconds": seconds}
     run = fit("regression", path.parent, data, {"inducing": inducing}, max_time=limit)
-    steps, peak = run.steps["closed form"], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    steps, peak = run.steps, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     seen = min(len(steps) * run.data.batch_size, len(run.data.split("train")))
     print(
         f"fit {run.seconds:.0f} s  pass over {seen:,} rows {sum(steps):.1f} s, "

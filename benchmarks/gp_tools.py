@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,10 @@ import gpytorch
 import numpy as np
 import torch
 import yaml
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback
 from torch import Tensor
 
+from lit_pso import training
 from lit_pso.core import spec
 from lit_pso.training import make_trainer, quiet_lightning
 
@@ -36,16 +36,16 @@ def write_split(name: str, folder: Path) -> dict[str, Any]:
 
 
 class StepClock(Callback):
-    """Records the seconds of each training step, by phase."""
+    """Records the seconds of each training step."""
 
     def __init__(self) -> None:
-        self.steps: dict[str, list[float]] = defaultdict(list)
+        self.steps: list[float] = []
 
     def on_train_batch_start(self, *args: Any) -> None:
         self._start = time.perf_counter()
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
-        self.steps[pl_module.phase.name].append(time.perf_counter() - self._start)
+    def on_train_batch_end(self, *args: Any) -> None:
+        self.steps.append(time.perf_counter() - self._start)
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Fit:
     model: Any
     data: Any
     seconds: float
-    steps: dict[str, list[float]]
+    steps: list[float]
 
     def test(self) -> dict[str, float]:
         """Return the metrics on the test rows."""
@@ -74,11 +74,9 @@ def fit(task: str, folder: Path, data: dict, model: dict | None = None, **traine
     start, clock = time.perf_counter(), StepClock()
     module, datamodule = spec.build(config["model"]), spec.build(config["data"])
     callbacks = [clock, *map(spec.build, config["trainer"]["callbacks"])]
-    with quiet_lightning():
-        options = config["trainer"] | trainer | {"callbacks": callbacks}
-        make_trainer(folder, enable_progress_bar=False, **options).fit(
-            module, datamodule=datamodule
-        )
+    options = config["trainer"] | trainer | {"callbacks": callbacks, "enable_progress_bar": False}
+    training.fit(module, datamodule, folder, **options)
+    module.requires_grad_(False)
     return Fit(module, datamodule, time.perf_counter() - start, clock.steps)
 
 

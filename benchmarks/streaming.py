@@ -60,7 +60,7 @@ def main() -> None:
     error = (model(x).mean[:, 0].cpu() - truth(x)).square().mean().sqrt()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(
-        f"{model.progress.train_rows:,} rows in {time.perf_counter() - start:.0f} s and "
+        f"{trainer.global_step * BATCH:,} rows in {time.perf_counter() - start:.0f} s and "
         f"{peak:.2f} GB; RMSE to the true function {error:.4f}"
     )
 

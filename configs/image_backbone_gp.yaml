@@ -5,5 +5,7 @@ model:
   class_path: lit_pso.modules.BackboneGPClassification
 data:
   class_path: datamodules.Images
+  init_args:
+    batch_size: 32
 trainer:
   log_every_n_steps: 5

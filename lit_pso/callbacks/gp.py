@@ -35,7 +35,7 @@ class GPFigures(Figures):
         if module.inputs is not module.schema:  # A backbone's features have no names.
             return
         assert held_out.y is not None
-        rows = module.regressed(module.sample(module.data.split("train")[:_ROWS])).once()
+        rows = module.regressed(module.prepared(module.data.split("train")[:_ROWS])).once()
         if 1 < len(module.schema.inputs) <= _MOST_INPUTS:
             yield "gp/relevance", relevance_figure(*relevance(module, rows))
         if isinstance(module, GPClassification):

@@ -43,7 +43,8 @@ def smooth_distance(
         n1, n2 = x1.square().sum(-1, keepdim=True), x2.square().sum(-1, keepdim=True)
         left = torch.cat([-2 * x1, n1, torch.ones_like(n1)], -1)
         squares = left @ torch.cat([x2, torch.ones_like(n2), n2], -1).mT
-        if x1.shape == x2.shape:  # A point is at no distance from itself, whatever the rounding.
+        # A point is at no distance from itself, whatever the rounding.
+        if not torch.compiler.is_exporting() and x1.shape == x2.shape:
             squares.detach().diagonal(dim1=-2, dim2=-1).masked_fill_((x1 == x2).all(-1), 0)
     # A root's derivatives cancel in the kernel, which they cannot do if they are infinite.
     squares.detach().clamp_min_(0 if square_dist else torch.finfo(squares.dtype).eps)

@@ -99,7 +99,7 @@ class OnBackbone(GPModule):
         if not self.steps:
             self.new_pass().over(self.batches(train)).solve()
         count = self.data.train_rows
-        table, held_out = resampled(self.features(train)), self.sample(val[:HELD_OUT_ROWS]).once()
+        table, held_out = resampled(self.features(train)), self.prepared(val[:HELD_OUT_ROWS]).once()
 
         def loss(step: int) -> Tensor:
             keep_within_priors(self.gp.covar_module)

@@ -147,7 +147,7 @@ class GPModule(BaseModule):
         if self._pass:
             sums = Statistics(*total(self._pass.sums, self.team))
             sums.solve(self.gp.variational_strategy.q, self.noise)
-        score = self.calibrated_score(self.sample(val[:HELD_OUT_ROWS]).once())
+        score = self.calibrated_score(self.prepared(val[:HELD_OUT_ROWS]).once())
         return score if self.steps else None
 
     @abstractmethod
@@ -208,7 +208,7 @@ class GPModule(BaseModule):
         super().start()
 
     def warm_start(self, train: Batch, val: Batch) -> None:
-        model, table = self.exact, self.regressed(self.sample(train[:START_ROWS])).once()
+        model, table = self.exact, self.regressed(self.prepared(train[:START_ROWS])).once()
         settings = self.hyper_rows, self.hyper_steps, self.hyper_lr
         fit_hyperparameters(model, table, *settings, searched=self._structured)
         self.adopt(model)
@@ -216,7 +216,7 @@ class GPModule(BaseModule):
 
     def start_posterior(self, train: Batch, val: Batch) -> None:
         """Place the inducing points, and set q as far as the training needs it to start from."""
-        table, iterations = self.sample(train[:START_ROWS]), self.noise_model.iterations
+        table, iterations = self.prepared(train[:START_ROWS]), self.noise_model.iterations
         self._make_room(train)
         points = self.gp.variational_strategy.inducing_points
         points.copy_(self.placement(self.gp.covar_module, table.x, len(points)))
@@ -286,7 +286,7 @@ class GPModule(BaseModule):
 
     def note_rows(self, verdict: Verdict, rows: Batch) -> None:
         """Say so if training rows are among the inducing points, which a checkpoint holds."""
-        x, points = self.sample(rows).x, self.gp.variational_strategy.inducing_points
+        x, points = self.prepared(rows).x, self.gp.variational_strategy.inducing_points
         distinct = count_distinct(x)  # Gradient steps move the points only a little from those.
         if held := distinct if distinct <= len(points) else rows_among(points, x):
             verdict.notes.append(
@@ -316,7 +316,7 @@ class GPModule(BaseModule):
         """Rows of a split, with the GP's own inputs as `x`, unscaled."""
         return rows
 
-    def sample(self, rows: Batch) -> Rows:
+    def prepared(self, rows: Batch) -> Rows:
         """Rows of a split on this device, with their inputs scaled."""
         unscaled = self._on_device(self.features(rows))
         return unscaled._replace(x=self.scaled_features(unscaled.x))

@@ -87,7 +87,7 @@ class GPClassification(Classifying, GPModule):
     def start_posterior(self, train: Batch, val: Batch) -> None:
         super().start_posterior(train, val)
         if self.search and self.inputs.features > WIDE:
-            rows = self.sample(train[:START_ROWS]), self.sample(val[:HELD_OUT_ROWS]).once()
+            rows = self.prepared(train[:START_ROWS]), self.prepared(val[:HELD_OUT_ROWS]).once()
             self.linear = fit_logistic(*rows, len(self.classes)).to(self.linear)
             self.linear_share = self.linear_share.new_tensor([0.5])
 

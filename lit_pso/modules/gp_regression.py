@@ -208,7 +208,7 @@ class GPRegression(GPModule):
         return float(log_probs(self.variance_scale).sum(1).mean())
 
     def finish(self, train: Batch, val: Batch) -> None:
-        held_out = self.sample(val[:HELD_OUT_ROWS]).once()
+        held_out = self.prepared(val[:HELD_OUT_ROWS]).once()
         # Minibatches leave q noisy, and one more pass gives the best q for the new points.
         if passed := bool(self.steps) and len(train) == self.data.train_rows:
             self.new_pass().over(self.batches(train)).solve()
@@ -291,7 +291,7 @@ class GPRegression(GPModule):
 
     def _balance(self, train: Batch) -> None:
         assert train.y is not None
-        rows = self.sample(train[:_BALANCE_ROWS])
+        rows = self.prepared(train[:_BALANCE_ROWS])
         raw = self._predictive(rows.x, *self.marginals(rows.x)).raw
         if self._before_refit().dof and not is_skewed((rows.y - raw.mean)[:, 0]):
             self.balance.shift.zero_()  # Outliers would only add noise.
@@ -307,7 +307,7 @@ class GPRegression(GPModule):
 
     def _catch_up(self, train: Batch, latest: Batch) -> None:
         """Give a series' latest rows, which chose nothing, their share of the points and of q."""
-        rows, budget = self.sample(latest), sum(self.inducing)
+        rows, budget = self.prepared(latest), sum(self.inducing)
         errors = self.predictive(latest.x).mean - rows.y
         self.forecast_rmse = float(errors.square().mean().sqrt())
 

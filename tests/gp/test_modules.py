@@ -99,7 +99,7 @@ def test_fewer_rows_than_points_give_the_exact_gp(x):
     model = GPRegression(hyper_steps=25, calibrate=False)
     data = TensorData(*table(50))
     make_trainer(enable_progress_bar=False).fit(model, datamodule=data)
-    (inputs, y, *_), new = model.sample(data.split("train")), model.scaled(x)
+    (inputs, y, *_), new = model.prepared(data.split("train")), model.scaled(x)
     kernel, mean = model.gp.covar_module, model.gp.mean_module.constant
     noisy = kernel(inputs).to_dense() + model.noise * torch.eye(40)
     weights = torch.linalg.solve(noisy, model.target_scaling(y) - mean)
@@ -152,7 +152,7 @@ def test_a_closed_form_cut_short_is_usable_and_resumes_to_the_whole_pass(tmp_pat
     last = tmp_path / "checkpoints/last.ckpt"
     assert rmse(lit_pso.load(last.with_name("best.ckpt"))) < 0.15
     resumed, data = lit_pso.load(last), TensorData(x, y, batch_size=128)
-    make_trainer(enable_progress_bar=False).fit(resumed, datamodule=data, ckpt_path=last)
+    make_trainer(tmp_path, enable_progress_bar=False).fit(resumed, datamodule=data, ckpt_path=last)
     assert_is_the_closed_form(resumed, data.split("train"))
 
 
@@ -172,7 +172,10 @@ def test_an_earlier_fit_cut_short_on_a_few_points_goes_on_with_all(tmp_path):
     old["state_dict"]["placed"] = torch.zeros(48, 2)
     old["lit_pso"] |= {"format": 2, "progress": {"phase": 1, "finished": False}}
     torch.save(old, last)
-    model, trainer = GPRegression(**SMALL, steps=4), make_trainer(enable_progress_bar=False)
+    model, trainer = (
+        GPRegression(**SMALL, steps=4),
+        make_trainer(tmp_path, enable_progress_bar=False),
+    )
     trainer.fit(model, TensorData(x, y, batch_size=128), ckpt_path=last)
     assert model.gp.variational_strategy.q.sizes == (24, 24)
     assert rmse(model) < 0.1
@@ -219,9 +222,7 @@ def test_classifiers_learn_and_reload_identically(tmp_path, classes, likelihood)
     assert (predicted.mode == sectors(new, classes)).double().mean() > 0.94
     assert predicted.log_prob(sectors(new, classes)).mean() > -0.2
     with torch.no_grad():
-        assert torch.equal(
-            lit_pso.load(tmp_path / "checkpoints/best.ckpt")(new).probs, predicted.probs
-        )
+        assert lit_pso.load(tmp_path / "checkpoints/best.ckpt")(new).probs.equal(model(new).probs)
 
 
 def test_batches_as_large_as_the_number_of_classes_train():
