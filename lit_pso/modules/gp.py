@@ -287,8 +287,8 @@ class GPModule(BaseModule):
     def note_rows(self, verdict: Verdict, rows: Batch) -> None:
         """Say so if training rows are among the inducing points, which a checkpoint holds."""
         x, points = self.prepared(rows).x, self.gp.variational_strategy.inducing_points
-        distinct = count_distinct(x)  # Gradient steps move the points only a little from those.
-        if held := distinct if distinct <= len(points) else rows_among(points, x):
+        has_all = count_distinct(x) <= len(points)  # Even once gradient steps have moved them.
+        if held := len(x) if has_all else rows_among(points, x):
             verdict.notes.append(
                 f"The checkpoint holds the inputs of {held:,} training rows as inducing points, "
                 "and reveals their targets. Share it only as you would share the data."
