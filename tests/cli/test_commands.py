@@ -146,9 +146,9 @@ def test_init_from_starts_a_new_run_from_the_weights(cli, best, table, tmp_path)
 def test_a_new_learning_rate_counts_on_resuming(cli, fit_args, tmp_path):
     last = tmp_path / "density/version_0/checkpoints/last.ckpt"
     cli(*fit_args(tmp_path, "--trainer.max_steps", 30))
-    before = lit_pso.load(last).pushed.state_dict()
+    before = lit_pso.load(last).online.state_dict()
     cli("fit", "--ckpt_path", last, "--trainer.max_steps", 35, "--model.optimizer.lr", 1e-12)
-    torch.testing.assert_close(lit_pso.load(last).pushed.state_dict(), before)
+    torch.testing.assert_close(lit_pso.load(last).online.state_dict(), before)
 
 
 def test_max_time_cuts_the_down_density_short_and_leaves_a_model(cli, fit_args, tmp_path):

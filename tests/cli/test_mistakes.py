@@ -52,8 +52,12 @@ def test_other_trainer_flags_work(cli, fit_args, tmp_path, capsys, flags):
 
 
 @pytest.mark.parametrize("rate", [1e3, 1e30])
-def test_a_diverging_run_says_so_and_spares_its_checkpoints(cli_error, fit_args, tmp_path, rate):
-    assert "diverged" in cli_error(*fit_args(tmp_path, "--model.optimizer.lr", rate))
+def test_a_diverging_run_says_so_and_spares_its_checkpoints(
+    cli, cli_error, fit_args, tmp_path, rate
+):
+    cli(*fit_args(tmp_path, "--trainer.max_steps", 2))
+    last = tmp_path / "density/version_0/checkpoints/last.ckpt"
+    assert "diverged" in cli_error("fit", "--ckpt_path", last, "--model.optimizer.lr", rate)
     for name in ("best", "last"):
         model = lit_pso.load(tmp_path / f"density/version_0/checkpoints/{name}.ckpt")
         assert model.log_prob([1.0, 0.0]) > -3

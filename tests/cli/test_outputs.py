@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from filelock import FileLock
 
 import lit_pso
 from datamodules import Table
 from lit_pso.cli.output import say_metrics
+from lit_pso.io.checkpoint import read
 from lit_pso.io.files import exists
 from lit_pso.io.permissions import keep_as_private
 from lit_pso.io.tables.writing import side_by_side, table_writer
@@ -135,7 +135,7 @@ def test_a_run_can_live_at_an_address(cli, fit_args, tmp_path, monkeypatch):
     cli(*fit_args("memory://bucket/runs", *SHORT))
     last = "memory://bucket/runs/density/version_0/checkpoints/last.ckpt"
     cli("fit", "--ckpt_path", last, "--trainer.max_steps", 4)
-    assert torch.load(last)["global_step"] == 4
+    assert read(last)["global_step"] == 4
     assert not exists("memory://bucket/runs/density/version_1")
     assert list(tmp_path.iterdir()) == []
 

@@ -33,5 +33,6 @@ def built(config, shrink):
     if kind.__name__ == "ConvGP":
         arguments["patches"] = kind(**arguments).patches // shrink
     model = kind(**arguments)
-    model.build(Schema([], [Column("label", list("0123456789"))], image_shape=[3, 32, 32]))
+    model.schema = Schema([], [Column("label", list("0123456789"))], image_shape=[3, 32, 32])
+    model.build(model.schema)
     return model
