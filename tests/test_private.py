@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringModel
 
@@ -60,3 +61,18 @@ def test_only_one_modules_distributions_go_unchecked(monkeypatch):
     Own(0.0, -1.0)
     with pytest.raises(ValueError, match="scale"):
         torch.distributions.Normal(0.0, -1.0)
+
+
+def test_weight_averaging_can_copy_a_flag():
+    (model := BoringModel()).register_buffer("flag", torch.tensor(True))
+    private.copy_buffers(averaging := WeightAveraging())
+    stock_trainer(max_steps=3, limit_val_batches=0, callbacks=[averaging]).fit(model)
+    assert model.flag
+
+
+def test_vmap_is_told_from_other_transforms():
+    def traced(x):
+        return x * private.is_traced()
+
+    assert torch.func.vmap(torch.func.grad(traced))(torch.ones(1)) == 1
+    assert torch.func.grad(traced)(torch.tensor(1.0)) == 0

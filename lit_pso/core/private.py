@@ -15,6 +15,11 @@ def data_source(loop: Any) -> Any:
     return loop._data_source
 
 
+def copy_buffers(averaging: Any) -> None:
+    """Have a `WeightAveraging` callback copy the model's buffers, rather than average them."""
+    averaging._use_buffers = False
+
+
 def onednn_product(left: Tensor, right: Tensor) -> Tensor:
     """Return left @ right.T without a gradient, by the operator that `torch.compile` calls."""
     if torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise"):

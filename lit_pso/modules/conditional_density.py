@@ -106,6 +106,7 @@ class ConditionalDensity(SurfaceModule):
         self.density.tilt.strength.zero_()  # Until there is a surface, nothing needs normalising.
 
     def initialise(self, train: Batch) -> None:
+        train = train.to(self.device)
         if isinstance(self.density.down, pso.MaskedTable):
             self.density.down.fit_scores(train.x)
         else:

@@ -29,6 +29,7 @@ from lit_pso.modules.imputing import Imputed, imputed
 from lit_pso.modules.judging import judge_density, judge_table
 from lit_pso.modules.optimizer import AdamW
 from lit_pso.modules.surface import SurfaceModule
+from lit_pso.modules.trainers import averages_weights
 from lit_pso.modules.verdict import Verdict
 from lit_pso.nets import BlockDiagonalSurface
 from lit_pso.pso import LDE
@@ -128,7 +129,13 @@ class Density(SurfaceModule):
         kind = TiltedTable if self.is_mixed else pso.TiltedDensity
         self.density: pso.TiltedDensity = kind(down, average).requires_grad_(False)
 
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "fit" and averages_weights(self.trainer):  # Its copy needs steady shapes.
+            self.density.unpool()
+
     def initialise(self, train: Batch) -> None:
+        train = train.to(self.device)
         self.check_instance(train.x)
         if isinstance(down := self.density.down, pso.MaskedTable):
             down.fit_scores(train.x)

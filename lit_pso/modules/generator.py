@@ -97,6 +97,7 @@ class Generator(SurfaceModule):
         self.network = frozen_copy(self.climbing)  # Its running average, which draws the samples.
 
     def initialise(self, train: Batch) -> None:
+        train = train.to(self.device)
         if not self.is_mixed:
             require_spread(train.x, self.schema)
         self.scaling.fit(train.x)

@@ -14,7 +14,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lit_pso.core.errors import UserError
-from lit_pso.core.private import data_source
+from lit_pso.core.private import copy_buffers, data_source
 from lit_pso.data import InMemoryDataModule
 from lit_pso.data.collating import Keys
 from lit_pso.data.datamodule import Split
@@ -80,6 +80,8 @@ class StartEarly(Callback):
         if stage == "fit":
             pl_module.setup(stage)
             pl_module.start()
+            for averaging in callbacks_of(trainer, WeightAveraging):
+                copy_buffers(averaging)  # Ours hold flags and infinite limits, which have no mean.
 
 
 def start_before_its_users(trainer: Trainer) -> list[Callback]:

@@ -88,7 +88,8 @@ def test_parts_that_cannot_fit_are_named():
 def test_a_surface_with_dropout_gives_a_normalised_density():
     surface = nn.Sequential(nn.Linear(1, 32), nn.Tanh(), nn.Dropout(0.5), nn.Linear(32, 1))
     x = torch.randn(2000, 1).sign() + 0.3 * torch.randn(2000, 1)
-    stock_trainer().fit(model := modules.Density(surface, pso.Gaussian, steps=150), x.split(128))
+    model = modules.Density(surface, pso.Gaussian, steps=150)
+    stock_trainer().fit(model, torch.utils.data.DataLoader(x, batch_size=128))
     grid = torch.linspace(-6, 6, 1201)
     mass = model.eval().log_prob(grid[:, None]).exp().sum().item() / 100
     assert mass == pytest.approx(1, abs=0.01)
