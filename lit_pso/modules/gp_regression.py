@@ -353,6 +353,8 @@ def _read_scatter(model: GPRegression, *_: object) -> None:
     """Keep the noise model's settings as numbers too, which a step can read without a wait."""
     counts, dof, knee = model.scatter.tolist() or (0, 0.0, 0.0)
     model._scatter = Noise(counts=bool(counts), dof=dof, knee=knee)
+    if model._before_refit().iterations > 1:  # The ELBO of reweighted rows has no gradient by it.
+        model.log_noise.requires_grad_(False)
 
 
 def _normal(mean: Tensor, variance: Tensor) -> Normal:
