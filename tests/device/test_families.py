@@ -50,7 +50,7 @@ def write_config(name, path):
 
 def devices_in(checkpoint):
     weights = torch.load(checkpoint, weights_only=True)["state_dict"]
-    return {str(weight.device) for weight in weights.values()}
+    return {str(weight.device) for key, weight in weights.items() if key != "_extra_state"}
 
 
 def test_the_command_line(name, tmp_path):
