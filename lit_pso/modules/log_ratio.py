@@ -82,7 +82,8 @@ def ratio_layers(
 
 def fit_scaling(model: SurfaceModule, up: Tensor, down: Tensor) -> None:
     """Fit a model's scaling to both samples, and see that its instance takes them."""
-    model.scaling.fit(up, down)
+    model.scaling.cpu().fit(up, down)  # Where the rows are.
+    model.scaling.to(model.device)
     model.check_instance(up)
 
 
