@@ -14,7 +14,8 @@ CIFAR10 = sorted(ROOT.glob("configs/cifar10/*.yaml"))
 
 
 def weights_in(checkpoint):
-    return torch.load(checkpoint, weights_only=True)["state_dict"].values()
+    state = torch.load(checkpoint, weights_only=True)["state_dict"]
+    return [weight for key, weight in state.items() if key != "_extra_state"]
 
 
 @pytest.mark.parametrize("config", CIFAR10, ids=lambda path: path.stem)
