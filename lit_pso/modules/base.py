@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import itertools
-import json
 import math
 import warnings
 from abc import ABC, abstractmethod
@@ -25,10 +24,9 @@ from lit_pso.core.collectives import Team
 from lit_pso.core.errors import UserError
 from lit_pso.core.optim import warmup_cosine
 from lit_pso.core.precision import in_full_precision
-from lit_pso.core.private import cli_arguments, uncompiled
 from lit_pso.core.progress import watched
 from lit_pso.core.seeding import seed_of, seeded
-from lit_pso.core.spec import Recorded, describe, live_arguments
+from lit_pso.core.spec import Recorded
 from lit_pso.core.waits import StepGuard
 from lit_pso.data import Batch, InMemoryDataModule, Schema
 from lit_pso.data.collating import Keys, as_batch
@@ -37,7 +35,7 @@ from lit_pso.data.inputs import model_rows, require_width
 from lit_pso.data.loaders import LoaderData
 from lit_pso.data.schema import Coding
 from lit_pso.io import checkpoint as checkpoints
-from lit_pso.modules import trainers
+from lit_pso.modules import checkpointing, trainers
 from lit_pso.modules.closed_form import NoLoss
 from lit_pso.modules.modes import all_in_eval, start_training, users_layers_in_eval
 from lit_pso.modules.optimizer import with_scheduler
@@ -101,12 +99,8 @@ class BaseModule(Recorded, LightningModule, ABC):
         self, lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None, compile: bool = False
     ) -> None:
         super().__init__()
-        self._spec = describe(self)
-        configured = cli_arguments()  # A stock LightningCLI turns a class into a nameless function.
-        self._spec["init_args"] |= {
-            k: describe(configured[k]) for k in live_arguments(self._spec) if k in configured
-        }
-        self.save_hyperparameters(copy.deepcopy(self._spec["init_args"]))
+        self.spec = checkpointing.spec_of(self)
+        self.save_hyperparameters(copy.deepcopy(self.spec["init_args"]))
         self._make_scheduler, self._compiles = lr_scheduler, compile
         self.no_loss, self.guard = NoLoss(), StepGuard()
         self.started, self.progress = False, Progress()
@@ -215,7 +209,8 @@ class BaseModule(Recorded, LightningModule, ABC):
         per_epoch = trainers.steps_in_an_epoch(self.trainer, self.data)
         if limit is not None:  # So many epochs over a stream, whose length is a guess.
             return per_epoch * (self.trainer.max_epochs or 1)
-        return self.own_steps(per_epoch)
+        fewest = max(self.trainer.min_steps or 0, (self.trainer.min_epochs or 0) * per_epoch)
+        return max(self.own_steps(per_epoch), fewest if self.steps else 0)
 
     def own_steps(self, per_epoch: int) -> int:
         """The length of a fit under a Trainer without limits, given the steps in an epoch."""
@@ -280,7 +275,7 @@ class BaseModule(Recorded, LightningModule, ABC):
         if not self.is_built:
             schema = self.data.own_schema()
             self.data.schema = schema = dataclasses.replace(schema, coding=self.coding(schema))
-            self._build(schema)
+            self.make_layers(schema)
             log_noise(schema)
             self.to(self.trainer.strategy.root_device)
             self._set_up(self.initialise, self.data.split("train"))
@@ -288,6 +283,18 @@ class BaseModule(Recorded, LightningModule, ABC):
         self.progress.checksum = train.checksum(_CHECKED_ROWS)
         self.no_loss.requires_grad_(not self.steps)
         start_training(self)
+
+    def make_layers(self, schema: Schema) -> None:
+        """Take a schema, and `build` for it."""
+        self.schema = schema
+        try:
+            self.build(schema)
+        except BaseException as error:
+            del self.schema
+            if isinstance(error, TypeError):
+                raise UserError(f"The model's arguments do not fit together: {error}") from error
+            raise
+        self.no_loss.requires_grad_(not self.steps)
 
     def configure_optimizers(self) -> Any:
         parameters = [p for p in self.parameters() if p.requires_grad]
@@ -404,14 +411,13 @@ class BaseModule(Recorded, LightningModule, ABC):
     def get_extra_state(self) -> Tensor:
         """With this a state dict can make the layers, as it must after `ddp_spawn`."""
         schema = dataclasses.asdict(self.schema) if self.is_built else None
-        text = json.dumps({"schema": schema, "started": self.started})
-        return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+        return checkpointing.as_bytes({"schema": schema, "started": self.started})
 
     def set_extra_state(self, state: Tensor) -> None:
-        stored = json.loads(state.numpy(force=True).astype("uint8").tobytes())
+        stored = checkpointing.from_bytes(state)
         self.started = stored["started"]
         if stored["schema"] and not self.is_built:
-            self._build(Schema.from_dict(stored["schema"]))
+            self.make_layers(Schema.from_dict(stored["schema"]))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         state_dict = {"_extra_state": self.get_extra_state(), **state_dict}
@@ -420,44 +426,20 @@ class BaseModule(Recorded, LightningModule, ABC):
         return super().load_state_dict(state_dict, *args, **kwargs)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        arguments, data = self._spec["init_args"], self._data
-        if "lr" in arguments and isinstance(self.lr, float):
-            arguments["lr"] = float(self.lr)  # The Tuner sets it.
-        for key in {"hyper_parameters", "datamodule_hyper_parameters"} & checkpoint.keys():
-            checkpoint[key] = describe(checkpoint[key])  # A user's may hold paths and classes.
-        checkpoint[checkpoints.KEY] = {
-            "format": checkpoints.FORMAT,
-            "model": self._spec,
-            "data": data.spec() if data and not self._loader_data else self.data_spec,
-            "schema": dataclasses.asdict(self.schema),
-            "dtype": self.dtype,
-            "started": self.started,
-            "progress": dict(vars(self.progress)),
-        }
+        data = self._data
+        own = data.spec() if data and not self._loader_data else self.data_spec
+        checkpointing.save(self, checkpoint, own)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        stored = checkpoints.migrate(checkpoint)[checkpoints.KEY]
-        self.data_spec, schema = stored["data"], Schema.from_dict(stored["schema"])
-        self.started, self.progress = stored["started"], Progress(**stored["progress"])
-        if not self.is_built or schema != self.schema:
-            self._build(schema)
-            if self._data:
-                self._data.schema = schema
-        if stored["dtype"] == torch.float64:
-            self.double()
-        then, now = stored["model"].get("init_args", {}), self._spec["init_args"]
-        if not self.steps:  # A checkpoint has no sums, so a closed-form pass starts again.
-            checkpoint.pop("loops", None)
-            self.progress.first_step = 0
-        if any(then[name] != now.get(name) for name in self.adjustable & then.keys()):
-            checkpoint.update(optimizer_states=[], lr_schedulers=[])  # They hold the old rates.
+        checkpointing.load(self, checkpoint)
+        if self._data:
+            self._data.schema = self.schema
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         """Become the model that a checkpoint holds."""
         self.on_load_checkpoint(checkpoint)
-        own = {uncompiled(key): key for key in self.state_dict()}
-        state = {own.get(uncompiled(k), k): value for k, value in checkpoint["state_dict"].items()}
-        self.load_state_dict(state, strict=checkpoint.get("strict", True))
+        strict = checkpoint.get("strict", True)
+        self.load_state_dict(checkpointing.weights(self, checkpoint), strict=strict)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -507,17 +489,6 @@ class BaseModule(Recorded, LightningModule, ABC):
     def _require_layers(self) -> None:
         if not self.is_built:
             raise UserError(f"This {type(self).__name__} has no layers yet. Fit it, or load one.")
-
-    def _build(self, schema: Schema) -> None:
-        self.schema = schema
-        try:
-            self.build(schema)
-        except BaseException as error:
-            del self.schema
-            if isinstance(error, TypeError):
-                raise UserError(f"The model's arguments do not fit together: {error}") from error
-            raise
-        self.no_loss.requires_grad_(not self.steps)
 
     def _precision(self) -> Any:
         return in_full_precision() if self.needs_full_precision else nullcontext()

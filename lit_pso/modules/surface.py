@@ -119,7 +119,7 @@ class SurfaceModule(BaseModule):
     def new_network(self, argument: str, *args: Any, outputs: int = 1, **kwargs: Any) -> nn.Module:
         """Make the network that a constructor's argument stands for. One of ours starts at zero."""
         make = getattr(self, f"_make_{argument}")
-        spec = self._spec["init_args"].get(argument) or describe(make)
+        spec = self.spec["init_args"].get(argument) or describe(make)
         ours = isinstance(spec, dict) and spec.get("class_path", "").startswith("lit_pso.")
         return with_outputs(make(*args, **kwargs), outputs, zero=ours)
 
