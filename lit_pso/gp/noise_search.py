@@ -130,8 +130,10 @@ def _under(subset: Subset, model: Exact, noise_model: Noise) -> Exact:
     """A copy of a model, fitted under another noise model."""
     changed = copy.deepcopy(model)
     changed.noise_model = noise_model
-    if noise_model.counts:
-        changed.log_noise.data.fill_(-1.5)
+    if noise_model.counts:  # From too low a dispersion, the kernel would chase single counts.
+        y, plain = subset.held_out(model)
+        dispersion = (_rms(y - plain.mean) ** 2 - float(y.mean())) / (_rms(plain.mean) ** 2 + 1e-3)
+        changed.log_noise.data.fill_(math.log(max(dispersion, 0.2)))
         changed.kernel.outputscale = 0.3
     for _ in range(2 if noise_model.dof else 0):
         _, changed.noise_model, factor = _tails(subset, changed)

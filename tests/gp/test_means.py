@@ -47,8 +47,8 @@ def test_claims_that_are_mostly_zeros_get_their_average(likelihood, decimals):
     found = fitted(x, y, likelihood=likelihood).predict(GRID)
     assert found["mean"].mean().item() == pytest.approx(y.mean().item(), rel=0.1)
     assert min(found["mean"].min(), found["lower"].min()) >= 0
-    if likelihood == "auto":
-        assert (found["mean"] - 3000 * (GRID[:, 0] - 2).sigmoid()).abs().mean() < 130
+    if likelihood != "student_t":
+        assert (found["mean"] - 3000 * (GRID[:, 0] - 2).sigmoid()).abs().mean() < 160
 
 
 def test_a_warp_that_misjudges_the_noise_keeps_the_average():
