@@ -19,7 +19,7 @@ from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import StandardScaler
 
 from benchmarks.fitting import DATA
-from lit_pso.pso.outliers import NeighbourDetector
+from lit_pso.pso.starts.outliers import NeighbourDetector
 
 Sets = Iterator[tuple[str, np.ndarray, np.ndarray]]
 

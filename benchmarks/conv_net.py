@@ -16,7 +16,7 @@ from lit_pso.core.optim import JointOptimizer, warmup_linear
 from lit_pso.data import Batch, Schema
 from lit_pso.gp.conv import LayerStack
 from lit_pso.gp.conv.muon import SphericalMuon, usual_rate
-from lit_pso.modules.image_gp import ImageGP
+from lit_pso.modules.gp.image import ImageGP
 from lit_pso.nets.augmenting import augmented
 
 WIDTHS, POOLS = (32, 64, 64, 128, 128, 256), (2, 1, 2, 1, 2, 1)

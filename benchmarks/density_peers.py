@@ -17,7 +17,7 @@ from sklearn.mixture import GaussianMixture
 from torch import Tensor
 
 from lit_pso.core.optim import warmup_cosine
-from lit_pso.pso.zuko_import import zuko
+from lit_pso.pso.down.zuko_import import zuko
 
 LogProb = Callable[[Tensor], Tensor]
 

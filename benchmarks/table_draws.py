@@ -18,7 +18,7 @@ from benchmarks.fitting import DATA, fit, tested
 from datamodules import Table
 from lit_pso.data.coding import decode
 from lit_pso.metrics.draws import draws_auc
-from lit_pso.modules.drawing import valid_draws
+from lit_pso.modules.pso.drawing import valid_draws
 
 TABLES: dict[str, dict[str, Any]] = {
     "adult": {},

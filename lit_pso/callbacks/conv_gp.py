@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lit_pso.callbacks.dashboard import Figures
 from lit_pso.gp.conv import ConvolutionalKernel, Patches
-from lit_pso.modules.image_gp import ImageGP
+from lit_pso.modules.gp.image import ImageGP
 from lit_pso.plots import images
 from lit_pso.plots.calibration import reliability_figure
 
@@ -21,7 +21,9 @@ class ConvGPFigures(Figures):
 
     def prepare(self, module: ImageGP) -> None:
         self._held_out = module.data.split("val")[:_IMAGES]
-        self._probs = module.team.map(lambda x: module(x).probs, self._held_out.x, 250).cpu()
+        self._probs = module.process_group.map(
+            lambda x: module(x).probs, self._held_out.x, 250
+        ).cpu()
 
     def figures(self, module: ImageGP) -> Iterator[tuple[str, Figure]]:
         kernel = module.gp.covar_module

@@ -12,7 +12,7 @@ from torch.nn.functional import cosine_similarity
 from lit_pso.callbacks.dashboard import Figures, writers
 from lit_pso.data import Column
 from lit_pso.modules import ConditionalDensity, Density, Generator
-from lit_pso.modules.drawing import draws_report
+from lit_pso.modules.pso.drawing import draws_report
 from lit_pso.plots.density import Labels, marginals_figure
 from lit_pso.plots.pairs import pairs_figure
 

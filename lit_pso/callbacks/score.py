@@ -6,7 +6,7 @@ import torch
 from matplotlib.figure import Figure
 
 from lit_pso.callbacks.dashboard import Figures
-from lit_pso.modules.score import ScoreModule
+from lit_pso.modules.score.table import ScoreModule
 from lit_pso.plots.score import field_figure
 
 _SAMPLES, _ARROWS = 1000, 400

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """A device's place among those that run the same code. All must make the same calls.
 
     Attributes:
@@ -18,7 +18,7 @@ class Team:
         size: The number of devices.
 
     Example:
-        >>> [Team(rank, 2).share(torch.arange(5)).tolist() for rank in (0, 1)]
+        >>> [ProcessGroup(rank, 2).share(torch.arange(5)).tolist() for rank in (0, 1)]
         [[0, 1, 2], [3, 4, 4]]
     """
 
@@ -59,7 +59,7 @@ class Team:
         return tensor
 
 
-ALONE = Team()
+ALONE = ProcessGroup()
 
 
 def placement() -> tuple[int, int]:

@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from lit_pso.core.collectives import ALONE, Team
+from lit_pso.core.collectives import ALONE, ProcessGroup
 
 
-def improve_centres(centres: Tensor, points: Tensor, spherical: bool, team: Team = ALONE) -> Tensor:
+def improve_centres(
+    centres: Tensor, points: Tensor, spherical: bool, process_group: ProcessGroup = ALONE
+) -> Tensor:
     """One k-means iteration on each device's (N, D) points. A centre that wins none stays."""
     offsets = -centres.square().sum(1) / 2
     nearest = torch.cat([torch.addmm(offsets, p, centres.T).argmax(1) for p in points.split(2048)])
-    sums = team.all_reduce(centres.new_zeros(centres.shape).index_add_(0, nearest, points))
-    counts = team.all_reduce(nearest.bincount(minlength=len(centres)))[:, None]
+    sums = process_group.all_reduce(centres.new_zeros(centres.shape).index_add_(0, nearest, points))
+    counts = process_group.all_reduce(nearest.bincount(minlength=len(centres)))[:, None]
     moved = normalize(sums) if spherical else sums / counts.clamp_min(1)
     return torch.where(counts > 0, moved, centres)
 

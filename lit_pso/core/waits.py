@@ -28,7 +28,7 @@ def without_waits(failures: Tensor | None = None) -> Iterator[None]:
         _STEP.reset(token)
 
 
-def may_wait() -> bool:
+def host_sync_allowed() -> bool:
     """Whether code may read a value back from the device."""
     return _STEP.get() is None
 

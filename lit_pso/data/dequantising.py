@@ -7,8 +7,8 @@ import logging
 import torch
 from torch import Tensor
 
+from lit_pso.core.outlying import outlying_cells
 from lit_pso.core.squeezing import Squeeze, inlier_range
-from lit_pso.core.wild import wild_cells
 from lit_pso.data.batch import Batch
 from lit_pso.data.coding import to_features
 from lit_pso.data.scaling import Standardiser, linear_residuals, typical_rows
@@ -30,7 +30,7 @@ def resolutions(x: Tensor) -> list[float]:
         [0.5]
     """
     x = x[:: len(x) // _FIT_ROWS + 1].double()
-    far = wild_cells(x, inlier_range(x))
+    far = outlying_cells(x, inlier_range(x))
     found = [_resolution(*pair) for pair in zip(x.T, far.T, strict=True)]
     (squeeze := Squeeze()).fit(x)
     x = typical_rows(squeeze(x))

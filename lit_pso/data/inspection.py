@@ -1,4 +1,4 @@
-"""Looking a table over before a fit: wild cells, row counters, bounds and weights."""
+"""Looking a table over before a fit: outlying cells, row counters, bounds and weights."""
 
 import logging
 from typing import Literal
@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from lit_pso.core.errors import UserError
-from lit_pso.core.wild import wild_cells
+from lit_pso.core.outlying import outlying_cells
 from lit_pso.data.batch import Batch
 from lit_pso.data.schema import Schema
 
 Wild = Literal["drop", "keep"]
 
-_RARE = 0.01  # An input's wild cells are left out up to this share. More can be learnt.
+_RARE = 0.01  # An input's outlying cells are left out up to this share. More can be learnt.
 _NAMED_COLUMNS = 5
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def rows_to_learn_from(rows: Batch, schema: Schema, source: str, wild: Wild) -> 
     inputs = len(names)
     if rows.y is not None and rows.y.is_floating_point():
         cells, names = torch.cat([cells, rows.y], 1), names + [c.name for c in schema.targets]
-    mask, notes, codes = wild_cells(cells), [], list[str]()
+    mask, notes, codes = outlying_cells(cells), [], list[str]()
     for index in mask.any(0).nonzero().flatten().tolist():
         where = mask[:, index].nonzero().flatten()
         if index >= inputs or len(where) <= max(10, _RARE * len(rows)):
@@ -43,11 +43,11 @@ def rows_to_learn_from(rows: Batch, schema: Schema, source: str, wild: Wild) -> 
         notes.append(f"row {number}, column {names[index]!r} holds {values[0]:.15g}{more}")
         codes += [f"{value:.15g}" for value in values.unique()[:3]]
     if notes:
-        _name_wild_cells(source, notes, codes, int((~usable).sum()), rows.row is not None)
+        _name_outlying_cells(source, notes, codes, int((~usable).sum()), rows.row is not None)
     return usable
 
 
-def _name_wild_cells(
+def _name_outlying_cells(
     source: str, notes: list[str], codes: list[str], left_out: int, in_file: bool
 ) -> None:
     others = f"; {len(notes) - _NAMED_COLUMNS} more columns" if notes[_NAMED_COLUMNS:] else ""
@@ -58,7 +58,7 @@ def _name_wild_cells(
     gaps = f"pass --data.na_values '[{listed}]' --data.missing drop" if in_file else "remove them"
     keep = "--data.wild keep" if in_file else "wild='keep'"
     log.warning(
-        f"Warning: {source} has wild cells, which look like codes for a gap: "
+        f"Warning: {source} has outlying cells, which look like codes for a gap: "
         f"{'; '.join(notes[:_NAMED_COLUMNS])}{others}. {done}. If they stand for empty cells, "
         f"{gaps}. If they are real, pass {keep}."
     )

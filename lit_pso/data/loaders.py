@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lit_pso.core.errors import UserError
-from lit_pso.core.wild import wild_cells
+from lit_pso.core.outlying import outlying_cells
 from lit_pso.data.batch import Batch
 from lit_pso.data.collating import TWO_SAMPLES, Keys, as_batch, one_side, parts_of
 from lit_pso.data.datamodule import InMemoryDataModule, Split
@@ -157,11 +157,11 @@ def _checked(rows: Batch, schema: Schema | None) -> Batch:
 
 
 def _inspect(rows: LoaderRows) -> None:
-    """Warn of wild cells, which stay in, and of a stream whose start is not like the rest."""
+    """Warn of outlying cells, which stay in, and of a stream whose start is not like the rest."""
     cells = _cells(Batch.cat([rows.held_out, rows.sample]))
-    if cells.is_floating_point() and (wild := wild_cells(cells)).any():
+    if cells.is_floating_point() and (wild := outlying_cells(cells)).any():
         log.warning(
-            f"Warning: the loader gives wild cells, such as {cells[wild][0]:.6g}, far "
+            f"Warning: the loader gives outlying cells, such as {cells[wild][0]:.6g}, far "
             "from all others. Their rows stay in the fit. If they stand for gaps, remove them."
         )
     if rows.head and (cells := _cells(rows.head).double()).numel():

@@ -12,7 +12,7 @@ from lit_pso.data.bounding import Interval, Unbound
 
 _FIT_ROWS = 5000
 _WARP_GAIN = 0.02  # Nats a row that a warp must gain to be used; more where rows are few.
-_LOPSIDED = 1.5  # A gain so large means that most rows are squashed together: three decades do it.
+_SKEWED = 1.5  # A gain so large means that most rows are squashed together: three decades do it.
 _FARTHEST = 1e4  # In standard deviations. A row beyond it would cost its batch's distances digits.
 _TAIL = 3.0  # In standard deviations: where the conditions of an embedding start to be bent.
 _DEPENDENT = 0.02  # A column is dependent if the ones before it leave this much of its spread.
@@ -65,10 +65,10 @@ class InputScaling(Standardiser):
         self.squeeze = Squeeze()
         register_optional(self, "bends")
 
-    def fit(self, x: Tensor, least_gain: float = _LOPSIDED, spare: Sequence[int] = ()) -> None:
+    def fit(self, x: Tensor, least_gain: float = _SKEWED, spare: Sequence[int] = ()) -> None:
         """Choose the map for (N, features) rows. Columns to `spare` are never bent."""
         self.squeeze.fit(x)
-        bends = lopsided(self.squeeze(x), least_gain)
+        bends = skewed(self.squeeze(x), least_gain)
         bends[:, list(spare)] = 0
         self.bends = (bends if bends.any() else bends.new_empty(0)).to(self.bends)
         super().fit(self._tamed(x))
@@ -238,7 +238,7 @@ class PixelScaling(nn.Module):
         return (z + 2) / 4
 
 
-def lopsided(x: Tensor, least_gain: float = _LOPSIDED) -> Tensor:
+def skewed(x: Tensor, least_gain: float = _SKEWED) -> Tensor:
     """The (2, d) centres and widths of an asinh for the columns that span decades; 0 for others."""
     bends = x.new_zeros(2, x.shape[1], dtype=torch.float64)
     for index, column in enumerate(x.T):

@@ -64,7 +64,7 @@ class TwoSamples(InMemoryDataModule):
 
     @property
     def usable_samples(self) -> tuple[Tensor, Tensor]:
-        """`samples`, less the rows that are left out for a wild cell or a weight of zero."""
+        """`samples`, less the rows that are left out for a outlying cell or a weight of zero."""
         up, down = (x if m.all() else x[m] for x, m in zip(self.samples, self._usable, strict=True))
         return up, down
 

@@ -4,7 +4,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from lit_pso.core.waits import may_wait
+from lit_pso.core.waits import host_sync_allowed
 
 
 def with_smooth_distances(kernel: Kernel) -> Kernel:
@@ -30,7 +30,11 @@ def smooth_distance(
     from the curvature of the mean. Here it changes values and no derivative. In a gradient step it
     also never asks whether x1 equals x2, which would wait for the device.
     """
-    if may_wait() and not diag and (x1 is x2 or (x1.shape == x2.shape and torch.equal(x1, x2))):
+    if (
+        host_sync_allowed()
+        and not diag
+        and (x1 is x2 or (x1.shape == x2.shape and torch.equal(x1, x2)))
+    ):
         usual: Tensor = Kernel.covar_dist(None, x1, x2, diag, last_dim_is_batch, square_dist)
         return usual
     if last_dim_is_batch:

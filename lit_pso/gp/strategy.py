@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lit_pso.core.errors import UserError
 from lit_pso.core.precision import full_precision
-from lit_pso.core.waits import may_wait
+from lit_pso.core.waits import host_sync_allowed
 from lit_pso.gp.blocks import BlockVariationalDistribution, Projection
 from lit_pso.gp.linalg import cholesky, solve_lower
 
@@ -177,7 +177,7 @@ class SolveVariationalStrategy(_VariationalStrategy):
         tensors = chain(self.model.named_parameters(), self.model.named_buffers())
         sources = {name: value for name, value in tensors if value not in variational}
         moving = torch.is_grad_enabled() and any(value.requires_grad for value in sources.values())
-        if moving or kwargs or not may_wait():
+        if moving or kwargs or not host_sync_allowed():
             return self._factorise(sources, **kwargs)
         values = list(sources.values())
         if not (self._kept and _same(self._kept[0], values) and self._kept[1] == self.jitter_val):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_pso.core.seeding import generator
-from lit_pso.pso.folds import group_sums
+from lit_pso.pso.starts.folds import group_sums
 
 _SHUFFLES, _AT_ONCE = 999, 111
 _LEVEL = 0.05

@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import Metric
 
-from lit_pso.core.collectives import Team
+from lit_pso.core.collectives import ProcessGroup
 from lit_pso.core.errors import UserError
 from lit_pso.core.optim import warmup_cosine
 from lit_pso.core.precision import in_full_precision
@@ -181,9 +181,9 @@ class BaseModule(Recorded, LightningModule, ABC):
         return self.no_loss.weight.device
 
     @property
-    def team(self) -> Team:
+    def process_group(self) -> ProcessGroup:
         """The devices of the current run."""
-        return Team(self.global_rank, self.trainer.world_size)
+        return ProcessGroup(self.global_rank, self.trainer.world_size)
 
     @property
     def is_built(self) -> bool:
@@ -498,7 +498,7 @@ class BaseModule(Recorded, LightningModule, ABC):
 
         Every device does it with the same random numbers, and then takes the first one's result.
         """
-        timers = trainers.callbacks_of(self.trainer, Timer) if self.team.size == 1 else []
+        timers = trainers.callbacks_of(self.trainer, Timer) if self.process_group.size == 1 else []
         bar = self.trainer.progress_bar_callback
         shown = bar is not None and self.trainer.is_global_zero
 
@@ -555,7 +555,7 @@ class BaseModule(Recorded, LightningModule, ABC):
     def _metric_values(self, stage: str) -> dict[str, float]:
         parts = (metric.modules() for metric in self._metrics.values())  # A sum of metrics has two.
         updated = [sum(getattr(part, "update_called", 0) for part in each) for each in parts]
-        anywhere = self.team.all_reduce(torch.tensor(updated, device=self.device)).tolist()
+        anywhere = self.process_group.all_reduce(torch.tensor(updated, device=self.device)).tolist()
         with warnings.catch_warnings():  # A device that had no rows still takes part.
             warnings.filterwarnings("ignore", ".*was called before the ``update``")
             used = itertools.compress(self._metrics.items(), anywhere)

@@ -78,7 +78,7 @@ class Classifying:
     def recalibrate(self: Any, held_out: Batch) -> float:
         """Fit the temperature, and give the rows' mean log-likelihood with it."""
         assert held_out.y is not None
-        log_probs = self.team.map(self.log_probs, held_out.x, chunk=256)
+        log_probs = self.process_group.map(self.log_probs, held_out.x, chunk=256)
         self.temperature.copy_(temperature(log_probs, held_out.y))
         return -float(cross_entropy(log_probs / self.temperature, held_out.y))
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lit_pso.core.collectives import Team
+from lit_pso.core.collectives import ProcessGroup
 
 
 class NoLoss(nn.Module):
@@ -41,6 +41,10 @@ class NoLoss(nn.Module):
         pass
 
 
-def total(sums: Sequence[Tensor], team: Team) -> list[Tensor]:
+def total(sums: Sequence[Tensor], process_group: ProcessGroup) -> list[Tensor]:
     """The sums of all devices together. Each device's own stay as they are, to be added to."""
-    return list(sums) if team.size == 1 else [team.all_reduce(own.clone()) for own in sums]
+    return (
+        list(sums)
+        if process_group.size == 1
+        else [process_group.all_reduce(own.clone()) for own in sums]
+    )

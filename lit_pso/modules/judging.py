@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lit_pso.data import Batch, Schema
-from lit_pso.data.scaling import lopsided
+from lit_pso.data.scaling import skewed
 from lit_pso.gp.outliers import gross
 from lit_pso.metrics import Divergence, baselines
 from lit_pso.modules.verdict import Verdict
@@ -94,7 +94,7 @@ def _gain_in_bulk(own: Tensor, other: Tensor) -> Tensor:
 
 def _judge_errors(verdict: Verdict, y: Tensor, predicted: Tensor, schema: Schema) -> None:
     """Doubt least squares where a few of some (N, targets) rows, or a few decades, decide it."""
-    errors, spans = (y - predicted).abs(), lopsided(y)[1] > 0
+    errors, spans = (y - predicted).abs(), skewed(y)[1] > 0
     for index, target in enumerate(schema.targets):
         own, values = errors[:, index].square().sort().values, y[:, index]
         most = own[-max(1, len(own) // 20) :].sum() / own.sum()

@@ -9,9 +9,9 @@ from torch.quasirandom import SobolEngine
 
 from lit_pso.core.private import is_traced
 from lit_pso.core.tensors import chunks
-from lit_pso.pso.autoregressive import Autoregressive
 from lit_pso.pso.density import Tilt
-from lit_pso.pso.masked import MaskedTable
+from lit_pso.pso.down.autoregressive import Autoregressive
+from lit_pso.pso.down.masked import MaskedTable
 
 _POINTS = 2**15  # Down samples that exist at once.
 

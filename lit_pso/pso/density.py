@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from lit_pso.core.solvers import cautious_choice
 from lit_pso.core.tensors import chunks, thinned
-from lit_pso.pso.down import DownDensity
-from lit_pso.pso.pooling import Components, PooledSurface
+from lit_pso.pso.down.base import DownDensity
+from lit_pso.pso.down.pooling import Components, PooledSurface
 
 _CHUNK = 8192
 _RESAMPLED, _RESAMPLED_CELLS = 2**18, 2**23  # Candidates that are resampled at once.

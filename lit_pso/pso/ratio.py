@@ -10,9 +10,9 @@ from torch.nn.functional import softplus
 
 from lit_pso.core.errors import UserError, require_positive
 from lit_pso.core.tensors import chunks, thinned
-from lit_pso.pso.folds import Samples
-from lit_pso.pso.gaussian_start import Moments, quadratic
-from lit_pso.pso.waymarks import Draw, Waymarks, on_up_side
+from lit_pso.pso.starts.folds import Samples
+from lit_pso.pso.starts.gaussians import Moments, quadratic
+from lit_pso.pso.starts.waymarks import Draw, Waymarks, on_up_side
 
 _CHUNK = 2**18  # Input numbers that go through the surface at once.
 _HELD_OUT_ROWS = 20_000

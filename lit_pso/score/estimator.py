@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from lit_pso.core.errors import UserError, require_positive
+from lit_pso.core.outlying import outlying_cells
 from lit_pso.core.squeezing import Squeeze
 from lit_pso.core.tensors import as_tensor, resize_buffers
-from lit_pso.core.waits import may_wait
-from lit_pso.core.wild import wild_cells
+from lit_pso.core.waits import host_sync_allowed
 from lit_pso.score import geometry, tuning
 from lit_pso.score.gram import CurlFreeGram, Gram, dot
 from lit_pso.score.kernels import Kernel
@@ -253,13 +253,13 @@ def _floats(values: Tensor | ArrayLike) -> Tensor:
 
 
 def _require_finite(name: str, x: Tensor) -> None:
-    if may_wait() and not (finite := x.isfinite()).all():
+    if host_sync_allowed() and not (finite := x.isfinite()).all():
         place = (~finite).nonzero()[0].tolist()
         raise UserError(f"The {name} hold NaN or infinity at index {place}. Leave that row out.")
 
 
 def _without_gap_codes(x: Tensor) -> Tensor:
-    if not (coded := wild_cells(x)).any():
+    if not (coded := outlying_cells(x)).any():
         return x
     row, column = coded.nonzero()[0].tolist()
     warnings.warn(
@@ -280,7 +280,7 @@ def _checked(samples: Tensor | ArrayLike) -> Tensor:
     if x.shape[-2] < 2:
         raise UserError(f"A score needs at least two samples, not {x.shape[-2]}.")
     _require_finite("samples", x)
-    if may_wait() and (constant := x.amax(-2) == x.amin(-2)).any():
+    if host_sync_allowed() and (constant := x.amax(-2) == x.amin(-2)).any():
         raise UserError(
             f"Column {int(constant.nonzero()[0, -1])} of the samples is constant, so they have no "
             "density and no score. Leave it out, or add a little noise."

@@ -9,7 +9,7 @@ from torch import Tensor
 from lit_pso.core.errors import UserError, require_positive
 from lit_pso.core.solvers import solve_factored
 from lit_pso.core.spectral import Eigenpairs, nystrom_weights, top_eigenpairs
-from lit_pso.core.waits import may_wait
+from lit_pso.core.waits import host_sync_allowed
 from lit_pso.score.estimator import ScoreEstimator
 from lit_pso.score.geometry import spread
 from lit_pso.score.gram import Gram
@@ -84,7 +84,7 @@ class SSGE(ScoreEstimator):
         self.centres = spread(samples, self._unshuffled_limit(samples.shape[-1]))
         gram = Gram.of(self.kernel, self.centres, self.centres)
         self.zeta_weight = samples.new_zeros(())
-        if self.centres is samples and not may_wait():
+        if self.centres is samples and not host_sync_allowed():
             inverse = _truncated_inverse(gram.matrix, regulariser)
             terms = inverse.mT @ gram.stacked(self._stein_residual(gram)) * samples.shape[-2]
             self.coefficients = -(inverse @ terms).flatten(-2).unflatten(-1, samples.shape[-2:])

@@ -209,13 +209,13 @@ def test_a_subset_sampler_is_kept_to():
     assert seen([read.sample]) == list(range(9, 30))
 
 
-def test_a_sorted_stream_and_wild_cells_are_named(caplog, monkeypatch):
+def test_a_sorted_stream_and_outlying_cells_are_named(caplog, monkeypatch):
     monkeypatch.setattr(loader_rows, "SAMPLE_ROWS", 400)
     x, y = curve(600)
     y[5] = -9999
     stock_trainer().fit(modules.Regression(SMALL, steps=1), Stream(x.sort(0).values, y))
     assert "rows drift" in caplog.text
-    assert "wild cells, such as -9999" in caplog.text
+    assert "outlying cells, such as -9999" in caplog.text
 
 
 class Hooked(LightningDataModule):

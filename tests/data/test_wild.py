@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from datamodules import RegressionTable
-from lit_pso.core.wild import wild_cells
+from lit_pso.core.outlying import outlying_cells
 from lit_pso.data import TensorData
 from lit_pso.data.dequantising import resolutions
 from lit_pso.data.scaling import DensityScaling, InputScaling, Warp
@@ -40,7 +40,7 @@ def column(law, rows, seed=0):
 @pytest.mark.parametrize("law", TAME)
 def test_an_ordinary_column_has_no_wild_cell(law):
     assert not any(
-        wild_cells(column(TAME[law], n, s)).any() for n in (100, 3000) for s in range(10)
+        outlying_cells(column(TAME[law], n, s)).any() for n in (100, 3000) for s in range(10)
     )
 
 
@@ -52,7 +52,7 @@ def test_an_ordinary_column_has_no_wild_cell(law):
 def test_a_code_for_a_gap_is_found_and_nothing_else(law, code, size):
     x = column(LAWS[law], size[0])
     x[: size[1]] = code
-    assert torch.equal(wild_cells(x), x == code)
+    assert torch.equal(outlying_cells(x), x == code)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_an_input_of_ten_decades_is_spread_evenly():
     assert_close(scaling.inverse(scaling(x)), x)
 
 
-def test_wild_cells_decide_neither_the_rounding_step_nor_the_noise():
+def test_outlying_cells_decide_neither_the_rounding_step_nor_the_noise():
     x = torch.randn(2000, 2).double()
     x[:, 1], x[:300] = x[:, 1].round(decimals=1), -9999
     assert resolutions(x) == pytest.approx([0.008, 0.1], rel=0.1)
@@ -102,7 +102,7 @@ def spoilt(tmp_path):
     return lambda **options: RegressionTable(tmp_path / "t.csv", "y", test_fraction=0, **options)
 
 
-def test_wild_cells_are_named_with_a_remedy_that_works(spoilt, caplog):
+def test_outlying_cells_are_named_with_a_remedy_that_works(spoilt, caplog):
     def rows(**options):
         data = spoilt(**options)
         return len(data.split("train")) + len(data.split("val"))

@@ -20,8 +20,8 @@ from lit_pso.data.splitting import split_together
 from lit_pso.metrics import Divergence
 from lit_pso.modules import MutualInformation, Ratio
 from lit_pso.nets import ConvolutionalSurface, ShallowSurface
-from lit_pso.pso.folds import Sample
 from lit_pso.pso.ratio import RatioRows, RatioSettings
+from lit_pso.pso.starts.folds import Sample
 
 SMALL = functools.partial(ShallowSurface, width=32)
 LIGHT = {"surface": SMALL, "folds": 2, "trees": 10}

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_pso import pso
-from lit_pso.pso.cells import Axis, CellScores
+from lit_pso.pso.down.cells import Axis, CellScores
 
 NAN = math.nan
 

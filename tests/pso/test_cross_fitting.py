@@ -8,9 +8,9 @@ from sklearn.linear_model import LogisticRegression
 
 from lit_pso.metrics import Divergence, drift
 from lit_pso.metrics.drift import Labelled, drift_report
-from lit_pso.pso.combining import combine
-from lit_pso.pso.folds import Sample
-from lit_pso.pso.trees import TreeSurface
+from lit_pso.pso.starts.combining import combine
+from lit_pso.pso.starts.folds import Sample
+from lit_pso.pso.starts.trees import TreeSurface
 
 
 def test_copies_share_a_fold_and_a_common_value_is_dealt_out():

@@ -6,7 +6,7 @@ from torch import nn
 from torch.distributions import Categorical, MixtureSameFamily, MultivariateNormal
 
 from lit_pso import pso
-from lit_pso.pso.down import Standardised
+from lit_pso.pso.down.base import Standardised
 
 SmallFlow = functools.partial(pso.Flow, transforms=2, hidden_features=[16], steps=60)
 DOWNS = {

@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
 
 import lit_pso
-from lit_pso.pso.outliers import NeighbourDetector
+from lit_pso.pso.starts.outliers import NeighbourDetector
 
 HOLDS = pytest.approx(0.05, abs=0.02)
 QUICK = "--config=configs/anomaly.yaml", "--trainer.callbacks=[]", "--trainer.max_steps=1"

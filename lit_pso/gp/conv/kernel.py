@@ -9,7 +9,7 @@ from gpytorch.constraints import Positive
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
-from lit_pso.core.collectives import ALONE, Team
+from lit_pso.core.collectives import ALONE, ProcessGroup
 from lit_pso.core.precision import full_precision
 from lit_pso.gp.conv import chunks, fused
 from lit_pso.gp.conv.patches import Patches
@@ -103,16 +103,16 @@ class ConvolutionalKernel(Kernel):
         norms = (_squared_norms(patches) + _FLAT).sqrt()
         return patches / norms, norms.log()
 
-    def draw_points(self, x: Tensor, count: int, team: Team = ALONE) -> Tensor:
+    def draw_points(self, x: Tensor, count: int, process_group: ProcessGroup = ALONE) -> Tensor:
         """Inducing points from randomly chosen patches of these images, with their positions.
 
-        Devices of a team that draw the same random numbers each get those of their own images.
+        Devices of a process_group that draw the same random numbers each get those of their own images.
         """
         sizes = len(x), self.patches.count
         image, place = (torch.randint(n, (count,), device=x.device) for n in sizes)
-        own = image % team.size == team.rank
-        patches = self.embed(x[team.rank :: team.size])[0].detach()
-        chosen = patches[image[own] // team.size, place[own]]
+        own = image % process_group.size == process_group.rank
+        patches = self.embed(x[process_group.rank :: process_group.size])[0].detach()
+        chosen = patches[image[own] // process_group.size, place[own]]
         return torch.cat([chosen, self.patches.positions[place[own]]], 1)
 
     @full_precision

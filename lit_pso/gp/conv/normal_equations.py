@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from lit_pso.core.collectives import ALONE, Team
+from lit_pso.core.collectives import ALONE, ProcessGroup
 from lit_pso.core.precision import full_precision
 from lit_pso.core.solvers import conjugate_gradients
 from lit_pso.gp.blocks import BlockVariationalDistribution
@@ -21,7 +21,7 @@ class NormalEquations(NamedTuple):
     """The sums of `lit_pso.gp.closed_form.Statistics`, for S equal blocks, in the model's dtype.
 
     F F' is kept as its blocks on and below the diagonal, and never factorised. The best mean is
-    found by conjugate gradients, preconditioned by the best block covariances. A team of
+    found by conjugate gradients, preconditioned by the best block covariances. A process_group of
     devices that all hold the same sums can share the blocks out.
 
     Attributes:
@@ -48,34 +48,48 @@ class NormalEquations(NamedTuple):
             block.add_(product(columns[s], columns[t]))
 
     @full_precision
-    def roots(self, noise: float, team: Team = ALONE) -> Tensor:
+    def roots(self, noise: float, process_group: ProcessGroup = ALONE) -> Tensor:
         """Each block's R, where R R' is the inverse of its own block of I + F F' / s2."""
         eye = torch.eye(self.gram.shape[1], dtype=torch.float64, device=self.gram.device)
-        own = (add_diagonal(b.double() / noise, 1.0) for b, _ in self._diagonal(team))
+        own = (add_diagonal(b.double() / noise, 1.0) for b, _ in self._diagonal(process_group))
         roots = torch.stack([times_inverse_root(eye, part).to(self.gram) for part in own])
-        return team.gather(roots, len(self.correlation))
+        return process_group.gather(roots, len(self.correlation))
 
     @full_precision
     def mean(
-        self, noise: float, start: Tensor, team: Team = ALONE, tolerance: float = 0.005
+        self,
+        noise: float,
+        start: Tensor,
+        process_group: ProcessGroup = ALONE,
+        tolerance: float = 0.005,
     ) -> Tensor:
         """Solve (F F' + s2 I) m = F y from a first guess, to a relative residual of `tolerance`."""
-        own = [(torch.cholesky_inverse(cholesky(b, noise)), s) for b, s in self._diagonal(team)]
+        own = [
+            (torch.cholesky_inverse(cholesky(b, noise)), s)
+            for b, s in self._diagonal(process_group)
+        ]
 
         def precondition(v: Tensor) -> Tensor:
-            return team.gather(torch.stack([product(v[s], inverse) for inverse, s in own]), len(v))
+            return process_group.gather(
+                torch.stack([product(v[s], inverse) for inverse, s in own]), len(v)
+            )
 
         def dot(u: Tensor, v: Tensor) -> Tensor:
             return (u * v).sum((0, 2), keepdim=True) + torch.finfo(u.dtype).tiny
 
-        mean, residual = start, self.correlation - self._times(start, noise, team)
+        mean, residual = start, self.correlation - self._times(start, noise, process_group)
         steps = conjugate_gradients(
-            lambda v: self._times(v, noise, team), residual, dot, precondition
+            lambda v: self._times(v, noise, process_group), residual, dot, precondition
         )
         for rate, direction, _, size in itertools.islice(steps, _MAX_ITERATIONS):
             mean = mean + rate * direction
             # Relative to m' F y. The preconditioned |F y|^2 would count overlapping blocks twice.
-            if team.broadcast(size.sum() - tolerance**2 * dot(mean, self.correlation).sum()) <= 0:
+            if (
+                process_group.broadcast(
+                    size.sum() - tolerance**2 * dot(mean, self.correlation).sum()
+                )
+                <= 0
+            ):
                 break
         else:
             warnings.warn(
@@ -85,18 +99,18 @@ class NormalEquations(NamedTuple):
             )
         return mean
 
-    def _times(self, v: Tensor, noise: float, team: Team) -> Tensor:
-        result = (noise / team.size * v).contiguous()
-        for block, s, t in self._blocks()[team.rank :: team.size]:
+    def _times(self, v: Tensor, noise: float, process_group: ProcessGroup) -> Tensor:
+        result = (noise / process_group.size * v).contiguous()
+        for block, s, t in self._blocks()[process_group.rank :: process_group.size]:
             result[s].addmm_(v[t], block.T)
             if s != t:
                 result[t].addmm_(v[s], block)
-        return team.all_reduce(result)
+        return process_group.all_reduce(result)
 
-    def _diagonal(self, team: Team) -> list[tuple[Tensor, int]]:
+    def _diagonal(self, process_group: ProcessGroup) -> list[tuple[Tensor, int]]:
         """This device's share of the blocks (s, s)."""
         blocks = [block for block, s, t in self._blocks() if s == t]
-        own = team.share(torch.arange(len(blocks), device="cpu"))
+        own = process_group.share(torch.arange(len(blocks), device="cpu"))
         return [(blocks[s], s) for s in own.tolist()]
 
     def _blocks(self) -> list[tuple[Tensor, int, int]]:

@@ -1,0 +1,1 @@
+"""The Gaussian processes, on tables and on images."""

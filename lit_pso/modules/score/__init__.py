@@ -1,0 +1,1 @@
+"""The models of a score, and those that are trained through one."""

@@ -1,0 +1,1 @@
+"""What a table's log-ratio starts from, and outlier scores."""
