@@ -13,6 +13,7 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.data import DataLoader
 
 import lit_pso
 from lit_pso import UserError, gp, modules, pso
@@ -97,7 +98,7 @@ def test_a_surface_with_dropout_gives_a_normalised_density():
 
 @pytest.mark.filterwarnings("ignore:Found 1 module")
 def test_what_a_user_froze_stays_frozen():
-    rows = [(x := torch.randn(60, 2) + 1, x[:, 0])]
+    rows = DataLoader([(x := torch.randn(60, 2) + 1, x[:, 0])], batch_size=None)
     norm = nn.BatchNorm1d(2).eval().requires_grad_(False)
     stock_trainer().fit(modules.Regression(nn.Sequential(norm, net()), steps=3), rows)
     assert not norm.training
@@ -113,7 +114,7 @@ class Saving(LightningDataModule):
         self.save_hyperparameters()
 
     def train_dataloader(self):
-        return [(x := torch.randn(40, 2), x[:, 0])]
+        return DataLoader([(x := torch.randn(40, 2), x[:, 0])], batch_size=None)
 
     val_dataloader = train_dataloader
 

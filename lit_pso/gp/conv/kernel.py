@@ -106,7 +106,7 @@ class ConvolutionalKernel(Kernel):
     def draw_points(self, x: Tensor, count: int, process_group: ProcessGroup = ALONE) -> Tensor:
         """Inducing points from randomly chosen patches of these images, with their positions.
 
-        Devices of a process_group that draw the same random numbers each get those of their own images.
+        Devices that draw the same random numbers each get those of their own images.
         """
         sizes = len(x), self.patches.count
         image, place = (torch.randint(n, (count,), device=x.device) for n in sizes)

@@ -21,7 +21,7 @@ class NormalEquations(NamedTuple):
     """The sums of `lit_pso.gp.closed_form.Statistics`, for S equal blocks, in the model's dtype.
 
     F F' is kept as its blocks on and below the diagonal, and never factorised. The best mean is
-    found by conjugate gradients, preconditioned by the best block covariances. A process_group of
+    found by conjugate gradients, preconditioned by the best block covariances. A group of
     devices that all hold the same sums can share the blocks out.
 
     Attributes:
