@@ -23,7 +23,7 @@ def public_modules() -> list[ModuleType]:
     """The modules whose `__all__` is the public interface."""
     packages = [m.name for m in pkgutil.walk_packages(lit_pso.__path__, "lit_pso.") if m.ispkg]
     names = ["lit_pso", *sorted([*packages, *_SINGLE_FILES]), "datamodules"]
-    return [module for module in map(importlib.import_module, names) if module.__all__]
+    return [module for module in map(importlib.import_module, names) if vars(module).get("__all__")]
 
 
 def page() -> str:

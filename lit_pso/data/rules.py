@@ -73,7 +73,7 @@ class Sum(Rule):
         if not (places := [int(i) for i in places if np.ptp(x[:, i]) > 0]):
             return
         mean, std, steps = x.mean(0), x.std(0), np.array([column.step for column in columns])
-        left = np.abs(np.linalg.qr((x - mean)[:, places] / std[places], "r").diagonal())
+        left = np.abs(np.diagonal(np.linalg.qr((x - mean)[:, places] / std[places], "r")))
         basis = list[int]()
         for j, unexplained in zip(places, left / math.sqrt(len(x)), strict=True):
             if unexplained < 0.02 and basis:

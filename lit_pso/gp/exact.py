@@ -39,7 +39,7 @@ class Rows(NamedTuple):
 
     def take(self, rows: Tensor | slice) -> "Rows":
         """Some of the rows."""
-        return self._make(part if part is None else part[rows] for part in self)
+        return Rows(self.x[rows], self.y[rows], *(p if p is None else p[rows] for p in self[2:]))
 
     def noise(self, usual: Tensor) -> Tensor:
         """Each row's noise variance, given that of a row whose weight is 1."""

@@ -28,6 +28,12 @@ class FrozenRegression(nn.Module):
         balance: The correction to the means.
     """
 
+    centre: Tensor
+    scale: Tensor
+    spread: Tensor
+    noise: Tensor
+    widening: Tensor
+
     @torch.no_grad()
     def __init__(
         self,

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,7 +58,7 @@ class Search:
     def _changes(self, model: Exact) -> list[Callable[[Subset, Exact], Exact]]:
         def noise(*changes: Callable[..., Exact]) -> list[Callable[[Subset, Exact], Exact]]:
             free = self.likelihood != "gaussian"
-            return [partial(change, wanted=self.likelihood) for change in changes] * free
+            return [partial(change, wanted=self.likelihood) for change in changes if free]
 
         first = [kernel_search.scales, *noise(noise_search.outliers)]
         links = noise(noise_search.counts, noise_search.warp)
@@ -66,7 +67,7 @@ class Search:
             return [*first, *links, *last]
         seasons = [partial(kernel_search.season, times=self.times)] * 3 * bool(self.times)
         trend = [partial(kernel_search.trend, time=t) for t in self.times[: self.is_series]]
-        parts = [kernel_search.linear, *seasons, *trend, kernel_search.fine]
+        parts: list[Any] = [kernel_search.linear, *seasons, *trend, kernel_search.fine]
         return [*first, self._straighten, *links, *parts, *last]
 
     def _straighten(self, subset: Subset, model: Exact) -> Exact:

@@ -89,6 +89,7 @@ class BaseModule(Recorded, LightningModule, ABC):
     charts: ClassVar[dict[str, dict[str, list[str]]]] = {}
 
     schema: Schema
+    dtype: torch.dtype
     steps: int = 0
     epochs: int | None = None
     lr: float | None = None

@@ -107,7 +107,9 @@ class Regression(BaseModule):
         return min(1.0, (1 - done) / self.cooldown)
 
     def calibrate(self, val: Batch) -> None:
-        self.balance.start(self.data.split("train").y)  # A later fit may have negative targets.
+        y = self.data.split("train").y
+        assert y is not None
+        self.balance.start(y)  # A later fit may have negative targets.
 
     def make_metrics(self) -> dict[str, Metric]:
         return {"rmse": RMSE()}

@@ -20,7 +20,7 @@ class FittedDistribution(Distribution):
         batch_shape: That of a conditional density's conditions.
     """
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
     support = constraints.real_vector
 
     def __init__(
@@ -37,7 +37,7 @@ class FittedDistribution(Distribution):
         return self._log_prob(value)
 
     @torch.no_grad()
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:  # type: ignore[override]
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         count = math.prod(sample_shape)
         draws = self._sample(max(1, count))[:count]
         return draws.reshape(*sample_shape, *self.batch_shape, *self.event_shape)

@@ -127,7 +127,10 @@ class OnBackbone(GPModule):
 
     def make_optimizer(self, parameters: list[nn.Parameter]) -> Optimizer:
         own = set(self.backbone.parameters())
-        network = {"params": [p for p in parameters if p in own], "lr": self.backbone_lr}
+        network: dict[str, Any] = {
+            "params": [p for p in parameters if p in own],
+            "lr": self.backbone_lr,
+        }
         rest = {"params": [p for p in parameters if p not in own]}
         return Adam([rest, network], self.lr / 30, fused=True)
 

@@ -116,6 +116,7 @@ class ConvGP(ImageGP):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         assert self._sums
+        assert batch.y is not None
         features = self.gp.variational_strategy.features(self.flattened(batch.x))
         self._sums.add(features, self.likelihood.regression_targets(batch.y))
         return self.no_loss()
@@ -126,6 +127,7 @@ class ConvGP(ImageGP):
         for own in self._sums:  # In place, since they may fill most of the memory.
             self.process_group.all_reduce(own)
         held_out = val[:_CALIBRATION_IMAGES].to(self.device)
+        assert held_out.y is not None
         noises = self.noises if self.progress.finished else self.noises[:1]
         noise, means = self._best_mean(self._sums, noises, held_out)
         roots = self._sums.roots(noise, self.process_group)
@@ -150,6 +152,7 @@ class ConvGP(ImageGP):
         self, sums: NormalEquations, noises: Sequence[float], held_out: Batch
     ) -> tuple[float, Tensor]:
         """Lower the noise for as long as held-out images like it, and give it with its mean."""
+        assert held_out.y is not None
         features = [
             self.gp.variational_strategy.features(self.flattened(x))
             for x in self.process_group.share(held_out.x).split(_CHUNK)

@@ -177,6 +177,7 @@ class DeepConvGP(ImageGP):
             self._place(depth, self._inputs_of(depth, images, None))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        assert batch.y is not None
         with self.guard(self.device):
             features = self.features(augmented(self.pixels(batch.x), self.mirror, self.shift))
             fit = self.likelihood.expected(batch.y, *self.marginals(features)).mean()

@@ -51,6 +51,7 @@ class DeepKernelGP(ImageGP):
     """
 
     adjustable = frozenset({"steps", "epochs", "lr", "patch_lr", "lr_scheduler"})
+    lr: float
 
     def __init__(
         self,
@@ -110,6 +111,7 @@ class DeepKernelGP(ImageGP):
         self.gp.variational_strategy.inducing_points.copy_(points + 0.1 * torch.randn_like(points))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        assert batch.y is not None
         with self.guard(self.device):
             images = augmented(self.pixels(batch.x), self.mirror, self.shift)
             fit = self.likelihood.expected(batch.y, *self.posterior(images)).mean()

@@ -123,7 +123,8 @@ class GPRegression(GPModule):
 
     def predictive(self, x: Tensor | ArrayLike) -> Prediction:
         """The distribution of each (row, target): its mean, stddev, log_prob, cdf and icdf."""
-        return self._predictive(scaled := self.scaled(x), *self.marginals(scaled))
+        scaled = self.scaled(x)
+        return self._predictive(scaled, *self.marginals(scaled))
 
     def forward(self, x: Tensor | ArrayLike) -> Normal:
         """The Gaussian with the moments of `predictive`, noise included, in the data's units."""
@@ -261,9 +262,10 @@ class GPRegression(GPModule):
         self.note_rows(verdict, Batch.cat([train, latest]) if latest else train)
 
         def means(features: Tensor) -> Tensor:
-            return self._predictive(x := self.scaled_features(features), *self.marginals(x)).mean
+            x = self.scaled_features(features)
+            return self._predictive(x, *self.marginals(x)).mean
 
-        rows = (resampled(self.features(split)) for split in (train, val))
+        rows = resampled(self.features(train)), resampled(self.features(val))
         judge_regression(verdict, *rows, self.schema, means, self.wanted_likelihood == "gaussian")
 
     def new_pass(self) -> Pass:

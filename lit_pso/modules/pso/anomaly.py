@@ -55,7 +55,9 @@ class Anomaly(Density):
     def start(self) -> None:
         """Every fit gives the detector its own rows, a second one too."""
         if not self._has_detected:
-            self._set_up(self._fit_detector, *map(self.data.noiseless, ("train", "val")))
+            self._set_up(
+                self._fit_detector, self.data.noiseless("train"), self.data.noiseless("val")
+            )
             self._has_detected = True
         super().start()
 

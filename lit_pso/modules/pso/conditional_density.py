@@ -116,7 +116,8 @@ class ConditionalDensity(SurfaceModule):
 
     def warm_start(self, train: Batch, val: Batch) -> None:
         rows = super().scaled(train.x), super().scaled(val.x)
-        self.density.down.fit(*rows, **({"embed": self.embed} if self.embed else {}))
+        embedding: dict[str, Any] = {"embed": self.embed} if self.embed else {}
+        self.density.down.fit(*rows, **embedding)
 
     def averaged(self) -> tuple[nn.Module, nn.Module]:
         return self.density.tilt.surface, self.online

@@ -79,6 +79,7 @@ class Density(SurfaceModule):
         **SurfaceModule.charts,
     }
     knows_down_density = True
+    _held_out_down: Tensor | None
 
     def __init__(
         self,
@@ -316,7 +317,7 @@ class Density(SurfaceModule):
 
     def _forget_draws(self) -> None:
         self._reservoir = drawing.Reservoir(0)
-        self._held_out_down: Tensor | None = None
+        self._held_out_down = None
         self._proposing: Completer | None = None
 
     @property

@@ -1,6 +1,6 @@
 """Probabilistic Surface Optimization, as the talk gives it and with nothing added."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -103,21 +103,20 @@ class PSO(BaseModule):
         x = self.scaling(x) if self.scaling else x
         return self.surface(x.to(self.dtype)).reshape(len(x))
 
-    def samples(self, batch: Batch) -> tuple[pso.Points, pso.Points]:
-        """A training batch's up and down samples, each with their log P^D."""
+    def samples(self, batch: Batch) -> Sequence[Tensor]:
+        """A training batch's up and down samples. Two samples come as its two halves."""
         if self.down is None:
-            up, down = batch.x.chunk(2)
-        else:
-            up, down = batch.x, self._draw(self.down_per_up * len(batch))
-        return self.points(up), self.points(down)
+            return batch.x.chunk(2)
+        return batch.x, self._draw(self.down_per_up * len(batch))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         up, down = self.samples(batch)
-        f_up, f_down = self(torch.cat([up.x, down.x])).tensor_split([len(up.x)])
+        f_up, f_down = self(torch.cat([up, down])).tensor_split([len(up)])
+        at_up, at_down = self.points(up), self.points(down)
         if self.reporting:
-            losses = self._logistic_loss(f_up, up, 1), self._logistic_loss(f_down, down, -1)
+            losses = self._logistic_loss(f_up, at_up, 1), self._logistic_loss(f_down, at_down, -1)
             self.report({"logistic_loss": losses[0].mean() + losses[1].mean()})
-        return pso.force_loss(self.instance, f_up, f_down, up, down)
+        return pso.force_loss(self.instance, f_up, f_down, at_up, at_down)
 
     def make_optimizer(self, parameters: list[nn.Parameter]) -> Optimizer:
         return new_optimizer(self._make_optimizer, parameters, self.lr)
@@ -158,13 +157,13 @@ class PSO(BaseModule):
         up = (rows.x if rows.y is None else rows.x[rows.y == 1])[: count // 2].to(self.device)
         with seeded(self.device, "probe"):
             down = self._draw(len(up)) if rows.y is None else rows.x[rows.y == 0][: len(up)]
-        at = self.points(torch.cat([up, down.to(up)]))
+        at = self.points(x := torch.cat([up, down.to(up)]))
 
         def force(heights: Tensor) -> Tensor:
             push_up, push_down = self.instance.magnitudes(heights.flatten(), at)
             return torch.cat([push_up[: len(up)], -push_down[len(up) :]])
 
-        inputs = (self.scaling(at.x) if self.scaling else at.x).to(self.dtype)
+        inputs = (self.scaling(x) if self.scaling else x).to(self.dtype)
         to_units = self.scaling.inverse if self.scaling else None
         return KernelProbe(self.surface, inputs, None, force, self.schema.feature_names, to_units)
 
@@ -181,5 +180,6 @@ class PSO(BaseModule):
 
     @torch.no_grad()
     def _draw(self, count: int) -> Tensor:
+        assert self.down is not None
         x = self.down.sample(count)
         return self.scaling.inverse(x) if self.scaling and self._scales_down else x

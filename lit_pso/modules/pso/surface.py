@@ -50,7 +50,7 @@ class SurfaceModule(BaseModule):
     """
 
     adjustable = frozenset({"optimizer", "steps", "epochs", "lr", "lr_scheduler"})
-    batch_keys: ClassVar[tuple[str, ...]] = ("x",)
+    batch_keys: tuple[str, ...] = ("x",)
     charts: ClassVar = {
         "Forces": {"up and down": ["train/force_"], "logistic loss": ["train/logistic_loss"]},
         "Model kernel": {"relative energy": ["kernel/energy_"], "alignment": ["kernel/alignment"]},

@@ -70,6 +70,7 @@ class FunctionalBNN(BaseModule):
         "Training": {"noise": ["train/noise"]},
     }
     needs_full_precision = True
+    lr: float
     box: Tensor
     variance_scale: Tensor
 

@@ -70,6 +70,7 @@ class Representation(Classifying, BaseModule):
 
     adjustable = frozenset({"lr", "classifier_epochs", "lr_scheduler"})
     batch_keys = "image", "label"
+    lr: float
     monitor = "val/accuracy"
     charts: ClassVar = {"Fit": {"accuracy by layer": ["val/accuracy"]}}
 

@@ -136,6 +136,8 @@ class TorchDensity(DownDensity):
         tensor([-1.3863,    -inf])
     """
 
+    like: Tensor
+
     def __init__(self, distribution: Distribution, features: int) -> None:
         super().__init__(features)
         if not distribution.event_shape and distribution.batch_shape in ((), (1,)):
@@ -152,7 +154,7 @@ class TorchDensity(DownDensity):
     def log_prob(self, x: Tensor) -> Tensor:
         log_prob = self._here.log_prob(x)
         with suppress(NotImplementedError):  # A user's own distribution need not name its support.
-            log_prob = log_prob.where(self._here.support.check(x), -math.inf)
+            log_prob = log_prob.where(self._here.support.check(x), -math.inf)  # type: ignore[union-attr]
         return log_prob.sum(1) if log_prob.ndim > 1 else log_prob
 
     @without_autocast
