@@ -97,7 +97,11 @@ def write_stand_ins(page):
 
 
 def with_stand_ins(args, file, checkpoint, cifar_root):
-    replaced = {FILE_FLAGS: file, "--ckpt_path": checkpoint, r"--data\.root": cifar_root}
+    replaced = {
+        FILE_FLAGS: file,
+        "--ckpt_path|--init_from": checkpoint,
+        r"--data\.root": cifar_root,
+    }
     return [
         next((value for flag, value in replaced.items() if re.fullmatch(flag, before)), arg)
         for before, arg in zip(["", *args], args, strict=False)
@@ -114,7 +118,7 @@ def test_the_commands_on_a_page_run(page, cli, cifar_root, tmp_path, monkeypatch
     write_stand_ins(page)
     alone, fits = ["--trainer.devices", 1, "--trainer.num_nodes", 1], []
     for number, args in enumerate(commands(page)):
-        if "--ckpt_path" in args:
+        if {"--ckpt_path", "--init_from"} & set(args):
             each = (with_stand_ins(args, file, last, cifar_root) for file, _, last in fits[::-1])
             run_one_of(cli, [[*some, *alone, "--trainer.max_steps", 2] for some in each], args)
             continue
