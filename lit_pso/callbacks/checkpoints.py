@@ -80,8 +80,10 @@ class RunCheckpoints(Checkpoint):
         self._save(trainer, self.last_path)
         self._saved_final = progress.final
 
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """No validation has seen the finished model if there is none, or under weight averaging."""
+        if stage != TrainerFn.FITTING:
+            return
         assert isinstance(pl_module, BaseModule)
         progress = pl_module.progress
         if progress.final and (progress.finished or not progress.metrics) and not self._saved_final:

@@ -52,8 +52,11 @@ class LoaderRows:
             rows, sizes, ended = self._bounded(source)
         self.batch_size = sizes[0]
         self.head = None if ended or indices is not None else rows
-        self._length = len(sizes) if ended else _length(loader)
-        count = len(rows) * self._length // len(sizes) if self._length else UNKNOWN_ROWS
+        if indices is None:
+            self._length = len(sizes) if ended else _length(loader)
+        else:  # The loader's own length is one device's, if its sampler shards.
+            self._length = len(data.BatchSampler(indices, loader.batch_size, loader.drop_last))
+        count = len(rows) if ended else len(rows) * self._length // len(sizes) or UNKNOWN_ROWS
         ranks = placement()[1]
         self._apart = len(set(all_gather_object(rows.checksum()))) > 1  # Each has its own rows.
         self._repeated = ranks > 1 and not self._apart and not _lightning_shards(loader)

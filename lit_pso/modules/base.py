@@ -38,7 +38,7 @@ from lit_pso.io import checkpoint as checkpoints
 from lit_pso.modules import checkpointing, trainers
 from lit_pso.modules.closed_form import NoLoss
 from lit_pso.modules.modes import all_in_eval, start_training, users_layers_in_eval
-from lit_pso.modules.optimizer import with_scheduler
+from lit_pso.modules.optimizer import add_later_layers, step_on_plateau, with_scheduler
 from lit_pso.modules.progress import Progress
 from lit_pso.modules.verdict import Verdict, reach_verdict
 
@@ -64,6 +64,9 @@ class BaseModule(Recorded, LightningModule, ABC):
             0 steps is fitted in closed form, in one epoch.
         epochs: If set, the most passes over the rows that those steps may make.
         lr: The peak learning rate.
+        guard: A context for a GP's step, which skips it if a factorisation fails.
+        no_loss: What a step of a closed form returns.
+        progress: How far the fit has come, and its best weights.
         started: Whether the warm start has run. Resuming and fine-tuning then skip it.
         verdict: After a fit, on the first device, its baselines and the reasons to doubt it.
     """
@@ -208,10 +211,12 @@ class BaseModule(Recorded, LightningModule, ABC):
         if limit is not None and limit < math.inf:
             return max(1, int(limit) - self.progress.first_step)
         per_epoch = trainers.steps_in_an_epoch(self.trainer, self.data)
+        most = per_epoch * (self.trainer.max_epochs or -1)  # Even an unset one stops at 1000.
         if limit is not None:  # So many epochs over a stream, whose length is a guess.
-            return per_epoch * (self.trainer.max_epochs or 1)
+            return most
         fewest = max(self.trainer.min_steps or 0, (self.trainer.min_epochs or 0) * per_epoch)
-        return max(self.own_steps(per_epoch), fewest if self.steps else 0)
+        steps = max(self.own_steps(per_epoch), fewest)
+        return min(steps, most) if most > 0 else steps
 
     def own_steps(self, per_epoch: int) -> int:
         """The length of a fit under a Trainer without limits, given the steps in an epoch."""
@@ -272,7 +277,7 @@ class BaseModule(Recorded, LightningModule, ABC):
         trainers.check_trainer(self.trainer)
         seed = self.trainer.strategy.broadcast(int(torch.randint(2**62, ())))
         self.progress = Progress(seed, self.trainer.global_step)
-        self._fitting, self.guard = False, StepGuard()
+        self._fitting, self.guard, self.verdict = False, StepGuard(), None
         if not self.is_built:
             schema = self.data.own_schema()
             self.data.schema = schema = dataclasses.replace(schema, coding=self.coding(schema))
@@ -307,7 +312,8 @@ class BaseModule(Recorded, LightningModule, ABC):
         return with_scheduler(self, self.make_optimizer(parameters), self._make_scheduler)
 
     def on_fit_start(self) -> None:
-        self.no_loss.hand_over(self.trainer.optimizers, self.parameters())
+        trainers.check_limits(self.trainer, closed_form=not self.steps)
+        add_later_layers(self)
         self.start()
         self._fitting = True
 
@@ -347,8 +353,13 @@ class BaseModule(Recorded, LightningModule, ABC):
             nn.utils.clip_grad_norm_(self.parameters(), self.max_grad_norm, foreach=True)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        trainer = self.trainer
+        if trainer.is_last_batch and trainers.limit(trainer) == math.inf:  # No need to guess now.
+            per_epoch = math.ceil((batch_idx + 1) / trainer.accumulate_grad_batches)
+            epochs_left = (trainer.max_epochs or 1) - trainer.current_epoch - 1
+            self.progress.steps = self.steps_done + epochs_left * per_epoch
         if self._fitting and self._is_at_its_end():  # Unlike a limit, this ends with a validation.
-            self.progress.finished = self.trainer.should_stop = True
+            self.progress.finished = trainer.should_stop = True
 
     def on_train_end(self) -> None:
         vars(self).pop("training_step", None)  # A compiled one cannot be pickled.
@@ -361,6 +372,15 @@ class BaseModule(Recorded, LightningModule, ABC):
         if not progress.final:  # It ended without a validation, or a callback set the weights.
             self._calibrate(last=True)
         self._fitting = False
+
+    def on_fit_end(self) -> None:
+        """Finish a fit that was resumed at the Trainer's limit, whose loop Lightning skips."""
+        if self._fitting:
+            self.progress.finished = self.steps_done >= self.progress.steps
+            self.progress.final = False
+            self.to(self.trainer.strategy.root_device)
+            self.on_train_end()
+            self.cpu()
 
     # Evaluating.
 
@@ -383,8 +403,11 @@ class BaseModule(Recorded, LightningModule, ABC):
             return  # There is no validation loader, and the model holds no rows out.
         metrics = self._log_metrics(self._metric_values("val"))
         if self._in_fit:
-            if math.isnan(metrics.get(self.monitor, 0)):
-                raise self.divergence(f"{self.monitor} is not a number")
+            if (logged := self.trainer.callback_metrics.get(self.monitor)) is not None:
+                value = metrics.setdefault(self.monitor, float(logged))  # A subclass may log it.
+                if math.isnan(value):
+                    raise self.divergence(f"{self.monitor} is not a number")
+                step_on_plateau(self.trainer, value)
             self.progress.metrics = metrics
 
     def on_test_epoch_start(self) -> None:
@@ -483,9 +506,9 @@ class BaseModule(Recorded, LightningModule, ABC):
         if not self.steps:  # The pass ends with the loader, or at the most rows of a stream.
             ended = trainer.is_last_batch
             return ended or self.steps_done >= self.progress.steps or trainers.spent(trainer)
-        if trainers.limit(trainer) == math.inf:  # Epochs over a stream.
-            return trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
-        return self.steps_done >= self.progress.steps
+        if self.steps_done < self.progress.steps:
+            return False
+        return trainer.is_last_batch or trainers.limit(trainer) != math.inf  # Streams run out.
 
     def _require_layers(self) -> None:
         if not self.is_built:
@@ -534,7 +557,8 @@ class BaseModule(Recorded, LightningModule, ABC):
         if score is not None and not averaged:
             progress.record(trainer.strategy.broadcast(float(score)), self.steps_done, self)
             waited = (self.steps_done - progress.best_step) / progress.steps
-            if self.patience and waited > self.patience and trainers.limit(trainer) is None:
+            bounded = trainers.limit(trainer) or trainer.min_steps or trainer.min_epochs
+            if self.patience and waited > self.patience and not bounded:
                 progress.finished = trainer.should_stop = True
         if last or (progress.finished and not averaged):
             progress.restore_best(self)

@@ -1,11 +1,10 @@
 """What a model needs to be fitted in closed form, by one epoch that only adds up sums."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from lit_pso.core.collectives import ProcessGroup
 
@@ -22,17 +21,6 @@ class NoLoss(nn.Module):
 
     def forward(self) -> Tensor:
         return 0 * self.weight
-
-    def hand_over(self, optimizers: Iterable[Optimizer], parameters: Iterable[Tensor]) -> None:
-        """Give an optimiser that was made from all parameters before the layers were, those too.
-
-        That is when a stock `LightningCLI` makes the one that `--optimizer` names.
-        """
-        trained = [parameter for parameter in parameters if parameter.requires_grad]
-        for optimizer in optimizers:
-            for group in optimizer.param_groups:
-                if any(parameter is self.weight for parameter in group["params"]):
-                    group["params"][:] = trained
 
     def _save_to_state_dict(self, *args: Any) -> None:
         pass

@@ -1,15 +1,20 @@
 """The models' default optimisers, making the one that a user names, and its schedule."""
 
 import math
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lit_pso.core.errors import UserError, require_positive
 from lit_pso.core.optim import JointOptimizer
+
+# The frequency of a scheduler that Lightning only saves. Its own cannot follow the validations.
+_NEVER = sys.maxsize
 
 
 class AdamW(torch.optim.AdamW):
@@ -73,11 +78,23 @@ def with_scheduler(
     if isinstance(scheduler, ReduceLROnPlateau):
         worst = math.inf if model.mode == "min" else -math.inf
         scheduler.mode, scheduler.mode_worse, scheduler.best = model.mode, worst, worst
-        epochs = trainer.check_val_every_n_epoch or math.ceil(
-            trainer.val_check_interval / model.data.train_batches(trainer.world_size)
-        )
-        config |= {"interval": "epoch", "frequency": epochs, "monitor": model.monitor}
+        config |= {"frequency": _NEVER, "monitor": model.monitor}
     return {"optimizer": optimizer, "lr_scheduler": config}
+
+
+def step_on_plateau(trainer: Trainer, monitored: float) -> None:
+    """Give a validation's result to the `ReduceLROnPlateau` of `with_scheduler`, if it has one."""
+    for config in trainer.lr_scheduler_configs:
+        if isinstance(config.scheduler, ReduceLROnPlateau) and config.frequency == _NEVER:
+            config.scheduler.step(monitored)
+
+
+def add_later_layers(model: Any) -> None:
+    """Complete the optimiser of a stock `LightningCLI`, which is made before the layers are."""
+    if "configure_optimizers" in vars(model):  # That is how the command line hands it over.
+        first, *others = model.trainer.optimizers[0].param_groups
+        if not others and any(p is model.no_loss.weight for p in first["params"]):
+            first["params"][:] = [p for p in model.parameters() if p.requires_grad]
 
 
 class _Schedule(LRScheduler):

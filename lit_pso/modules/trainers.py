@@ -73,6 +73,15 @@ def check_trainer(trainer: Trainer) -> None:
             raise UserError(f"This value of --trainer.{name} is not supported. {remedy}")
 
 
+def check_limits(trainer: Trainer, closed_form: bool) -> None:
+    """Raise for limits under which a fit would see none of its rows, or count some twice."""
+    used_up = spent(trainer) or 0 < (trainer.max_epochs or 0) <= trainer.current_epoch
+    if used_up and not trainer.ckpt_path:
+        raise UserError("This Trainer reached its limit in an earlier fit. Make a new Trainer.")
+    if closed_form and (trainer.min_steps or (trainer.min_epochs or 0) > 1):
+        raise UserError("A fit in closed form takes one epoch. Leave out min_epochs and min_steps.")
+
+
 class StartEarly(Callback):
     """Makes the model's layers and runs its warm start, before the next callback's `setup`."""
 

@@ -40,6 +40,8 @@ _NOISE_ROWS = 400  # The validation rows that it takes to refit a varying noise.
 class GPRegression(GPModule):
     """y scattered around f(x), with f a SOLVE-GP. Several targets share a kernel and its points.
 
+    The `training_step` is that of `GPModule` in `table.py`, and calls `elbo` below.
+
     Args:
         tighter: Take gradient steps on the tighter bound, not on the usual ELBO.
         likelihood: How y scatters. By default the fit chooses. Several targets are Gaussian.

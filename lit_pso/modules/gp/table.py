@@ -111,7 +111,7 @@ class GPModule(BaseModule):
     # Training.
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        if self._pass:  # The closed form.
+        if self._pass:  # With no `steps`, a batch only adds to the sums that `calibrate` solves.
             self._pass.add(self.regressed(self.scaled_rows(batch)))
             return self.no_loss()
         with self.guard(self.device):
@@ -178,7 +178,7 @@ class GPModule(BaseModule):
     def setup(self, stage: str) -> None:
         before = self.progress.checksum
         super().setup(stage)
-        self._has_new_rows = before not in (None, self.progress.checksum)
+        self._has_new_rows |= before not in (None, self.progress.checksum)
 
     def initialise(self, train: Batch) -> None:
         """Scale the inputs, search for the model's structure, and make room for the points."""
@@ -205,6 +205,7 @@ class GPModule(BaseModule):
         """A closed form keeps its prior for new rows, and places its points among them."""
         if self.started and self._has_new_rows and not self.steps:
             self._set_up(self.start_posterior, self.data.split("train"), self.data.split("val"))
+        self._has_new_rows = False
         super().start()
 
     def warm_start(self, train: Batch, val: Batch) -> None:

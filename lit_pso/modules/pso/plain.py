@@ -133,15 +133,14 @@ class PSO(BaseModule):
 
     def make_metrics(self) -> dict[str, Metric]:
         """The surrogate's value means nothing, so they score the log-ratio that f stands for."""
-        of_up, of_down = RowMean().to(self.device), RowMean().to(self.device)
-        if self.down is not None:
-            with seeded(self.device, "held-out draws"):
-                x = self._draw(_HELD_OUT_DRAWS)[self.global_rank :: self.trainer.world_size]
-            of_down.update(self._logistic_loss(self(x), self.points(x), -1))
-        return {"logistic_loss": of_up + of_down, "lsqr": LSQR()}
+        return {"logistic_loss": RowMean() + RowMean(), "lsqr": LSQR()}
 
     def evaluate(self, batch: Batch, metrics: dict[str, Any]) -> None:
         f, at, loss = self(batch.x), self.points(batch.x), metrics["logistic_loss"]
+        if self.down is not None and not loss.metric_b.update_called:
+            with seeded(self.device, "held-out draws"):
+                x = self._draw(_HELD_OUT_DRAWS)[self.global_rank :: self.trainer.world_size]
+            loss.metric_b.update(self._logistic_loss(self(x), self.points(x), -1))
         is_up = torch.ones_like(f, dtype=torch.bool) if batch.y is None else batch.y == 1
         loss.metric_a.update(self._logistic_loss(f, at, 1)[is_up])
         loss.metric_b.update(self._logistic_loss(f, at, -1)[~is_up])

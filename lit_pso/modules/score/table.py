@@ -159,6 +159,7 @@ class KernelScore(ScoreModule):
         return 1
 
     def on_fit_end(self) -> None:
+        super().on_fit_end()
         if self.trainer.is_global_zero and (estimator := self.estimator).is_fitted:
             rows = self.data.train_rows
             used = min(len(self.data.split("train")), estimator.max_samples or rows)
