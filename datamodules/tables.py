@@ -141,6 +141,8 @@ class _Table(TableFiles):
     def _divide(self, sheet: Sheet, cells: Batch, schema: Schema) -> None:
         hashes = row_hashes(rows := _features(cells, schema))
         subjects = subjects_of(sheet, schema.group, cells)
+        if self._reading not in (None, schema.reading):  # The same rows have other hashes now.
+            self._fingerprint = None
         self.require_same_rows(hashes if subjects is None else hashes ^ subjects)
         keys = hashes if schema.legacy_split else group_keys(record_keys(rows, hashes), subjects)
         cells = dataclasses.replace(cells, group=as_groups(keys))

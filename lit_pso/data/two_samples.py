@@ -85,6 +85,7 @@ class TwoSamples(InMemoryDataModule):
 
     def forget_splits(self) -> None:
         super().forget_splits()
+        self._fingerprint = None  # The rows' hashes depend on the schema.
         for name in ("samples", "_usable", "_keys", "_groups", "_shares"):
             vars(self).pop(name, None)
 

@@ -62,6 +62,16 @@ def test_a_second_fit_learns_the_new_data(first, tmp_path):
     assert model(torch.tensor([[-1.0]])).mean.item() == pytest.approx(2, abs=0.1)
 
 
+def test_a_second_fit_takes_a_new_label_among_the_inputs(tmp_path):
+    model = GP(search=False, hyper_steps=2)
+    for labels in "xy", "xyz":
+        rows = frame(60).assign(kind=np.resize(list(labels), 60))
+        rows.to_csv(path := tmp_path / f"{labels}.csv", index=False)
+        (data := RegressionTable(path, target="b")).split("train")  # In its own columns.
+        fit(model, data)
+    assert model.has_training_rows
+
+
 def test_a_second_fit_refuses_other_columns():
     model = fit(FAMILIES["regression"].model(), TensorData(x := torch.randn(100, 1), x))
     with pytest.raises(UserError, match=r"2 columns.*fitted to 1"):
