@@ -14,6 +14,7 @@ from lit_pso.core.tensors import even_steps, register_optional
 _MOST_ROWS, _MOST_CELLS, _CHUNK = 16_384, 4_000_000, 512
 _GAP_ROWS = 1024  # Each pattern of empty cells is calibrated anew, so it gets fewer rows.
 _LEAST_CALIBRATING = 200
+_SWEEPS, _SPARED = 3, 15  # In filling gaps: the passes, and the nearest rows that give last.
 _NEIGHBOURS, _NEAREST, _DOF, _RIDGE = 50, 5, 8, 0.02
 _BEND = 3.0  # In standard deviations. The local density sees farther values on a log scale.
 
@@ -195,12 +196,13 @@ def _nearest(z: Tensor, rows: Tensor, most: int, hidden: Tensor | None) -> Tenso
 def _completed(z: Tensor, groups: Tensor) -> Tensor:
     """Each gap takes a neighbour's value, since a mean could lie where no row does.
 
-    The very nearest give last, or the rows would end up closer together than fresh ones are.
+    The very nearest give last, or the rows would end up closer together than fresh ones are. Later
+    sweeps find truer neighbours, because the gaps of those are filled by then.
     """
-    rows, centred = z.nan_to_num(), z.nan_to_num()
-    for own in z.isnan().any(1).nonzero()[:, 0].split(_CHUNK):
-        near = z[_nearest(z[own], centred, _NEIGHBOURS, groups[own, None] == groups)]
-        near = near.roll(-_NEAREST, 1)
+    rows = z.nan_to_num()
+    for own in z.isnan().any(1).nonzero()[:, 0].split(_CHUNK) * _SWEEPS:
+        near = z[_nearest(z[own], rows, _NEIGHBOURS, groups[own, None] == groups)]
+        near = near.roll(-_SPARED, 1)
         donated = near.gather(1, near.isnan().byte().argmin(1, keepdim=True))[:, 0]
         rows[own] = z[own].where(~z[own].isnan(), donated.nan_to_num())
     return rows
