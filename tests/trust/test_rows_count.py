@@ -36,16 +36,11 @@ def test_a_gp_learns_the_few_customers_with_far_larger_bills(tmp_path):
 
 def test_a_density_draws_the_few_far_orders_and_none_in_between(tmp_path):
     rng = np.random.default_rng(0)
-    amount = np.where(np.arange(800) < 16, rng.normal(3800, 200, 800), rng.normal(50, 12, 800))
+    amount = np.where(np.arange(800) < 8, rng.normal(3800, 200, 800), rng.normal(50, 12, 800))
     frame = pd.DataFrame({"amount": amount, "minutes": rng.normal(30, 5, 800)})
-    model, *_ = fitted(
-        Density(down=partial(pso.GaussianMixture, max_components=8), steps=1),
-        Table,
-        frame,
-        tmp_path,
-    )
-    draws = model.sample(4000)[:, 0].numpy()
-    assert np.mean(abs(draws - 3800) < 800) == pytest.approx(0.02, abs=0.01)
+    model = Density(down=partial(pso.GaussianMixture, max_components=8), steps=1)
+    draws = fitted(model, Table, frame, tmp_path)[0].sample(10_000)[:, 0].numpy()
+    assert np.mean(abs(draws - 3800) < 800) == pytest.approx(0.01, abs=0.004)
     assert np.mean((draws > 200) & (draws < 3000)) < 0.002
 
 

@@ -18,7 +18,8 @@ _WORK = 2e9  # A cap on rows x components x d (d + 16), which EM's iteration cos
 _WORTHWHILE = 1.4e9  # The default cap on rows x components x d^3.
 _MAX_ROWS = 100_000
 _LEAST_ROWS = 5  # The mean of a component with fewer would be nearly somebody's row.
-# The share of the rows that each of EM's iterations draws.
+# The share of the rows that each of EM's iterations draws. Too few would miss a rare group.
+_LEAST_DRAWN = 2000
 _SHARES = [share for share in (0.1, 0.1, 0.1, 0.1, 0.2, 0.4, 1.0) for _ in range(10)]
 _PATIENCE = 3  # Sizes in a row that may pass without a gain.
 
@@ -125,11 +126,13 @@ def _fitted(x: Tensor, size: int) -> tuple[Tensor, ...]:
         return (scatter + d / 4 * average) / (mass + d / 4)
 
     # It starts from round components on random rows, narrow enough to split the rows among them.
-    roots = eye.expand(1, 1, size, d, d) / size ** (1 / d)
-    mixture = Mixtures(eye.new_zeros(1, 1, size), some(size)[None], roots)
+    # One starts on the farthest row, since chance would seldom put one in a small, far group.
+    roots, means = eye.expand(1, 1, size, d, d) / size ** (1 / d), some(size)
+    means[0, 0] = x[x.norm(dim=1).argmax()]
+    mixture, least = Mixtures(eye.new_zeros(1, 1, size), means[None], roots), 20 * size * (d + 1)
     for share in _SHARES if size > 1 else [1]:
-        mixture = mixture.improved(some(max(int(share * rows), 20 * size * (d + 1))), covariances)
+        mixture = mixture.improved(some(max(int(share * rows), least, _LEAST_DRAWN)), covariances)
     log_weight, mean, root = mixture.select(0).select(0)
-    kept = log_weight >= log_weight.max().clamp(max=math.log(_LEAST_ROWS / rows))
+    kept = log_weight >= log_weight.max().clamp(max=math.log((_LEAST_ROWS - 0.5) / rows))
     whitening = torch.linalg.solve_triangular(root[kept], eye, upper=False).mT
     return tuple(part.to(x) for part in (log_weight[kept].log_softmax(0), mean[kept], whitening))
