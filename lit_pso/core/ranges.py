@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from torch import Tensor
 
 
 def roundest(low: float, high: float) -> float:
@@ -19,6 +20,12 @@ def roundest(low: float, high: float) -> float:
         if low <= (number := round(float(low + high) / 2, digits)) <= high:
             return number
     return float(high)
+
+
+def blunted(x: Tensor, scale: Tensor) -> Tensor:
+    """Numbers rounded to a power of two that lies between a quarter and a half of their scale."""
+    step = (scale / 2).clamp(1e-20, 1e20).log2().floor().exp2()
+    return (x / step).round() * step
 
 
 def tail_length(ranked: np.ndarray) -> float:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from lit_pso.core.ranges import blunted
 from lit_pso.core.tensors import register_optional
 
 _GAP = 6  # The gap before far values, in ranges of the values below it.
@@ -85,19 +86,21 @@ def _last_inlier(values: Tensor) -> float:
 
 
 def _knots(column: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """One column's (2, knots). Those that it does not need repeat the last."""
+    """One column's (2, knots), which are nobody's value. Those not needed repeat the last."""
     inliers = column[(column >= low) & (column <= high)]
     unit = inliers.std(correction=0)
-    first, last = inliers.min() - _ROOM * unit, inliers.max() + _ROOM * unit
+    first = blunted(inliers.min() - _ROOM * unit, unit)
+    last = blunted(inliers.max() + _ROOM * unit, unit)
     places = [first[None], last[None]]
     for side in (column[column < low].unique(), column[column > high].unique()):
         if len(side) <= _APART:
-            margin = torch.maximum(unit, 1e-9 * side.abs())
-            places += [side - margin, side + margin]
+            others = (side[:, None] - column).abs()
+            margin = (others.where(others > 0, math.inf).amin(1) / 8).clamp(min=unit)
+            places += [blunted(side + sign * margin, margin) for sign in (-1, 1)]
         else:
             ends, gap = side[[0, -1]], (side - inliers.mean()).abs().min()
             margin = (ends.diff() / 2).clamp(unit, gap / 4)
-            places += [ends, ends[:1] - margin, ends[1:] + margin]
+            places.append(blunted(torch.cat([ends, ends[:1] - margin, ends[1:] + margin]), margin))
     before = torch.cat(places).unique()
     lengths = before.diff().clamp(max=_ROOM * unit).where(before[:-1] != first, before.diff())
     lengths = lengths.where((before[:-1] != last) & (before[1:] != first), _LEFT * unit)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_pso.core.bending import Bend, bend_tails
+from lit_pso.core.ranges import blunted
 from lit_pso.core.squeezing import Squeeze
 from lit_pso.core.tensors import even_steps, nanmedian, register_optional
 from lit_pso.data.bounding import Interval, Unbound
@@ -288,8 +289,9 @@ def _best_warp(columns: Tensor, crowd: int = 10) -> tuple[Tensor, Tensor, Tensor
     distance = (pooled - centres[:, None]).abs()
     spacing = distance.where(distance > 0, distance.max()).kthvalue(min(crowd, len(pooled))).values
     widths = torch.maximum((centres[8] - centres[4]) * powers, spacing[:, None])
-    bend = Bend(centres[:, None, None, None], widths[..., None, None])
+    centres = blunted(centres[:, None], widths)  # Or the outer ones would be somebody's extreme.
+    bend = Bend(centres[..., None, None], widths[..., None, None])
     each = bend.log_slopes(columns).mean(-1) - bend(columns).std(-1).log()
     gains = (each + columns.std(-1).log()).mean(-1)
     best = gains.argmax()
-    return gains.max(), centres[best // gains.shape[1]], widths.flatten()[best]
+    return gains.max(), centres.flatten()[best], widths.flatten()[best]

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from lit_pso.core.ranges import blunted
 from lit_pso.core.solvers import cautious_choice
 from lit_pso.core.tensors import chunks, thinned
 from lit_pso.pso.down.base import DownDensity
@@ -50,9 +51,8 @@ class Tilt(nn.Module):
         low, high = train.nan_to_num(math.inf).amin(0), train.nan_to_num(-math.inf).amax(0)
         # The box is rounded, or else the checkpoint would give away each column's extremes.
         margin = 0.1 * (high - low)
-        unit = (margin / 2).clamp(1e-20, 1e20).log2().floor().exp2()
-        self.low.copy_(((low - margin) / unit).round() * unit)
-        self.high.copy_(((high + margin) / unit).round() * unit)
+        self.low.copy_(blunted(low - margin, margin))
+        self.high.copy_(blunted(high + margin, margin))
         self.ceiling.copy_(self._heights(thinned(train, _CHUNK)).max() + 1)
 
     @torch.no_grad()

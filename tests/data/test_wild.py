@@ -73,6 +73,17 @@ def test_a_scaling_keeps_the_other_values_apart_and_is_invertible(kind, codes):
         assert_close(scaling.log_det(points), jacobians.slogdet()[1])
 
 
+@pytest.mark.parametrize("far", [[], [40_321.7], np.linspace(35_203.3, 40_398.3, 6)])
+def test_a_scaling_holds_nobodys_extreme(far):
+    x = column(lambda rng, n: np.append(rng.lognormal(0, 1.5, n), far), 500)
+    (warp := Warp(1)).fit(x)
+    knots = warp.squeeze.knots[:1].flatten()
+    held = torch.cat([knots, (knots[1:] + knots[:-1]) / 2, warp.centre])
+    assert warp.warped.all()
+    assert bool(len(knots)) == bool(len(far))
+    assert (held[:, None] / torch.stack(x.aminmax()) - 1).abs().min() > 1e-4
+
+
 def test_far_rows_train_and_only_a_code_among_them_is_set_aside():
     x, y = torch.randn(2, 600).double()
     x[:3], y[3:30], y[30] = 5000 + x[:3], 2300 + y[3:30], -999
