@@ -55,6 +55,14 @@ def test_kept_columns_have_their_own_headers_and_stay_text(name, disarmed, tmp_p
     assert written["input_label"] == written["label"] == ["m²", f"{disarmed}=1+\n1"]
 
 
+def test_only_text_that_a_spreadsheet_would_run_is_changed(tmp_path):
+    plain = ["-5 (est.)", "+1 (555) 010-99", "- it's fine!", "@home & away", "--", "=", "a=f(x)"]
+    runs = ["=A1", "+SUM (A1)", "-1+LOG10(2)", "@cmd|'x'!A0", "-[b.xlsx]S!A1", " =1"]
+    with table_writer(tmp_path / "o.csv") as write:
+        write(pd.DataFrame({"note": plain + runs}))
+    assert list(pd.read_csv(tmp_path / "o.csv").note) == plain + [f"'{text}" for text in runs]
+
+
 @pytest.fixture
 def predict(best, table):
     return "predict", "--ckpt_path", best, "--input", table, "--output"

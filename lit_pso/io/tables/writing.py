@@ -16,14 +16,13 @@ from pyarrow import parquet
 
 from lit_pso.core.errors import UserError
 from lit_pso.io.files import replacing
-from lit_pso.io.tables.numbers import NUMBER
 from lit_pso.io.tables.reading import TEXT
 
 Write = Callable[[pd.DataFrame], None]
 
 _SHEET_ROWS = 2**20 - 1
-# These start like a formula, but can call nothing: amounts, plain words and telephone numbers.
-_HARMLESS = "(?:" + NUMBER.format("[.,]") + r"|[+\-@][\w .,:%°$€£¥/-]+|\+[\d ()./-]+)"
+# A formula. After a sign or an @, only one that calls a function, a program or another file counts.
+_FORMULA = r"(?s)^\s*(?:=.|[+\-@].*(?:[^\s\d+(-]\d*\s*\(|\||[!#][\w$]))"
 _JSON = ".json", ".jsonl", ".ndjson"
 # Endings that promise something else. Any other unknown one gets CSV.
 _FOREIGN = (
@@ -155,5 +154,4 @@ def _numeric(cells: pd.Series) -> bool:
 def _disarmed(cells: pd.Series) -> pd.Series:
     """Put an apostrophe before text that a spreadsheet would run."""
     text = cells.astype(TEXT).fillna("")
-    runs = text.str.match(r"\s*[=+\-@][\s\S]") & ~text.str.fullmatch(_HARMLESS)
-    return text.mask(runs, "'" + text)
+    return text.mask(text.str.contains(_FORMULA), "'" + text)
