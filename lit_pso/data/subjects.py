@@ -24,7 +24,8 @@ AUTO = "auto"
 _PERSON = re.compile(
     r"(.* )?(patient|subject|subj|participant|respondent|person|user|customer|client|employee"
     r"|student|contact)(?P<sure> ?(id|no|nr|number|name|code))?|id|name"
-    r"|(?P<certain>(.* )?(e ?mail|phone|ssn)( address| number)?|(first|last|full|sur) ?name)"
+    r"|(?P<certain>(.* )?(e ?mail|phone|ssn)( address| number)?|(first|last|full|sur) ?name"
+    r"|(.* )?(account|acct|member|card|policy) ?(no|nr|number))"
 )
 _KEY = re.compile(r"(.* )?(id|uuid|guid)")
 _COUNTER = re.compile(r"(row|record|serial)( (no|nr|number|index))?|no|nr|idx")

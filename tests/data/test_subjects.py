@@ -38,6 +38,7 @@ def are_apart(parts):
     [
         ("patient", "P{}", {"subjects": 12, "repeats": 50, "spread": 9}),
         ("CustomerID", "{}", {"spread": 9}),
+        ("acct_no", "7{}", {}),
         ("contact", "u{}@example.com", {"subjects": 20, "repeats": 100, "spread": 9}),
         ("who", "Ann {}", {"subjects": 30, "repeats": 40}),
         ("tag", "x{}", {"subjects": 700, "repeats": 3, "spread": 9}),
