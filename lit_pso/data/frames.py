@@ -35,7 +35,7 @@ def frame_cells(values: Tensor | ArrayLike, stem: str) -> tuple[Tensor, list[Col
     if isinstance(values, pd.DataFrame | pd.Series) and not _all_numbers(pd.DataFrame(values)):
         sheet = frame_sheet("The dataframe", pd.DataFrame(values), Format())
         columns = [Declared().column([(sheet, i)], "Leave it out.") for i in sheet.cells]
-        return _cells(sheet, list(sheet.cells), columns), columns
+        return _cells(sheet, list(sheet.cells), columns)[0], columns
     if isinstance(values, pd.DataFrame | pd.Series):
         values, names = values.astype(float), column_names(values)
     else:
@@ -45,13 +45,14 @@ def frame_cells(values: Tensor | ArrayLike, stem: str) -> tuple[Tensor, list[Col
     return cells, list(map(Column, names or [f"{stem}{i}" for i in range(cells.shape[1])]))
 
 
-def by_name(values: Tensor | ArrayLike, schema: Schema) -> Tensor:
+def by_name(values: Tensor | ArrayLike, schema: Schema, unseen: float | None = np.nan) -> Tensor:
     """The columns of a dataframe, or of one of its rows, in the schema's order and coding.
 
-    What has no names, or none of these, goes by position.
+    What has no names, or none of these, goes by position. A label that the fit never saw gets the
+    cell `unseen`, or is refused if that is None.
     """
     if isinstance(values, pd.Series) and column_names(row := values.to_frame().T):
-        return by_name(row.infer_objects(), schema)[0]
+        return by_name(row.infer_objects(), schema, unseen)[0]
     if isinstance(values, pd.Series) or not column_names(values):
         return as_tensor(values)
     frame: Any = values if isinstance(values, pd.DataFrame) else pd.DataFrame(values)
@@ -71,12 +72,13 @@ def by_name(values: Tensor | ArrayLike, schema: Schema) -> Tensor:
     frame = frame.iloc[:, [find_column(sheet, column.name, "the model") for column in columns]]
     if plain and not frame.isna().any(axis=None):
         return as_tensor(frame)
-    cells = _cells(frame_sheet(sheet.source, frame, Format()), range(len(columns)), columns)
+    sheet = frame_sheet(sheet.source, frame, Format())
+    cells, empty = _cells(sheet, range(len(columns)), columns, unseen)
     if schema.coding != "features":
         return cells
     # A gap of a kind that the fit never saw is not guessed at.
-    unseen = (cells.isnan() & ~torch.tensor([column.gaps for column in columns])).any(1, True)
-    return to_features(cells, columns).masked_fill(unseen, torch.nan)
+    strange = (empty & ~torch.tensor([column.gaps for column in columns])).any(1, True)
+    return to_features(cells, columns).masked_fill(strange, torch.nan)
 
 
 def with_columns(values: Any, names: list[str]) -> Any:
@@ -98,14 +100,22 @@ def _encoded(frame: pd.DataFrame, columns: list[Column]) -> bool:
     return frame.shape[1] == width and any(c.categories and c.name not in frame for c in columns)
 
 
-def _cells(sheet: Sheet, positions: Sequence[int], columns: list[Column]) -> Tensor:
-    found = []
+def _cells(
+    sheet: Sheet, positions: Sequence[int], columns: list[Column], unseen: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """The (N, columns) cells, and the mask of those that are empty."""
+    found, empty = [], []
     for position, column in zip(positions, columns, strict=True):
         cells = sheet.cells[position]
         if not column.categories and cells.dtype.kind != "f":
             sheet.cells[position] = cells = cells.replace({"True": "1", "False": "0"})
-        found.append(values := values_of(sheet, position, column))
+        values = values_of(sheet, position, column)
         if (bad := np.isnan(values) & cells.notna() & (cells.astype(str) != "")).any():
             what = "one of the training values" if column.categories else "a number or a date"
-            raise UserError(f"Column {column.name!r}: {cells[bad].iloc[0]!r} is not {what}.")
-    return torch.from_numpy(np.stack(found, 1))
+            problem = f"Column {column.name!r}: {cells[bad].iloc[0]!r} is not {what}."
+            if unseen is None or not column.categories:
+                raise UserError(problem)
+            log.warning(f"Warning: {problem} The model knows nothing about it.")
+        empty.append(np.isnan(values) & ~bad)
+        found.append(np.where(bad, unseen or 0, values))
+    return torch.from_numpy(np.stack(found, 1)), torch.from_numpy(np.stack(empty, 1))

@@ -99,8 +99,8 @@ def test_a_dataframe_is_matched_by_name_with_its_text_and_its_types(tmp_path, ca
     assert model(new).mean.flatten().tolist() == pytest.approx([2, 0], abs=0.05)
     with pytest.raises(UserError, match="no column 'b'"):
         model(new.drop(columns="b"))
-    with pytest.raises(UserError, match="'r' is not one of the training values"):
-        model(new.assign(kind="r"))
+    assert model(new.assign(kind="r")).mean.flatten().tolist() == pytest.approx([1.5, 0.5], abs=0.2)
+    assert "'r' is not one of the training values" in caplog.text
     renamed = pd.DataFrame([[1.0, 0, 0, 1]], columns=list("stuv"))
     assert model(renamed).mean.item() == pytest.approx(2, abs=0.05)
     assert "goes by position" in caplog.text

@@ -52,6 +52,11 @@ def test_p_values_hold_with_gaps_in_either_table(share):
     assert detector(torch.tensor([[2.0, math.nan, -2, 2]])).p_value < 0.01
 
 
+def test_p_values_hold_where_half_the_cells_of_a_wide_table_are_empty():
+    detectors = [fitted(with_gaps(rows(1000, 10), 0.5)) for _ in range(3)]
+    assert np.mean([flagged(each(rows(500, 10))) for each in detectors]) == HOLDS
+
+
 def test_a_training_row_does_not_vouch_for_itself():
     x = rows(600)
     assert flagged(fitted(x)(x)) == pytest.approx(0.05, abs=0.005)
@@ -98,18 +103,24 @@ def test_p_values_hold_for_new_subjects_and_beside_copies(kind, cli, tmp_path, m
     assert flagged(lit_pso.load(BEST).oddness(table(800))) == HOLDS
 
 
-def test_a_file_with_a_new_label_is_flagged_and_one_with_gaps_is_not(cli, tmp_path, monkeypatch):
+def test_a_new_or_rare_label_is_flagged_and_an_empty_one_is_not(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def table(count, sites):
         frame = pd.DataFrame(rows(count).numpy(), columns=list("abcd"))
         return frame.assign(site=np.random.default_rng(0).choice(sites, count))
 
-    table(1000, ["north", "south", "north", "south", ""]).to_csv("t.csv", index=False)
+    train = table(1000, ["north", "south", "north", "south", ""])
+    train.loc[:3, "site"] = "west"
+    train.to_csv("t.csv", index=False)
     cli("fit", *QUICK, "--data.path=t.csv", "--data.missing=keep")
-    pd.concat([table(20, ["east"]), table(1000, [""])]).to_csv("new.csv", index=False)
+    east = table(10, ["east"])
+    pd.concat([east, east.assign(site="west"), table(1000, [""])]).to_csv("new.csv", index=False)
     cli("predict", "--ckpt_path", BEST, "--input=new.csv", "--output=out.csv")
     out = pd.read_csv("out.csv")
     assert (out.p_value[:20] < 0.01).all()
+    assert (out.anomaly_score[:10].to_numpy() >= out.anomaly_score[10:20]).all()
     assert out.odd_columns[:20].str.startswith("site").all()
     assert (out.p_value[20:] < 0.05).mean() == HOLDS
+    from_python = lit_pso.load(BEST).oddness(pd.read_csv("new.csv")[:20])
+    assert from_python.score.tolist() == pytest.approx(list(out.anomaly_score[:20]), rel=1e-4)

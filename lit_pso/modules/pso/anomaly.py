@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lit_pso.data import Batch, Schema
+from lit_pso.data.frames import by_name
 from lit_pso.data.splitting import record_keys, row_hashes
 from lit_pso.modules.pso.density import Density
 from lit_pso.pso.starts.outliers import NeighbourDetector, Oddness
@@ -33,6 +34,8 @@ class Anomaly(Density):
 
     def oddness(self, x: Tensor | ArrayLike) -> Oddness:
         """The scores and p-values of (N, d) rows, and each column's share in the score."""
+        if isinstance(self.detector, NeighbourDetector):
+            x = by_name(x, self.schema, unseen=-1)
         found: Oddness = self.detector(self.rows(x, self.schema.feature_names))
         return found
 

@@ -18,7 +18,7 @@ from lit_pso.core.spec import as_factory, is_default
 from lit_pso.core.tensors import even_steps, register_optional, thinned
 from lit_pso.data import Batch, Schema
 from lit_pso.data.bounding import modelled_bounds
-from lit_pso.data.frames import with_columns
+from lit_pso.data.frames import by_name, with_columns
 from lit_pso.data.inputs import require_spread
 from lit_pso.data.scaling import DensityScaling, Warp, typical_rows
 from lit_pso.data.schema import Coding
@@ -340,7 +340,8 @@ class Density(SurfaceModule):
 
     def _partial(self, x: Tensor | ArrayLike) -> Tensor:
         names = self.schema.feature_names
-        return torch.atleast_2d(self.rows(with_columns(x, names), names)).double()
+        cells = by_name(with_columns(x, names), self.schema, unseen=None)
+        return torch.atleast_2d(self.rows(cells, names)).double()
 
     def _completer(self) -> TiltedTable | Completer:
         return self.density if isinstance(self.density, TiltedTable) else self._proposals()
