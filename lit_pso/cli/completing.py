@@ -74,7 +74,7 @@ class Sample(Command):
         assert rows.row is not None
         draws = draw(count, rows.x).flatten(0, 1).cpu()
         cells = torch.cat([rows.x.repeat_interleave(count, 0), draws], 1)
-        table = decode(self._with_gaps(cells, torch.ones_like(cells, dtype=torch.bool)), schema)
+        table = decode(_with_gaps(self, cells, torch.ones_like(cells, dtype=torch.bool)), schema)
         table.index = (count * rows.row[:, None] + torch.arange(count)).flatten().numpy()
         conditions = [column.name for column in schema.conditions.inputs]
         copied = copied.drop(columns=table.columns.difference(conditions), errors="ignore")
@@ -85,11 +85,7 @@ class Sample(Command):
         count, as_text = self.config.count or 1, holds_only_text(self.config.output)
         draws = draw(count, piece.x).flatten(0, 1)
         piece = piece.repeated(count)
-        return piece.filled(self._with_gaps(draws, piece.x.isnan()), self.model.schema, as_text)
-
-    def _with_gaps(self, cells: Tensor, drawn: Tensor) -> Tensor:
-        """Empty those drawn cells that a row like theirs never has."""
-        return Structure(self.model.schema).with_gaps(cells, drawn) if self.config.gaps else cells
+        return piece.filled(_with_gaps(self, draws, piece.x.isnan()), self.model.schema, as_text)
 
 
 class Impute(Command):
@@ -99,6 +95,9 @@ class Impute(Command):
         super().add_arguments_to_parser(parser)
         parser.add_argument("--input", type=Path | None, help="The table with empty cells.")
         add_output_arguments(parser, "The table to write.")
+        parser.add_argument(
+            "--gaps", type=bool, default=True, help="Leave cells that are empty because of others."
+        )
 
     def execute(self) -> None:
         model: Any = self.model
@@ -108,20 +107,28 @@ class Impute(Command):
             )
         if self.config.input is None:
             raise UserError("Name the table to fill with --input FILE.")
-        output, count = checked_output(self, self.config.input), 0
+        output, count, left = checked_output(self, self.config.input), 0, 0
         _place(self)
         with table_writer(output) as write, torch.no_grad():
             for piece in _partial(self):
                 cells, sureness = model.impute(piece.x)
+                cells = _with_gaps(self, cells, piece.x.isnan())
                 table = piece.filled(cells, model.schema, holds_only_text(output))
-                count += int(piece.x.isnan().sum())
+                count, left = count + int(piece.x.isnan().sum()), left + int(cells.isnan().sum())
+                sureness = sureness.masked_fill(cells.isnan(), torch.nan)
                 for column, values in zip(model.schema.inputs, sureness.T.cpu(), strict=True):
                     name = f"{column.name}_{'probability' if column.categories else 'std'}"
                     while name in table:
                         name = f"imputed_{name}"
                     table[name] = values.numpy()
                 write(table)
-        report_written(f"the table, with {count:,} cells filled,", output)
+        rest = f" and {left:,} left empty because of others (--gaps false fills those)" * bool(left)
+        report_written(f"the table, with {count - left:,} cells filled{rest},", output)
+
+
+def _with_gaps(command: Command, cells: Tensor, drawn: Tensor) -> Tensor:
+    """Empty those drawn cells that a row like theirs never has."""
+    return Structure(command.model.schema).with_gaps(cells, drawn) if command.config.gaps else cells
 
 
 def _place(command: Command) -> None:

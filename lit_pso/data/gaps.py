@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lit_pso.data.coding import to_features
 from lit_pso.data.schema import Column
+from lit_pso.data.series import is_clock
 
 _LEAVES, _LEAST_ROWS = 32, 5
 
@@ -55,6 +56,12 @@ def gap_chances(tree: dict[str, Any], x: Tensor, columns: Sequence[Column]) -> T
         right = features[rows, np.take(tree["feature"], own)] > np.take(tree["threshold"], own)
         node[rows] = children[right.astype(int), own]
     return x.new_tensor(np.take(tree["chance"], node))
+
+
+def is_outage(tree: dict[str, Any], columns: Sequence[Column]) -> bool:
+    """Whether the tree first asks for the time, so that the values exist and were not recorded."""
+    clocks = [is_clock(columns[i]) for i in tree["seen"] for _ in columns[i].feature_names]
+    return tree["feature"][0] >= 0 and clocks[tree["feature"][0]]
 
 
 def caused_gaps(trees: list[dict[str, Any]], columns: Sequence[Column]) -> list[int]:

@@ -49,9 +49,14 @@ def split_series(
     return shares | {"test": latest, "latest": latest}
 
 
+def is_clock(column: Column) -> bool:
+    """Whether a column holds dates, or numbers under a name such as `year`."""
+    return not column.categories and bool(column.date_format or _CLOCK.fullmatch(column.name))
+
+
 def _is_time(column: Column, cells: Tensor) -> bool:
     """Whether a clock or dates order the rows, or dates are regular, as birthdays seldom are."""
-    if column.categories or not (column.date_format or _CLOCK.fullmatch(column.name)):
+    if not is_clock(column):
         return False
     if len(times := (cells := cells[~cells.isnan()]).unique()) < _FEWEST_TIMES:
         return False

@@ -12,7 +12,7 @@ from torch import Tensor
 from lit_pso.core.errors import UserError
 from lit_pso.core.tensors import thinned
 from lit_pso.data.coding import on_step
-from lit_pso.data.gaps import caused_gaps, gap_chances, gap_trees
+from lit_pso.data.gaps import caused_gaps, gap_chances, gap_trees, is_outage
 from lit_pso.data.rules import KINDS, Rule, as_data, from_data
 from lit_pso.data.schema import Column, Schema
 
@@ -124,7 +124,7 @@ class Structure:
         """Rows of all inputs, with cells emptied as they would be in the table.
 
         Given the mask of the cells that were `drawn`, it empties only those of them that the
-        row's other cells always leave empty.
+        row's other cells always leave empty, and not those of an outage.
         """
         draws = draws.clone()
         x = draws[:, self.start :]
@@ -134,6 +134,7 @@ class Structure:
                 empty = torch.rand_like(chances) < chances
             else:
                 empty = (chances == 1) & drawn[:, self.start + place].to(x.device)
+                empty &= not is_outage(tree, self.columns)
             x[:, place] = x[:, place].masked_fill(empty, math.nan)
         return draws
 

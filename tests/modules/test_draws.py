@@ -9,6 +9,7 @@ import torch
 
 from datamodules import Table
 from lit_pso import modules, pso
+from lit_pso.core.errors import UserError
 from lit_pso.data import TensorData
 from lit_pso.data.coding import decode
 from lit_pso.nets import DenseSurface
@@ -86,6 +87,22 @@ def test_it_is_empty_too_where_the_input_has_no_car(given, rng, cli, tmp_path):
     assert list(pd.read_csv(tmp_path / "out.csv").mileage.isna()) == [True] * 20 + [False] * 20
 
 
+def test_impute_fills_an_outage_and_gives_no_mileage_without_a_car(rng, cli, tmp_path):
+    table = cars(rng).assign(day=pd.date_range("2020", periods=900), heat=rng.normal(size=900))
+    table.loc[300:350, "heat"] = table.loc[:9, "mileage"] = np.nan
+    table.to_csv(path := tmp_path / "cars.csv", index=False)
+    trainer = make_trainer(enable_progress_bar=False)
+    trainer.fit(DENSITY(table=partial(TABLE, steps=1)), datamodule=Table(path, missing="keep"))
+    trainer.save_checkpoint(model := tmp_path / "model.ckpt")
+    flags = "--ckpt_path", model, "--input", path, "--output", (out := tmp_path / "out.csv")
+    cli("impute", *flags)
+    empty = pd.read_csv(out).isna()
+    assert list(empty.mileage) == list(empty.mileage_std) == list(table.car == "none")
+    assert not empty.heat.any()
+    cli("impute", *flags, "--gaps", "false")
+    assert pd.read_csv(out).notna().all(axis=None)
+
+
 @pytest.mark.parametrize("conditional", [False, True])
 def test_a_stay_that_starts_after_all_others_ends_after_its_start(conditional, rng):
     arrival = pd.Timestamp("2022-01-01") + pd.to_timedelta(rng.integers(730, size=800), "D")
@@ -110,6 +127,8 @@ def test_impute_is_sure_of_a_label_that_another_column_decides(rng):
     cells, sureness = model.impute(table[["shop"]])
     assert list(decode(cells, model.schema).region) == list(table.region)
     assert (sureness == 1).all()
+    with pytest.raises(UserError, match="'new' is not one of the training values"):
+        model.impute(pd.DataFrame({"shop": ["new"]}))
 
 
 def test_a_density_holds_no_rows_not_even_odd_ones(rng):
