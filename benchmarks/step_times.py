@@ -33,6 +33,7 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
+    "PSO": Family(partial(modules.PSO, down=pso.Gaussian), "x"),
     "density": Family(partial(modules.Density, down=pso.Gaussian, **_LONG), "x"),
     "conditional density": Family(
         partial(modules.ConditionalDensity, down=_NETWORK, **_LONG), "given"

@@ -128,10 +128,14 @@ class BaseModule(Recorded, LightningModule, ABC):
         """
 
     def initialise(self, train: Batch) -> None:
-        """Fit the scaling, and whatever decides which parameters there are, on a fresh model."""
+        """Fit the scaling, and whatever decides which parameters exist. The rows are on the CPU."""
 
     def warm_start(self, train: Batch, val: Batch) -> None:
         """Fit what the training starts from, in place and once. The rows are on the CPU."""
+
+    @abstractmethod
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        """The loss of a batch. It must not read a value back from the device."""
 
     def make_optimizer(self, parameters: list[nn.Parameter]) -> Optimizer:
         """The optimiser of all the parameters that need a gradient."""

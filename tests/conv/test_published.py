@@ -43,7 +43,7 @@ def elbo_and_gradients(model, x):
     elbo = model.likelihood.expected(y, latent.mean, latent.variance).mean() - kl / 45_000
     learnt = {name: value for name, value in model.named_parameters() if value.requires_grad}
     # RobustMax does not depend on the functions' scale, so this gradient is rounding alone.
-    del learnt["gp.covar_module.raw_outputscale"]
+    del learnt["gp.covar_module.raw_outputscale"], learnt["no_loss.weight"]
     gradients = torch.autograd.grad(elbo, list(learnt.values()))
     return elbo.item(), dict(zip(learnt, gradients, strict=True))
 

@@ -9,7 +9,6 @@ from datamodules import RegressionTable, Table, TwoTables
 from lit_pso import UserError
 from lit_pso.data import TensorData
 from lit_pso.data.coding import decode
-from lit_pso.data.sampling import Round
 
 RNG = np.random.default_rng(0)
 DAYS = pd.Series(pd.date_range("2019-12-20 07:30", periods=40, freq="37h"))
@@ -94,7 +93,7 @@ def test_rows_count_by_their_weights(two, tmp_path):
     x = RNG.uniform(size=4000)  # With weights x its mean is 2/3.
     path, flat = saved(tmp_path, x=x, w=x * (x > 0.01)), saved(tmp_path, "u.csv", x=1 - x)
     data = TwoTables(path, flat, numerator_weight="w") if two else Table(path, weight="w")
-    drawn = [batch.x[:256] for batch in data.training_batches(Round("s", range(20)))]
+    drawn = [batch.x[:256] for batch in data.train_dataloader()]
     train = data.split("train")
     for rows in (torch.cat(drawn), train.x[train.y == 1] if two else train.x):
         assert (rows.shape[1], float(rows.mean())) == (1, pytest.approx(2 / 3, abs=0.015))

@@ -1,5 +1,5 @@
-import math
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from datamodules import Columns, RotatedColumns, Spiral, Table
 from lit_pso import UserError
-from lit_pso.data import TensorData
+from lit_pso.data import TensorData, sampling
 from lit_pso.data.dequantising import resolutions
-from lit_pso.data.sampling import Round, training_rows
 from lit_pso.data.scaling import DensityScaling
 from lit_pso.data.splitting import split_rows
 
@@ -36,22 +35,22 @@ def test_no_twin_of_the_white_wines_crosses_the_split(real_data):
 
 @given(st.integers(4, 60), st.integers(1, 20), st.integers(1, 4), st.booleans())
 def test_devices_share_out_a_pass_without_repeats(rows, size, ranks, ordered):
-    steps = math.ceil(rows / (size * ranks)) if ordered else max(1, rows // (size * ranks))
-    plan = Round("stream", range(steps), ordered=ordered)
-    batches = [i for r in range(ranks) for i in training_rows(plan, rows, size, r, ranks)]
+    batches = []
+    for rank in range(ranks):
+        order = torch.Generator().manual_seed(0)
+        with mock.patch.object(sampling, "placement", return_value=(rank, ranks)):
+            own = (
+                sampling.every_row(rows, size)
+                if ordered
+                else sampling.shuffled_rows(rows, size, order)
+            )
+        batches += own
     seen = torch.cat(batches)
     if ordered:
         assert seen.sort().values.tolist() == list(range(rows))
     else:
         assert {len(batch) for batch in batches} == {max(1, min(size, rows // ranks))}
         assert len(seen.unique()) == min(rows, len(seen))
-
-
-def test_the_rows_of_a_step_do_not_depend_on_where_the_round_began():
-    whole = list(training_rows(Round("s", range(12)), 50, 10, 0, 1))
-    resumed = list(training_rows(Round("s", range(7, 12)), 50, 10, 0, 1))
-    assert torch.equal(torch.cat(whole[7:]), torch.cat(resumed))
-    assert not torch.equal(whole[0], whole[5])
 
 
 def test_each_cause_of_an_infinite_density_gets_noise():

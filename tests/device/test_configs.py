@@ -20,9 +20,8 @@ def weights_in(checkpoint):
 
 @pytest.mark.parametrize("config", CIFAR10, ids=lambda path: path.stem)
 def test_a_cifar10_config_runs(config, cifar_root, tmp_path):
-    steps = 5 if "3layer" in config.stem else 3  # Placing each layer's points takes a step.
     flags = "--data.root", cifar_root, "--trainer.default_root_dir", tmp_path, *smaller(config)
-    command("fit", "--config", config, *flags, "--trainer.max_steps", steps)
+    command("fit", "--config", config, *flags, "--trainer.max_steps", 2)
     (best,) = tmp_path.glob("*/version_0/checkpoints/best.ckpt")
     assert {str(weight.device) for weight in weights_in(best)} == {"sim:0"}
     assert not any(weight.isnan().any() for weight in weights_in(best))
@@ -35,7 +34,8 @@ def test_the_density_of_wines_is_the_cpus(real_data, tmp_path):
         command(
             *("fit", "--config", "configs/density.yaml", "--name", accelerator, *where),
             *("--data.path", wines, "--data.exclude", "[quality]", "--trainer.max_steps", 6),
-            *("--trainer.default_root_dir", tmp_path),
+            *("--trainer.default_root_dir", tmp_path, *smaller(ROOT / "configs/density.yaml")),
+            *("--model.down.mixture.max_components", 2, "--trainer.callbacks", "[]"),
         )
         best = tmp_path / accelerator / "version_0/checkpoints/best.ckpt"
         command("test", "--ckpt_path", best, *where, "--output", best.with_name("test.json"))

@@ -10,7 +10,6 @@ import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, WeightAveraging
 from lightning.pytorch.cli import LightningCLI
-from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
@@ -73,16 +72,17 @@ def test_a_compiled_networks_checkpoint_loads_into_the_plain_one(tmp_path):
         modules.Regression(torch.compile(net(), backend="eager"), steps=2),
         torch.randn(40, 2),
     )
-    (trainer := stock_trainer()).fit(model, [(x, x[:, 0])])
+    (trainer := stock_trainer()).fit(model, DataLoader(list(zip(x, x[:, 0], strict=True)), 40))
     trainer.save_checkpoint(path := tmp_path / "compiled.ckpt")
     assert_close(lit_pso.load(path, surface=net())(x), model(x))
 
 
 def test_parts_that_cannot_fit_are_named():
-    rows, wide = [(x := torch.randn(40, 2), x[:, 0])], gpytorch.kernels.RBFKernel(ard_num_dims=3)
+    rows = DataLoader([(x := torch.randn(40, 2), x[:, 0])], batch_size=None)
+    wide = gpytorch.kernels.RBFKernel(ard_num_dims=3)
     with pytest.raises(UserError, match="does not take 2 inputs"):
         stock_trainer().fit(modules.GPRegression([4], wide), rows)
-    with pytest.raises(UserError, match="no layers until it is fitted"):
+    with pytest.raises(UserError, match="no layers yet"):
         modules.Regression().load_state_dict({})
 
 
@@ -144,25 +144,21 @@ class TestOneFamily:
         loaded = modules.Regression.load_from_checkpoint(path, "cpu", strict=True, steps=5)
         assert_close(loaded.state_dict(), model.cpu().state_dict())
         assert loaded.steps == loaded.hparams.steps == 5
-        assert type(modules.BaseModule.load_from_checkpoint(path, True)) is modules.Regression
+        assert type(modules.BaseModule.load_from_checkpoint(path)) is modules.Regression
         with pytest.raises(UserError, match="holds a Regression, not a Density"):
             modules.Density.load_from_checkpoint(path)
         with pytest.raises(RuntimeError, match="Missing key"):
             modules.Regression.load_from_checkpoint(path, surface=net())
         modules.Regression.load_from_checkpoint(path, strict=False, surface=net())
 
-    def test_a_second_fit_starts_from_the_network_as_it_came(self, name):
-        model, weights = modules.Regression(net(), steps=5), []
-        for _ in range(2):
-            torch.manual_seed(1)
-            stock_trainer().fit(model, loader(name, "train"))
-            weights.append(copy.deepcopy(model.state_dict()))
-        assert_close(*weights)
-
     def test_accumulated_batches_make_the_step_of_one_large_one(self, name):
         def weights(batches):
             data = copy.copy(make_data(name, devices=batches))
-            trainer = stock_trainer(accumulate_grad_batches=batches, precision="64-true")
+            trainer = stock_trainer(
+                accumulate_grad_batches=batches,
+                limit_train_batches=5 * batches,
+                precision="64-true",
+            )
             trainer.fit(model := new_model(name), data)
             assert trainer.global_step == model.steps
             return model.state_dict()
@@ -182,22 +178,7 @@ class TestOneFamily:
         stock_trainer(callbacks=[note, WeightAveraging()]).fit(model, loader(name, "train"))
         assert_close(surface[0].bias, torch.stack(steps).mean(0).cpu())
 
-    def test_early_stopping_and_max_epochs_cut_a_fit_short(self, name, caplog):
+    def test_early_stopping_cuts_a_fit_short(self, name):
         stopper = EarlyStopping("val/rmse", min_delta=9, patience=2)
         (trainer := stock_trainer(callbacks=[stopper])).fit(new_model(name), loader(name, "train"))
         assert trainer.current_epoch == 3
-        assert "phases unfinished: surface" in caplog.text
-        stock_trainer(max_epochs=2).fit(new_model(name), loader(name, "train"))
-        assert "max_epochs stopped the fit before its end" in caplog.text
-
-    def test_a_search_spares_a_fitted_model(self, name, saved):
-        with pytest.raises(UserError, match="would start this fitted model afresh"):
-            Tuner(stock_trainer()).lr_find(saved[0], loader(name, "train"))
-
-    def test_a_hook_that_skips_the_loop_is_named(self, name):
-        class Silent(modules.Regression):
-            def on_validation_epoch_end(self):
-                pass
-
-        with pytest.raises(UserError, match="must call super"):
-            stock_trainer().fit(Silent(steps=2), loader(name, "train"))

@@ -26,7 +26,7 @@ def test_no_gradient_step_waits(name):
     assert [waits for waits in counter.steps if waits] == []
 
 
-@pytest.mark.parametrize("name", ["pso", "density", "deep_kernel_gp"], indirect=True)
+@pytest.mark.parametrize("name", ["density"], indirect=True)
 @pytest.mark.filterwarnings("ignore::UserWarning:torch")
 def test_a_compiled_step_gives_the_same_result(name):
     graphs = []

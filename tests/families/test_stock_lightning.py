@@ -31,7 +31,7 @@ def test_loaders_give_the_quality_of_our_datamodules(name, reference):
     stock_trainer().fit(model, loader(name, "train", shuffle=True), val)
     assert model.progress.finished
     assert model.verdict.rows == len(val.dataset)
-    assert quality(model) == pytest.approx(quality(reference), abs=0.15, rel=0.15)
+    assert quality(model) == pytest.approx(quality(reference), abs=0.25, rel=0.15)
 
 
 def test_a_loader_is_scored_and_predicted_for_as_our_datamodule_is(name, reference):

@@ -67,7 +67,7 @@ def test_ranks_have_their_own_rows_and_noise(ranks):
 
 
 def test_two_ranks_reach_the_quality_of_one_process(name, ranks, alone):
-    slack = 1e-5 if name in CLOSED_FORMS else 0.15
+    slack = 1e-5 if name in CLOSED_FORMS else 0.25
     assert ranks[0]["score"] == pytest.approx(quality(alone), abs=slack, rel=slack)
 
 

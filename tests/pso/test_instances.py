@@ -24,6 +24,7 @@ INSTANCES = [
     (pso.LDE(), P_UP.log(), lambda f, p: (softplus(p.log() - f), softplus(f - p.log()))),
     (pso.LDE(0.25), P_UP.log(), None),
     (pso.MAX(), P_UP.log(), None),
+    (pso.NCE(), P_UP.log(), lambda f, p: (softplus(p.log() - f), softplus(f - p.log()))),
     (pso.ImportanceSampling(), P_UP.log(), lambda f, p: (-f, f.exp() / p)),
     (pso.DeepPDF(), P_UP, lambda f, p: (-f * p, f**2 / 2)),
     (pso.UnnormalisedLikelihood(), P_UP, lambda f, p: (-f.log(), f / p)),

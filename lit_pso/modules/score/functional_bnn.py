@@ -116,7 +116,7 @@ class FunctionalBNN(BaseModule):
         self.input_scaling.fit(train.x)
         self.target_scaling.fit(train.y)
         self.balance.start(train.y)
-        self.box.copy_(torch.stack(self.input_scaling(train.x).aminmax(dim=0)))
+        self.box.copy_(torch.stack(self.scaled(train)[0].aminmax(dim=0)))
 
     @property
     def noise(self) -> Tensor:
