@@ -8,14 +8,16 @@ ROOT = Path(__file__).parents[1]
 
 
 def smaller(config):
-    """Flags that shrink a config's data, and a model whose warm start or steps would take seconds."""
+    """Flags that shrink a config's data, and a model that would take seconds."""
     settings = yaml.safe_load(config.read_text())
     data, model = (settings.get(part, {}).get("init_args", {}) for part in ("data", "model"))
-    if config.stem in ("density", "anomaly", "conditional_density"):
+    if config.stem in ("density", "conditional_density"):
         network = "down" if config.stem == "conditional_density" else "down.network"
         return [f"--model.{network}.steps", 5, "--model.table.steps", 5]
     if config.parent.name == "examples":
-        start = ["--model.down.network.steps", 5] * (config.stem in ("spiral", "ring"))
+        start = ["--model.down.network.steps", 5, "--model.down.mixture.max_components", 2] * (
+            config.stem == "spiral"
+        )
         return start + (["--data.rows", 200] if "rows" in data else [])
     if config.stem == "image_classification":
         return ["--model.patches", 32]

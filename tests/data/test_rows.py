@@ -1,3 +1,4 @@
+import math
 from types import SimpleNamespace
 from unittest import mock
 
