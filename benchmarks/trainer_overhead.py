@@ -1,7 +1,8 @@
 """The time of a Trainer step of our modules, against a minimal LightningModule's.
 
-All have the same network, optimiser and loss, under one stock Trainer. They take turns, in one
-process, and the figure is the least CPU time of each.
+All have the same network, optimiser and loss, under one stock Trainer. A density also warps and
+smooths its rows, and averages its weights. They take turns, in one process, and the figure is the
+least CPU time of each.
 """
 
 import time
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
+from torch.distributions import Normal
 
 from lit_pso import pso
 from lit_pso.data import Batch, TensorData
@@ -30,8 +32,9 @@ class Minimal(LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         up = batch.x.float()
-        heights = self.surface(torch.cat([up, torch.randn_like(up)]))
-        return pso.force_loss(self.instance, *heights.chunk(2))
+        x = torch.cat([up, torch.randn_like(up)])
+        log_down = Normal(0.0, 1.0, validate_args=False).log_prob(x).sum(1)
+        return pso.force_loss(self.instance, *(self.surface(x) - log_down).chunk(2))
 
     def configure_optimizers(self) -> Any:
         optimizer = AdamW(self.parameters())

@@ -1,7 +1,7 @@
 """Keeping reduced precision away from algebra that cannot stand it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -12,11 +12,10 @@ _T = TypeVar("_T")
 
 @contextmanager
 def _autocast_off() -> Iterator[None]:
-    if torch.compiler.is_exporting():  # A saved program with autocast regions does not load.
-        yield
-        return
     gpu = torch.accelerator.current_accelerator() or torch.device("cuda")
-    with torch.autocast("cpu", enabled=False), torch.autocast(gpu.type, enabled=False):
+    with ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", gpu.type)):
+            stack.enter_context(torch.autocast(kind, enabled=False))
         yield
 
 
