@@ -18,7 +18,7 @@ __all__ = ["GreedyVariancePlacement", "KMeansPlacement", "Placement"]
 class Placement(ABC):
     """A way to choose inducing points, in one round or several. A subclass gives `extend`.
 
-    A round needs only the points so far and some rows, so a long placement can stop and resume.
+    A round needs only the points so far and some rows.
     """
 
     def __post_init__(self) -> None:

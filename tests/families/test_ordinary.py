@@ -81,9 +81,9 @@ def test_two_epochs_are_two_passes_that_train(name, first):
 
 
 def test_a_second_fit_goes_on_from_the_weights(name, fitted):
-    before, fitted.warm_start = trained(fitted), None
+    before, fitted.warm_start = copy.deepcopy(dict(fitted.named_parameters())), None
     _, steps = run(name, fitted, max_steps=2)
-    torch.testing.assert_close(steps.before, before, atol=0, rtol=0)
+    torch.testing.assert_close(steps.before, {k: before[k] for k in steps.before}, atol=0, rtol=0)
     assert steps.moved
 
 
@@ -129,7 +129,7 @@ def test_stochastic_weight_averaging_ends_on_the_average(name):
     note = callbacks.LambdaCallback(on_train_epoch_start=lambda _, m: starts.append(trained(m)))
     swa = callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=1)
     _, steps = run(name, model := new_model(name), swa, note, max_epochs=3, limit_train_batches=1)
-    ended = trained(model)
+    ended = dict(model.named_parameters())
     averaged = [
         torch.allclose(ended[key], sum(start[key] for start in starts[:3]) / 3, atol=1e-6)
         for key in steps.moved

@@ -33,13 +33,17 @@ CUT_SHORT = RELEASED / "format_2/cut_short"
 def test_a_released_fit_that_was_cut_short_goes_on_from_its_weights(name, tmp_path):
     """The GP classifier was stopped before its points were placed, and the others in training."""
 
-    def trained(model):
-        return [p.detach().clone() for p in model.parameters() if p.requires_grad]
+    def weights(model):
+        return {key: p.detach().clone() for key, p in model.named_parameters()}
 
     path, starts = CUT_SHORT / f"{name}.ckpt", []
-    note = LambdaCallback(on_train_start=lambda _, model: starts.append(trained(model)))
+    note = LambdaCallback(on_train_start=lambda _, model: starts.append(weights(model)))
     resumed = fit(name, tmp_path, ckpt_path=path, callbacks=[note])
     assert resumed.progress.finished
     assert quality(resumed) == pytest.approx(quality(fit(name)), abs=0.2, rel=0.2)
     if name != "gp_classification":
-        torch.testing.assert_close(starts[0], trained(lit_pso.load(path)))
+        then = weights(lit_pso.load(path))
+        kept = [key for key in then if not key.startswith("ratio.")]  # A ratio refits its start.
+        torch.testing.assert_close(
+            *({key: each[key] for key in kept} for each in (starts[0], then))
+        )

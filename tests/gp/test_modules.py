@@ -340,3 +340,10 @@ def test_two_devices_sum_their_shares_of_the_closed_form(tmp_path):
     train = lit_pso.core.spec.build(torch.load(path)["lit_pso"]["data"]).split("train")
     assert len(train) == 481
     assert_is_the_closed_form(model, train)
+
+
+def test_a_gp_that_took_steps_predicts_without_gradients(tmp_path):
+    x, model = torch.randn(80, 2), GPClassification([8], hyper_steps=2, steps=2, search=False)
+    training.fit(model, TensorData(x, (x[:, 0] > 0).long()), tmp_path, logger=False)
+    for each in (model, lit_pso.load(tmp_path / "checkpoints/best.ckpt")):
+        assert not each(x).probs.requires_grad

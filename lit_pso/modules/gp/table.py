@@ -107,6 +107,7 @@ class GPModule(BaseModule):
         self.search, self._structured = search, search and is_default(kernel, RQKernel)
         self._pass: Pass | None = None
         self._has_new_rows = False
+        self._resting: set[str] = set()
 
     # Training.
 
@@ -158,6 +159,19 @@ class GPModule(BaseModule):
         super().on_train_end()
         self._pass = None
 
+    def teardown(self, stage: str) -> None:
+        super().teardown(stage)
+        self._rest()
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        super().restore(checkpoint)
+        self._rest()
+
+    def _rest(self) -> None:
+        """Freeze the weights until the next fit, so that predictions share one factorisation."""
+        self._resting |= {name for name, p in self.named_parameters() if p.requires_grad}
+        self.requires_grad_(False)
+
     # Before training.
 
     def build_gp(self, schema: Schema, outputs: int | None, noises: int) -> None:
@@ -176,6 +190,8 @@ class GPModule(BaseModule):
         self._freeze_if_closed_form()
 
     def setup(self, stage: str) -> None:
+        while stage == "fit" and self._resting:
+            self.get_parameter(self._resting.pop()).requires_grad_(True)
         before = self.progress.checksum
         super().setup(stage)
         self._has_new_rows |= before not in (None, self.progress.checksum)
