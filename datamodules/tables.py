@@ -76,17 +76,18 @@ class _Table(TableFiles):
     def _target_columns(self, sheet: Sheet) -> dict[int, Column]:
         return {}
 
+    def _conditions(self, sheet: Sheet, weights: list[int]) -> list[int]:
+        return []
+
     def _describe(self, sheet: Sheet) -> Schema:
         targets = self._target_columns(sheet)
-        positions = choose_inputs(
-            sheet, self.columns, self.exclude, [*targets, *self._weights(sheet)]
-        )
-        group, identifiers = self._subjects(sheet, positions, [*targets, *self._weights(sheet)])
-        inputs = [self._input_column((sheet, p)) for p in positions if p not in identifiers]
-        return Schema(inputs, list(targets.values()), sheet.names, group=group)
-
-    def _weights(self, sheet: Sheet) -> list[int]:
-        return [] if self.weight is None else [find_column(sheet, self.weight, "--data.weight")]
+        weights = [] if self.weight is None else [find_column(sheet, self.weight, "--data.weight")]
+        given, spared = self._conditions(sheet, weights), [*targets, *weights]
+        used = given + choose_inputs(sheet, self.columns, self.exclude, given + spared)
+        group, identifiers = self._subjects(sheet, used, spared)
+        inputs = [self._input_column((sheet, p)) for p in used if p not in identifiers]
+        count = len(set(given) - set(identifiers))
+        return Schema(inputs, list(targets.values()), sheet.names, given=count, group=group)
 
     def make_schema(self) -> Schema:
         sheet = read_sheet(self.path, self.format)
@@ -206,25 +207,20 @@ class Table(_Table):
     def training_batch(self, rows: torch.Tensor, noise: torch.Generator) -> Batch:
         return dequantise(self.resident(self._noiseless["train"])[rows], self.schema, noise)
 
-    def _describe(self, sheet: Sheet) -> Schema:
-        others = {
-            find_column(sheet, name, f"--data.{flag}")
-            for flag in ("columns", "exclude")
+    def _conditions(self, sheet: Sheet, weights: list[int]) -> list[int]:
+        flags = {
+            find_column(sheet, name, f"--data.{flag}"): (flag, role)
+            for flag, role in (("columns", "modelled"), ("exclude", "left out"))
             for name in getattr(self, flag) or []
         }
-        given = find_columns(sheet, self.given, "--data.given", {*others, *self._weights(sheet)})
-        for flag, role in (("columns", "modelled"), ("exclude", "left out")):
-            for name in getattr(self, flag) or []:
-                if (position := find_column(sheet, name, f"--data.{flag}")) in given:
-                    raise UserError(
-                        f"Column {sheet.names[position]!r} cannot be both {role} and given. Take "
-                        f"it out of --data.{flag} or out of --data.given."
-                    )
-        modelled = choose_inputs(sheet, self.columns, self.exclude, given + self._weights(sheet))
-        group, identifiers = self._subjects(sheet, given + modelled, self._weights(sheet))
-        given, modelled = ([p for p in part if p not in identifiers] for part in (given, modelled))
-        inputs = [self._input_column((sheet, position)) for position in given + modelled]
-        return Schema(inputs, file_columns=sheet.names, given=len(given), group=group)
+        given = find_columns(sheet, self.given, "--data.given", {*flags, *weights})
+        for position, (flag, role) in flags.items():
+            if position in given:
+                raise UserError(
+                    f"Column {sheet.names[position]!r} cannot be both {role} and given. Take it "
+                    f"out of --data.{flag} or out of --data.given."
+                )
+        return given
 
 
 class RegressionTable(_Table):
@@ -247,7 +243,13 @@ class RegressionTable(_Table):
         positions = _find_targets(sheet, self.target)
         for position in positions:
             if holds_text(sheet, position):
-                raise _text_error(sheet, position, "To predict it, use a classification config.")
+                cells = sheet.cells[position]
+                row = (cells != "").idxmax()
+                raise UserError(
+                    f"{sheet.source}: column {sheet.names[position]!r} holds text, such as "
+                    f"{cells[row][:40]!r} in row {row}, where numbers are needed. To predict it, "
+                    "use a classification config."
+                )
         return {i: Column(sheet.names[i], unit=unit_of(sheet, i)) for i in positions}
 
 
@@ -286,12 +288,3 @@ def _find_targets(sheet: Sheet, target: int | str | list[int | str] | None) -> l
         raise UserError("Name the column to predict with --data.target NAME; -1 is the last.")
     names = target if isinstance(target, list) else [target]
     return [find_column(sheet, name, "--data.target") for name in names]
-
-
-def _text_error(sheet: Sheet, position: int, remedy: str) -> UserError:
-    cells = sheet.cells.iloc[:, position]
-    row = cells.index[(cells != "").argmax()]
-    return UserError(
-        f"{sheet.source}: column {sheet.names[position]!r} holds text, such as {cells[row][:40]!r} "
-        f"in row {row}, where numbers are needed. {remedy}"
-    )

@@ -51,15 +51,15 @@ def as_batch(batch: Any, keys: Keys) -> Batch:
     if keys[0] == "image" or (keys[0] == "numerator" and x.ndim == 4):
         x = x[:, None] if x.ndim == 3 else x
     else:
-        x = _matrix(x)
+        x = as_matrix(x)
     if not rest:
         return Batch(x)
     if len(y := rest[0]) != len(x):
         raise UserError(f"A batch has {len(x)} rows of {keys[0]}, but {len(y)} of {keys[1]}.")
     if keys[1] == "given":
-        return Batch(torch.cat([_matrix(y), x], 1))
+        return Batch(torch.cat([as_matrix(y), x], 1))
     if keys[1] == "target" or (keys[1] == "y" and y.is_floating_point()):
-        return Batch(x, _matrix(y))
+        return Batch(x, as_matrix(y))
     if y.numel() != len(y) or ((labels := y.long()) != y).any() or (labels < 0).any():
         raise UserError("A batch's labels must be class indices from 0, one for each row.")
     return Batch(x, labels.flatten())
@@ -100,5 +100,6 @@ def _by_name(batch: Mapping[str, Any], keys: Keys) -> list[Any]:
     return [batch[name] for name in found if name is not None]
 
 
-def _matrix(values: Tensor) -> Tensor:
+def as_matrix(values: Tensor) -> Tensor:
+    """Rows of any shape, as (N, d) in float64."""
     return values.double().reshape(len(values), values.shape[1:].numel())

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,7 +20,7 @@ from lit_pso.data.sampling import InputChunk
 from lit_pso.data.schema import Column, Schema
 from lit_pso.data.values import are_empty, cells_of, problem_with, values_of
 from lit_pso.io.images import read_images
-from lit_pso.io.tables.reading import Format, Sheet, read_pieces
+from lit_pso.io.tables.reading import Format, Sheet, read_pieces, with_row_numbers
 
 Missing = Literal["error", "drop", "keep"]
 
@@ -66,16 +65,14 @@ def read_input(
     top = with_own_header(next(sheets), schema)
     kept = list(dict.fromkeys(find_column(top, name, "--keep") for name in keep))
     placed = list(zip(locate(top, schema, schema.inputs), schema.inputs, strict=True))
-    waiting, empties, drop = list[int](), 0, missing == "drop"
-    for sheet in itertools.chain([top], sheets):
-        filled, waiting = sheet.cells.index, [*waiting, *sheet.empty]
-        end = math.inf if drop and path.suffix != ".xlsx" else max(filled[-1:], default=0)
-        empty, waiting = [n for n in waiting if n < end], [n for n in waiting if n > end]
-        numbers, empties = filled.union(pd.Index(empty, dtype=int)), empties + len(empty)
-        rows = _encode(sheet, placed, [], faults, numbers.get_indexer(filled))
-        if len(numbers) and (drop or not faults.unusable):  # Or else only count the faults.
-            copied = sheet.cells[kept].set_axis([top.names[i] for i in kept], axis=1)
-            yield InputChunk(coded(rows, schema), copied.reindex(numbers).reset_index(drop=True))
+    empties, drop = 0, missing == "drop"
+    sheets = itertools.chain([top], sheets)
+    for sheet, numbers in with_row_numbers(sheets, drop and path.suffix != ".xlsx"):
+        empties += len(numbers) - len(sheet.cells)
+        rows = _encode(sheet, placed, [], faults, numbers.get_indexer(sheet.cells.index))
+        if drop or not faults.unusable:  # Or else only count the faults.
+            copied = sheet.as_written(numbers)[kept].set_axis([top.names[i] for i in kept], axis=1)
+            yield InputChunk(coded(rows, schema), copied)
     faults.report()
     if empties:
         log.warning(f"{path}: {empties:,} rows have only empty cells, and so has their output.")

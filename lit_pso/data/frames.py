@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from lit_pso.data.columns import find_column, has_column
 from lit_pso.data.describing import Declared
 from lit_pso.data.schema import Column, Schema
 from lit_pso.data.values import values_of
-from lit_pso.io.tables.reading import Format, Sheet, frame_sheet
+from lit_pso.io.tables.reading import Sheet, frame_sheet
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +32,12 @@ def column_names(values: Any) -> list[str] | None:
 def frame_cells(values: Tensor | ArrayLike, stem: str) -> tuple[Tensor, list[Column]]:
     """A caller's rows as (N, columns) cells, and their columns. Unnamed ones are numbered."""
     if isinstance(values, pd.DataFrame | pd.Series) and not _all_numbers(pd.DataFrame(values)):
-        sheet = frame_sheet("The dataframe", pd.DataFrame(values), Format())
+        sheet = frame_sheet(pd.DataFrame(values))
         columns = [Declared().column([(sheet, i)], "Leave it out.") for i in sheet.cells]
-        return _cells(sheet, list(sheet.cells), columns)[0], columns
+        return _cells(sheet, columns)[0], columns
+    names = column_names(values)
     if isinstance(values, pd.DataFrame | pd.Series):
-        values, names = values.astype(float), column_names(values)
-    else:
-        names = column_names(values)
+        values = values.astype(float)
     cells = as_tensor(values).detach().to("cpu", torch.float64, copy=True)
     cells = cells.reshape(len(cells), -1)
     return cells, list(map(Column, names or [f"{stem}{i}" for i in range(cells.shape[1])]))
@@ -56,7 +54,7 @@ def by_name(values: Tensor | ArrayLike, schema: Schema, unseen: float | None = n
     if isinstance(values, pd.Series) or not column_names(values):
         return as_tensor(values)
     frame: Any = values if isinstance(values, pd.DataFrame) else pd.DataFrame(values)
-    sheet, columns = frame_sheet("The dataframe", frame[:0], Format()), schema.inputs
+    sheet, columns = frame_sheet(frame[:0]), schema.inputs
     plain = not any(c.categories or c.date_format or c.gaps for c in columns)
     names = [name for column in columns for name in column.feature_names]
     if list(frame.columns) == names and (plain or len(names) > len(columns)):
@@ -72,8 +70,7 @@ def by_name(values: Tensor | ArrayLike, schema: Schema, unseen: float | None = n
     frame = frame.iloc[:, [find_column(sheet, column.name, "the model") for column in columns]]
     if plain and not frame.isna().any(axis=None):
         return as_tensor(frame)
-    sheet = frame_sheet(sheet.source, frame, Format())
-    cells, empty = _cells(sheet, range(len(columns)), columns, unseen)
+    cells, empty = _cells(frame_sheet(frame), columns, unseen)
     if schema.coding != "features":
         return cells
     # A gap of a kind that the fit never saw is not guessed at.
@@ -85,7 +82,7 @@ def with_columns(values: Any, names: list[str]) -> Any:
     """A dataframe that has some of these columns, with empty ones for the rest."""
     if not isinstance(values, pd.DataFrame) or not column_names(values):
         return values
-    sheet = frame_sheet("The dataframe", values[:0], Format())
+    sheet = frame_sheet(values[:0])
     absent = [name for name in names if not has_column(sheet, name)]
     return values.assign(**dict.fromkeys(absent, np.nan)) if absent != names else values
 
@@ -101,11 +98,11 @@ def _encoded(frame: pd.DataFrame, columns: list[Column]) -> bool:
 
 
 def _cells(
-    sheet: Sheet, positions: Sequence[int], columns: list[Column], unseen: float | None = None
+    sheet: Sheet, columns: list[Column], unseen: float | None = None
 ) -> tuple[Tensor, Tensor]:
     """The (N, columns) cells, and the mask of those that are empty."""
     found, empty = [], []
-    for position, column in zip(positions, columns, strict=True):
+    for position, column in enumerate(columns):
         cells = sheet.cells[position]
         if not column.categories and cells.dtype.kind != "f":
             sheet.cells[position] = cells = cells.replace({"True": "1", "False": "0"})

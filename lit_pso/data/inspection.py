@@ -28,7 +28,7 @@ def rows_to_learn_from(rows: Batch, schema: Schema, source: str, wild: Wild) -> 
     usable = torch.ones(len(rows), dtype=torch.bool, device=rows.x.device)
     if rows.x.ndim != 2 or schema.legacy_split or wild == "keep":
         return usable
-    cells, names = rows.x, _feature_names(schema)
+    cells, names = rows.x, Schema(schema.inputs).feature_names
     inputs = len(names)
     if rows.y is not None and rows.y.is_floating_point():
         cells, names = torch.cat([cells, rows.y], 1), names + [c.name for c in schema.targets]
@@ -71,7 +71,7 @@ def name_row_counters(x: Tensor, schema: Schema, source: str) -> None:
     dates = [schema.time, *(column.name for column in schema.inputs if column.date_format)]
     for index in (x[:1000] == x[:1000].round()).all(0).nonzero().flatten().tolist():
         steps = x[:, index].sort().values.diff()
-        name = _feature_names(schema)[index]
+        name = Schema(schema.inputs).feature_names[index]
         if steps.min() >= 1 and steps.median() == 1 and name not in dates:
             log.warning(
                 f"Warning: column {name!r} of {source} only counts the rows. If they are sorted, a "
@@ -102,7 +102,3 @@ def checked_weights(weights: Tensor, where: str, numbers: Tensor | None = None) 
     if not weights.any():
         raise UserError(f"{where}: all the weights are zero.")
     return weights.double()
-
-
-def _feature_names(schema: Schema) -> list[str]:
-    return [name for column in schema.inputs for name in column.feature_names]

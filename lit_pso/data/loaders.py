@@ -84,8 +84,7 @@ class LoaderData(InMemoryDataModule):
         if train.x.ndim == 4:
             return Schema([], targets, image_shape=list(train.x.shape[1:]))
         schema = Schema(list(map(Column, names)), targets, given=self._given)
-        modelled = train.y is None and train.x.ndim == 2 and not train.x.isnan().any()
-        if not modelled:
+        if train.y is not None or train.x.ndim != 2:
             return schema
         cells = torch.cat([train.x, val.x]).double()
         return with_structure(with_kinds(schema, cells), cells)

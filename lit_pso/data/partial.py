@@ -17,7 +17,7 @@ from lit_pso.data.columns import has_column, locate, with_own_header
 from lit_pso.data.schema import Column, Schema
 from lit_pso.data.values import are_empty, cells_of, problem_with, values_of
 from lit_pso.io.tables.numbers import parts
-from lit_pso.io.tables.reading import TEXT, Format, Sheet, read_pieces
+from lit_pso.io.tables.reading import TEXT, Format, Sheet, read_pieces, with_row_numbers
 
 # What a format with a type for numbers can hold as one: no unit, no leading zero, no lost digit.
 _PLAIN = r"-?(0|[1-9]\d{0,14})([.,]\d+)?([eE][+-]?\d+)?"
@@ -80,15 +80,11 @@ def read_partial(path: Path, form: Format, schema: Schema) -> Iterator[Partial]:
     _refuse_misspellings(top, schema, places)
     names = dict(enumerate(top.names)) | {position: name for name, position in places.items()}
     plain = {c.name for c in present if _is_plain(top, places[c.name], c)}
-    waiting = list[int]()
-    for sheet in itertools.chain([top], sheets):
-        filled, waiting = sheet.cells.index, [*waiting, *sheet.empty]
-        end = max(filled[-1:], default=0)  # Empty rows at the file's end are padding.
-        rows = filled.union(pd.Index([n for n in waiting if n < end], dtype=int))
-        waiting = [n for n in waiting if n > end]
+    for sheet, rows in with_row_numbers(itertools.chain([top], sheets)):
         values = {c.name: _values(sheet, places[c.name], c) for c in present}
-        cells = pd.DataFrame(values, filled).reindex(rows, columns=[c.name for c in schema.inputs])
-        own = sheet.cells.reindex(rows).rename(columns=names).reset_index(drop=True)
+        cells = pd.DataFrame(values, sheet.cells.index)
+        cells = cells.reindex(rows, columns=[c.name for c in schema.inputs])
+        own = sheet.as_written(rows).rename(columns=names)
         marks, formats = (
             {names[i]: how[i] for i in places.values() if i in how}
             for how in (sheet.marks, sheet.date_formats)
@@ -105,7 +101,8 @@ def _is_plain(sheet: Sheet, position: int, column: Column) -> bool:
 
 def _spelled_like(known: pd.Series, numbers: pd.Series, mark: str) -> pd.Series:
     """Numbers with a column's decimal mark, and with the unit of its first known cell."""
-    numbers, first = numbers.str.replace(".", mark), parts(known.iloc[0]) if len(known) else None
+    numbers = numbers.str.replace(".", mark)
+    first = parts(known.iloc[0].strip()) if len(known) else None
     return first.before + numbers + first.after if first else numbers
 
 

@@ -59,7 +59,7 @@ class Schema:
         image_shape: The (channels, height, width) of `x` where it holds images, and no columns.
         given: How many of the inputs, from the first, are conditions for the others.
         legacy_split: Split as checkpoints of format 1 were: all identical rows on one side, and
-            no row with a outlying cell left out.
+            no row with an outlying cell left out.
         coding: How `x` holds the inputs, which the model chooses. As `features`, a category is
             one-hot, and an empty cell is filled and flagged. As `cells`, each column has one place,
             with a category's index, NaN for an empty cell, and no noise. `numbers` are cells with

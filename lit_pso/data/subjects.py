@@ -17,7 +17,7 @@ from lit_pso.data.columns import find_column, has_column
 from lit_pso.data.schema import Column
 from lit_pso.data.values import cells_of, holds_text, values_of
 from lit_pso.io.tables.dates import possible_formats
-from lit_pso.io.tables.reading import TEXT, Format, Sheet, frame_sheet
+from lit_pso.io.tables.reading import TEXT, Sheet, frame_sheet
 
 AUTO = "auto"
 
@@ -136,7 +136,7 @@ def without_identifiers(values: Any, choose: bool) -> tuple[Any, pd.Series | Non
     is_named = any(_is_key(_words(str(name))) for name in values.columns)
     if not is_named and all(dtype.kind in "biuf" for dtype in values.dtypes):
         return values, None
-    sheet = frame_sheet("The dataframe", values, Format())
+    sheet = frame_sheet(values)
     declared = [i for i, dtype in enumerate(values.dtypes) if dtype == "category"]
     subjects = find_subjects(sheet, AUTO if choose else None, list(sheet.cells), declared)
     if not (kept := [i for i in sheet.cells if i not in subjects.identifiers]):

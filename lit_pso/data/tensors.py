@@ -15,6 +15,7 @@ from lit_pso.core.seeding import generator
 from lit_pso.core.tensors import as_tensor
 from lit_pso.data.batch import Batch
 from lit_pso.data.coding import coded, to_cells, to_features
+from lit_pso.data.collating import as_matrix
 from lit_pso.data.datamodule import InMemoryDataModule, Split
 from lit_pso.data.dequantising import dequantise, with_resolutions
 from lit_pso.data.describing import Bounds, with_bounds
@@ -41,6 +42,7 @@ from lit_pso.data.structure import with_structure
 from lit_pso.data.subjects import subject_keys, without_identifiers
 from lit_pso.data.two_samples import TwoSamples
 from lit_pso.data.weighting import normalised, resampled
+from lit_pso.io.tables.dates import from_days
 from lit_pso.io.tables.labels import category_indices
 
 
@@ -93,7 +95,7 @@ class TensorData(InMemoryDataModule):
         if weight is not None:
             self._own.weight = _weights("weight", weight, len(cells))
         if y is not None and (values := self._beside_x("y", y)).is_floating_point():
-            self._own.y = _matrix(values)
+            self._own.y = as_matrix(values)
             targets = [Column(f"y{i}") for i in range(self._own.y.shape[1])]
         elif y is not None:
             self._own.y = values.long().squeeze(-1) if values.ndim == 2 else values.long()
@@ -223,7 +225,7 @@ class TwoTensors(TwoSamples):
         if len(self._columns) == len(column_names(denominator) or []) > 1:
             denominator = by_name(denominator, Schema(self._columns))
         sides = _finite("numerator", numerator), _finite("denominator", denominator)
-        up, down = (side if side.ndim == 4 else _matrix(side) for side in sides)
+        up, down = (side if side.ndim == 4 else as_matrix(side) for side in sides)
         if up.shape[1:] != down.shape[1:]:
             shapes = f"{tuple(up.shape)} and {tuple(down.shape)}"
             raise UserError(f"The numerator's and the denominator's columns differ: {shapes}.")
@@ -270,11 +272,10 @@ def _as_known(x: Tensor, own: list[Column], wanted: list[Column]) -> Tensor:
         if column.categories and (labels := own[place].categories):
             indices = torch.tensor(category_indices(pd.Series(labels), column.categories))
             cells.copy_(indices[cells.nan_to_num().long()] + 0 * cells)
+        elif column.categories and (form := own[place].date_format):
+            dates = from_days(cells.numpy(), form)
+            cells.copy_(torch.tensor(category_indices(dates, column.categories)))
     return x
-
-
-def _matrix(values: Tensor) -> Tensor:
-    return values.double().reshape(len(values), -1)
 
 
 def _finite(name: str, values: Tensor | ArrayLike, missing: str = "error") -> Tensor:

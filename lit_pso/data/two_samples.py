@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lit_pso.core.errors import UserError
 from lit_pso.data.batch import Batch
+from lit_pso.data.collating import TWO_SAMPLES
 from lit_pso.data.datamodule import InMemoryDataModule, Split
 from lit_pso.data.inspection import Wild, name_row_counters, rows_to_learn_from
 from lit_pso.data.splitting import (
@@ -22,7 +23,6 @@ from lit_pso.data.splitting import (
 )
 from lit_pso.data.weighting import normalised
 
-_SIDES = "numerator", "denominator"
 _MIN_ROWS = 10
 
 
@@ -57,14 +57,14 @@ class TwoSamples(InMemoryDataModule):
     def samples(self) -> tuple[Tensor, Tensor]:
         """All rows of the numerator, and of the denominator."""
         samples = self.read()
-        for side, rows in zip(_SIDES, samples, strict=True):
+        for side, rows in zip(TWO_SAMPLES, samples, strict=True):
             if len(rows) < _MIN_ROWS:
                 raise UserError(f"The {side} has {len(rows)} rows, and a fit needs {_MIN_ROWS}.")
         return samples
 
     @property
     def usable_samples(self) -> tuple[Tensor, Tensor]:
-        """`samples`, less the rows that are left out for a outlying cell or a weight of zero."""
+        """`samples`, less the rows that are left out for an outlying cell or a weight of zero."""
         up, down = (x if m.all() else x[m] for x, m in zip(self.samples, self._usable, strict=True))
         return up, down
 
@@ -74,14 +74,9 @@ class TwoSamples(InMemoryDataModule):
         masks = self._usable
         return [w if w is None else w[m] for w, m in zip(self.sample_weights, masks, strict=True)]
 
-    @property
-    def usable_groups(self) -> list[Tensor | None]:
-        """The `Batch.group` of `usable_samples`."""
-        return [g if g is None else g[m] for g, m in zip(self._groups, self._usable, strict=True)]
-
     def origin(self, side: int) -> tuple[str, Tensor | None]:
         """What to call a sample in a message, and its rows' numbers if it is a file."""
-        return f"the {_SIDES[side]}", None
+        return f"the {TWO_SAMPLES[side]}", None
 
     def forget_splits(self) -> None:
         super().forget_splits()
@@ -116,15 +111,15 @@ class TwoSamples(InMemoryDataModule):
         return super().training_batch(self.by_weight(torch.cat(drawn), noise), noise)
 
     def _side(self, name: Split, index: int) -> Batch:
-        if (own := self.read_held_out(name, _SIDES[index])) is None:
+        if (own := self.read_held_out(name, TWO_SAMPLES[index])) is None:
             own = Batch(self.samples[index], weight=self.sample_weights[index])
             own.group = self._groups[index]
             own = own[self._shares[index][name]]
         rows = normalised(own if isinstance(own, Batch) else Batch(own))
         if not len(rows):
             raise UserError(
-                f"The {_SIDES[index]} has no {name} rows. Give more different rows, or fit with a "
-                f"larger --data.{name}_fraction."
+                f"The {TWO_SAMPLES[index]} has no {name} rows. Give more different rows, or fit "
+                f"with a larger --data.{name}_fraction."
             )
         return rows
 

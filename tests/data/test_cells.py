@@ -9,6 +9,7 @@ import torch
 
 from datamodules import ClassificationTable, RegressionTable, Table, TwoTables
 from lit_pso import UserError
+from lit_pso.data import Column, Schema, TensorData
 from lit_pso.data.coding import decode
 from lit_pso.data.partial import read_partial
 from lit_pso.io.tables import reading
@@ -185,6 +186,57 @@ def test_a_last_row_that_sums_up_is_named_and_a_rating_is_not(save):
     with pytest.raises(UserError, match="row 42 is called 'Average'"):
         values(RegressionTable(save(y=[*Y, Y.mean().round(2)], rating=labels), "y"))
     assert len(values(RegressionTable(save(y=[*Y, 2.5], rating=labels), "y"))) == 41
+
+
+@pytest.mark.parametrize("label", ["All", "All regions"])
+def test_a_last_row_called_all_is_data_unless_its_numbers_sum_up(label, save):
+    columns = {"n": [*WHOLE, WHOLE.sum()], "region": ["north", "south"] * 20 + [label]}
+    with pytest.raises(UserError, match=f"row 42 is called '{label}'"):
+        values(RegressionTable(save(y=[*Y, Y.mean().round(2)], **columns), "y"))
+    assert len(values(RegressionTable(save(y=[*Y, 2.5], **columns), "y"))) == 41
+
+
+@pytest.mark.parametrize("form", ["{0}Q{1}", "{0}-Q{1}", "Q{1} {0}"])
+def test_quarters_are_the_dates_of_a_series(form, save):
+    text = [form.format(1970 + i // 4, i % 4 + 1) for i in range(40)]
+    x = values(data := RegressionTable(save(quarter=text, y=Y), "y"))
+    np.testing.assert_array_equal(x[:, 0], days(pd.date_range("1970", periods=40, freq="QS")))
+    assert data.schema.time == "quarter"
+    assert decode(torch.tensor(x), data.schema)["quarter"].tolist() == text
+
+
+def test_a_model_that_knows_quarters_as_labels_gets_labels():
+    data = TensorData(pd.DataFrame({"q": ["1970Q1", "1970Q2"] * 20, "x": [0.0, 1.0] * 20}), Y)
+    data.schema = Schema([Column("q", ["1970Q1", "1970Q2"]), Column("x")], [Column("y0")])
+    first, second, x = data.split("train").x.T
+    assert torch.equal(second, x)
+    assert torch.equal(first, 1 - x)
+
+
+@pytest.mark.parametrize("ending", ["csv", "xlsx", "parquet"])
+def test_copied_cells_keep_the_spaces_around_them(ending, save, tmp_path):
+    data = Table(save(x=X, y=Y), dequantise=False)
+    notes, path = [" a", "b ", " c, d ", "  "] * 10, tmp_path / f"new.{ending}"
+    frame = pd.DataFrame({"x": [f" {x} " for x in X], "note": notes, "y": Y})
+    getattr(frame, f"to_{ending}".replace("xlsx", "excel"))(path, index=False)
+    ((rows, copied),) = data.read_input(path, ["note"])
+    (piece,) = read_partial(path, data.format, data.schema)
+    assert rows.x[:, 0].tolist() == X.tolist()
+    assert copied["note"].tolist() == piece.own["note"].tolist() == notes
+
+
+def test_a_quote_after_a_space_is_still_a_quote(save, tmp_path):
+    (path := tmp_path / "new.csv").write_text('x, note, y\n1.5, "a, b", 2.5\n3.5, c, 4.5\n')
+    ((_, copied),) = Table(save(x=X, y=Y)).read_input(path, ["note"])
+    assert copied["note"].tolist() == ["a, b", " c"]
+
+
+def test_a_blank_line_after_the_last_full_piece_gives_no_empty_one(save, monkeypatch):
+    monkeypatch.setattr(reading, "PIECE_ROWS", 20)
+    path = save(x=X, y=Y)
+    path.write_text(path.read_text() + "\n")
+    data = Table(path)
+    assert [len(piece.x) for piece in read_partial(path, data.format, data.schema)] == [20, 20]
 
 
 @pytest.mark.parametrize(

@@ -133,4 +133,4 @@ def test_a_subject_of_both_samples_stays_on_one_side(tmp_path):
     groups = {"numerator_group": frames[0].y, "denominator_group": frames[1].y}
     for data in (TwoTables(*paths), TwoTensors(*frames, **groups)):
         assert are_apart(data.split(split).x[:, 2] for split in SPLITS)
-        assert len(torch.cat(data.usable_groups).unique()) == 60
+        assert len(torch.cat([data.split(split).group for split in SPLITS]).unique()) == 60

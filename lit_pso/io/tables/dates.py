@@ -1,7 +1,7 @@
 """Dates in their usual spellings, as days since 1970. One with a time zone is taken in UTC.
 
-A format is that of `strptime`. With two-digit years, it may end with the first of the hundred
-years that they lie in, as in "%d/%m/%y from 1930".
+A format is that of `strptime`, with Q%q for a quarter. With two-digit years, it may end with the
+first of the hundred years that they lie in, as in "%d/%m/%y from 1930".
 """
 
 import itertools
@@ -24,6 +24,7 @@ _DAYS = (
 _TIMES = "%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p"
 _CLOCKS = ["", *map("".join, itertools.product(" T", _TIMES, ("", "%z")))]
 _MONTHS = "%Y-%m", "%Y/%m", "%m/%Y", "%b %Y", "%B %Y", "%b-%y"
+_QUARTER = r"(?i)[12]\d{3}[ /-]?Q[1-4]|Q[1-4][ /-][12]\d{3}"
 _COMPACT = "%Y%m%d"
 # Outside these years, 12340815 is more likely a number, and 4711-08 a code.
 _COMPACT_YEARS, _MONTH_YEARS = range(1700, 2250), range(1000, 2250)
@@ -96,7 +97,8 @@ def from_days(days: np.ndarray, form: str) -> pd.Series:
     milliseconds = (days * SECONDS).round(3 if "%f" in form else 0) * 1e3
     stamps = pd.Series(milliseconds.round().clip(-1e15, 1e15).astype("datetime64[ms]"))
     stamps = stamps.where(stamps.dt.year.between(1, 9999))
-    return stamps.dt.tz_localize("UTC").dt.strftime(pattern(form))
+    stamps = stamps.dt.to_period("Q") if "%q" in form else stamps.dt.tz_localize("UTC")
+    return stamps.dt.strftime(pattern(form))
 
 
 def year_of(day: float) -> int:
@@ -121,6 +123,9 @@ def _text(cells: pd.Series) -> pd.Series:
 
 
 def _parsed(text: pd.Series, form: str) -> pd.Series:
+    if "%q" in form:  # As the quarter's first month.
+        text = text.str.replace(r"(?<=[Qq])\d+", lambda q: str(3 * int(q[0]) - 2), regex=True)
+        form = form.replace("%q", "%m")
     stamps = pd.to_datetime(text, format=form, errors="coerce", utc=True).dt.as_unit("us")
     return stamps.where(stamps.dt.year.isin(_COMPACT_YEARS)) if form == _COMPACT else stamps
 
@@ -128,6 +133,8 @@ def _parsed(text: pd.Series, form: str) -> pd.Series:
 def _formats_of(cell: str) -> list[str]:
     if len(cell) < 6 or not any(map(str.isdigit, cell)):
         return []
+    if re.fullmatch(_QUARTER, cell):
+        return [re.sub(r"\d", "%q", re.sub(r"\d{4}", "%Y", cell))]
     tried = [day + clock for day in _DAYS.split("|") for clock in _CLOCKS[: 99 * (":" in cell) + 1]]
     found = []
     for form in [_COMPACT] if cell.isdigit() and len(cell) == 8 else [*tried, *_MONTHS]:

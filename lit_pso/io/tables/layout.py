@@ -32,6 +32,7 @@ _UNIT = re.compile(
 _SUMMARY = (
     r"(?i)(grand |sub)?(totals?|sum|average|avg|mean|median|overall|std)( all| ?\(.*\))?[:.]?"
 )
+_ALL = r"(?i)all( .*)?"
 _FEW_ROWS = 50
 
 log = logging.getLogger(__name__)
@@ -140,22 +141,28 @@ def find_decimal(cells: pd.DataFrame) -> str | None:
 def refuse_summary(cells: pd.DataFrame, mark: str, source: str) -> None:
     """Refuse a last row that alone has a label such as Total or Average.
 
-    Among few rows, a rating of Average may well be alone, so a number has to bear it out.
+    Among few rows, a rating of Average may well be alone, so a number has to bear it out. A name
+    such as All regions may be that of a place, so most numbers have to.
     """
     last, above = cells.iloc[-1].astype(cells.dtypes.iloc[0]), cells.iloc[:-1]
-    for position, label in last[last.str.fullmatch(_SUMMARY)].items():
-        evident = len(above) > _FEW_ROWS or "total" in label.lower()
-        alone = not (above[position].str.lower() == label.lower()).any()
-        if alone and (evident or any(_is_summed_up(cells[i], mark) for i in cells)):
+    for position, label in last[last.str.fullmatch(_SUMMARY) | last.str.fullmatch(_ALL)].items():
+        if (above[position].str.lower() == label.lower()).any():
+            continue
+        summed = _summed_up(cells, mark)
+        evident = any(summed) or len(above) > _FEW_ROWS or "total" in label.lower()
+        if sum(summed) > len(summed) / 2 if re.fullmatch(_ALL, label) else evident:
             raise UserError(
                 f"{source}, row {cells.index[-1]} is called {label!r}, so it seems to sum up the "
                 "others. Remove it or, if it is a sample like them, move it up."
             )
 
 
-def _is_summed_up(cells: pd.Series, mark: str) -> bool:
-    values = pd.Series(to_floats(digits_and_units(cells)[0], mark))
-    if (above := values[:-1].dropna()).nunique() < 3:
-        return False
-    figures = above.agg(["sum", "mean", "median", "std"])
-    return bool(np.isclose(values.iloc[-1], figures, rtol=0.01, atol=0.01 * figures["std"]).any())
+def _summed_up(cells: pd.DataFrame, mark: str) -> list[bool]:
+    """For each column of numbers that vary, whether its last one is a figure of the others."""
+    found = []
+    for _, column in cells.items():
+        values = pd.Series(to_floats(digits_and_units(column)[0], mark))
+        if (above := values[:-1].dropna()).nunique() > 2 and pd.notna(last := values.iloc[-1]):
+            figures = above.agg(["sum", "mean", "median", "std"])
+            found.append(bool(np.isclose(last, figures, 0.01, 0.01 * figures["std"]).any()))
+    return found

@@ -59,11 +59,17 @@ class Sheet:
     # Each column's decimal mark or date format, once it is known. A file's pieces share them.
     marks: dict[int, str] = field(default_factory=dict)
     date_formats: dict[int, str] = field(default_factory=dict)
+    untrimmed: pd.DataFrame | None = None  # The cells with any spaces around them.
+
+    def as_written(self, rows: pd.Index) -> pd.DataFrame:
+        """The rows of these numbers, to copy to an output."""
+        cells = self.cells if self.untrimmed is None else self.untrimmed
+        return cells.reindex(rows).reset_index(drop=True)
 
 
 def read_sheet(path: Path, form: Format) -> Sheet:
     """Read a whole table in any of the supported formats, chosen by the file's ending."""
-    sheets = list(read_pieces(path, form, whole=True))
+    sheets = [replace(sheet, untrimmed=None) for sheet in read_pieces(path, form, whole=True)]
     return replace(sheets[-1], cells=pd.concat(sheet.cells for sheet in sheets))
 
 
@@ -89,15 +95,40 @@ def read_pieces(path: Path, form: Format, whole: bool = False) -> Iterator[Sheet
         raise UserError(f"Cannot read {path} as a table: {error}") from error
 
 
-def frame_sheet(source: str, frame: pd.DataFrame, form: Format, earlier: int = 0) -> Sheet:
+def with_row_numbers(
+    sheets: Iterable[Sheet], to_the_end: bool = False
+) -> Iterator[tuple[Sheet, pd.Index]]:
+    """Each piece with the numbers of its rows, those of empty cells included.
+
+    Empty rows at the file's end are padding, unless it is read `to_the_end`.
+    """
+    waiting = list[int]()
+    for sheet in sheets:
+        filled, waiting = sheet.cells.index, [*waiting, *sheet.empty]
+        end = np.inf if to_the_end else max(filled[-1:], default=0)
+        numbers = filled.union(pd.Index([n for n in waiting if n < end], dtype=int))
+        waiting = [n for n in waiting if n > end]
+        if len(numbers):
+            yield sheet, numbers
+
+
+def frame_sheet(
+    frame: pd.DataFrame,
+    source: str = "The dataframe",
+    na_values: Sequence[str | float] = (),
+    earlier: int = 0,
+) -> Sheet:
     """A dataframe, numbered on from earlier rows. Floats stay as they are; all else is text."""
     cells = frame.set_axis(range(earlier + 1, earlier + 1 + len(frame)))
     cells = cells.set_axis(range(frame.shape[1]), axis=1)
+    untrimmed = cells.copy(deep=False)
     for position, column in cells.select_dtypes(exclude=[np.float32, np.float64]).items():
         text = column.map(str, na_action="ignore") if column.dtype == object else column
-        cells[position] = text.astype(TEXT).fillna("").str.strip()
+        untrimmed[position] = text = text.astype(TEXT).fillna("")
+        cells[position] = text.str.strip()
     names = [str(name).strip() for name in frame.columns]
-    return Sheet(source, cells, names, True, form._replace(decimal="."))
+    form = Format(decimal=".", na_values=na_values)
+    return Sheet(source, cells, names, True, form, untrimmed=untrimmed)
 
 
 def _piece_rows(path: Path, rows: int, columns: int) -> int:
@@ -128,7 +159,8 @@ def _delimited(path: Path, form: Format, whole: bool) -> Iterator[Sheet]:
 
 def _lines(path: Path, file: Iterator[str], separator: str) -> Iterator[Record]:
     """A text file's records. A quoted cell may hold line breaks, but no lines that are rows."""
-    parser, number = layout.parser((line.replace("\0", "") for line in file), separator), 1
+    file, again = itertools.tee(line.replace("\0", "") for line in file)
+    parser, number = layout.parser(file, separator), 1
     try:
         for cells in parser:
             if parser.line_num > number:
@@ -137,11 +169,20 @@ def _lines(path: Path, file: Iterator[str], separator: str) -> Iterator[Record]:
                 rows = sum(any(is_number(cell.strip()) for cell in line) for line in alike)
                 if rows > max(1, len(lines) / 3) or (len(alike) > 3 and len(lines[0]) > 1):
                     raise csv.Error
-            fence = len(cells) == 1 and cells[0].startswith("```")  # As copied from Markdown.
-            yield number, [] if fence else list(map(str.strip, cells))
+            own = list(itertools.islice(again, parser.line_num + 1 - number))
+            if separator != " " and f"{separator} " in separator + "".join(own):
+                # The parser skips leading spaces, so as to see a quote after them.
+                spaced = next(csv.reader(own, delimiter=separator))
+                cells = spaced if _trimmed(spaced) == _trimmed(cells) else cells
+            fence = len(cells) == 1 and cells[0].lstrip().startswith("```")  # From Markdown.
+            yield number, [] if fence else cells
             number = parser.line_num + 1
     except csv.Error:  # The parser's own complaint is of a cell above 128 kB.
         raise UserError(f"{path}, row {number} opens a quote that it does not close.") from None
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    return list(map(str.strip, cells))
 
 
 def _workbook(path: Path, form: Format, whole: bool) -> Iterator[Sheet]:
@@ -150,7 +191,7 @@ def _workbook(path: Path, form: Format, whole: bool) -> Iterator[Sheet]:
     def text(row: Sequence[object]) -> list[str]:
         end = max((i for i, value in enumerate(row, 1) if value is not None), default=0)
         pointed.update(i for i, value in enumerate(row[:end]) if isinstance(value, float))
-        return ["" if v is None else str(v).strip().removesuffix(" 00:00:00") for v in row[:end]]
+        return ["" if v is None else str(v).removesuffix(" 00:00:00") for v in row[:end]]
 
     with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
         sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
@@ -179,15 +220,16 @@ def _table(
     have become text with a decimal point.
     """
     records, ahead = itertools.tee(records)
-    if not (top := list(itertools.islice((row for row in ahead if any(row[1])), _TOP_ROWS))):
+    filled = ((number, own) for number, cells in ahead if any(own := _trimmed(cells)))
+    if not (top := list(itertools.islice(filled, _TOP_ROWS))):
         raise UserError(f"{path} is empty.")
-    del ahead  # Or it would hold on to every row.
+    del ahead, filled  # Or they would hold on to every row.
     size = _piece_rows(path, 0, fields := mode(len(cells) for _, cells in top[len(top) // 2 :]))
     start, header, span = layout.find_table(top, form.header, str(path))
     records, sheet = (record for record in records if record[0] >= start), None
     end: list[pd.DataFrame] = []  # The last two pieces.
-    while piece := list(itertools.islice(records, size)):
-        rows = {number: cells for number, cells in piece if any(cells)}
+    while piece := dict(itertools.islice(records, size)):
+        rows = {number: own for number, cells in piece.items() if any(own := _trimmed(cells))}
         for number, cells in rows.items():
             more = any(cells[span.stop :]) or any(cells[: span.start])
             fewer = separator and len(cells) < max(fields, span.stop)
@@ -197,8 +239,8 @@ def _table(
                     f"{'header' if header else 'other rows'}: it ends with {cells[-1][:40]!r}, in "
                     f"column {len(cells)}. Mend it, or check --data.separator."
                 )
-        grid = pd.DataFrame([row[span.start : span.stop] for row in rows.values()], list(rows))
-        grid = grid.reindex(columns=range(len(span))).astype(TEXT).fillna("")
+        grid, written = _grid(rows, span), {number: piece[number] for number in rows}
+        untrimmed = None if written == rows else _grid(written, span)
         names = header or list(map(str, grid.columns))
         sheet = sheet or _without_index(
             Sheet(str(path), grid, names, bool(header), form, separator=separator)
@@ -207,11 +249,20 @@ def _table(
             sheet.marks.setdefault(position - span.start, ".")
         decimal = sheet.decimal or layout.find_decimal(grid)
         spaced = bool(separator) and len(span) > 1  # Only there is a blank line no row.
-        empty = [n for n, cells in piece if n not in rows and (len(cells) > 1 or not spaced)]
-        yield (sheet := replace(sheet, cells=grid, decimal=decimal, empty=empty))
+        empty = [
+            n for n, cells in piece.items() if n not in rows and (len(cells) > 1 or not spaced)
+        ]
+        yield (
+            sheet := replace(sheet, cells=grid, decimal=decimal, empty=empty, untrimmed=untrimmed)
+        )
         end = [*end[-1:], grid] if len(grid) else end
     if sheet and end:
         layout.refuse_summary(pd.concat(end), form.decimal or sheet.decimal or ".", str(path))
+
+
+def _grid(rows: dict[int, list[str]], span: range) -> pd.DataFrame:
+    grid = pd.DataFrame([row[span.start : span.stop] for row in rows.values()], list(rows))
+    return grid.reindex(columns=range(len(span))).astype(TEXT).fillna("")
 
 
 def _without_index(sheet: Sheet) -> Sheet:
@@ -239,13 +290,11 @@ def _parquet(path: Path, form: Format, whole: bool) -> Iterator[Sheet]:
                 counted = pd.RangeIndex(*map(saved.get, ("start", "stop", "step")))  # No column.
                 frame.index = counted[earlier:][: len(frame)].rename(saved["name"])
             named = [name for name in frame.index.names if name is not None]
-            sheet = frame_sheet(str(path), frame.reset_index(named), form, earlier)
+            sheet = frame_sheet(frame.reset_index(named), str(path), form.na_values, earlier)
             sheet = replace(sheet, reserved=tuple(range(len(named))))
-            first, earlier = (
-                first or (sheet if named else _without_index(sheet)),
-                earlier + len(frame),
-            )
-            yield replace(first, cells=sheet.cells)
+            first = first or (sheet if named else _without_index(sheet))
+            earlier += len(frame)
+            yield replace(first, cells=sheet.cells, untrimmed=sheet.untrimmed)
 
 
 def _arrays(path: Path, form: Format, whole: bool) -> Iterator[Sheet]:
@@ -267,6 +316,6 @@ def _arrays(path: Path, form: Format, whole: bool) -> Iterator[Sheet]:
             arrays = [np.lib.format.open_memmap(path, mode="r")]
         x, *y = (pd.DataFrame(np.array(array[start : start + rows])) for array in arrays)
         y = [part.add_prefix("y") if part.shape[1] > 1 else part[0].rename("y") for part in y]
-        sheet = frame_sheet(str(path), pd.concat([x, *y], axis=1), form, start)
+        sheet = frame_sheet(pd.concat([x, *y], axis=1), str(path), form.na_values, start)
         reserved = tuple(range(x.shape[1], len(sheet.names)))
         yield replace(sheet, has_header=bool(arrays[0].dtype.names), reserved=reserved)
