@@ -54,12 +54,12 @@ class JointOptimizer(Optimizer):
 
 def descend(
     name: str,
-    loss: Callable[[int], Tensor],
+    loss: Callable[[], Tensor],
     optimizer: Optimizer,
     steps: int,
     lr_factor: Callable[[float], float] = warmup_cosine,
     max_grad_norm: float | None = None,
-    score: Callable[[], float] | None = None,
+    score: Callable[[float], float] | None = None,
     scorings: int = 10,
     patience: int = 4,
 ) -> None:
@@ -67,18 +67,19 @@ def descend(
 
     Args:
         name: What the progress bar calls it.
-        loss: Gives the loss of a step, from its index.
+        loss: Gives the loss of a step.
         optimizer: Holds the parameters, and their peak learning rates.
         steps: How many to take.
         lr_factor: The rates' multiplier, given the share of the steps that is done.
         max_grad_norm: Scale the gradient down to this norm where it is longer.
-        score: Gives a held-out score. The parameters end as they were when it was highest.
+        score: Gives a held-out score, from the share of the steps that is done. The parameters
+            end as they were when it was highest.
         scorings: How often it is asked, with 20 steps between at the least.
         patience: End after so many scores in a row that are not the highest.
 
     Example:
         >>> x = nn.Parameter(torch.zeros(()))
-        >>> descend("x", lambda step: (x - 2) ** 2, torch.optim.SGD([x], 0.3), 50)
+        >>> descend("x", lambda: (x - 2) ** 2, torch.optim.SGD([x], 0.3), 50)
         >>> round(x.item(), 3)
         2.0
     """
@@ -92,14 +93,14 @@ def descend(
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = rate * lr_factor((step + 0.5) / steps)
         with torch.enable_grad():
-            loss(step).backward(inputs=parameters)
+            loss().backward(inputs=parameters)
         if max_grad_norm:
             nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
         if score and ((step + 1) % every == 0 or step + 1 == steps):
             with torch.no_grad():
-                if (value := score()) > best:
+                if (value := score(step / steps)) > best:
                     best, best_step, kept = value, step, [p.clone() for p in parameters]
             if step - best_step >= patience * every:
                 break

@@ -127,9 +127,8 @@ class Exact(nn.Module):
             history.append(value if self.noise_model.iterations > 1 else max(history[-1], value))
             if len(history) > 8 and abs(history[-1] - history[-5]) < 0.3:
                 break
-            for parameter, gradient in zip(
-                moved, torch.autograd.grad(-total, moved, materialize_grads=True), strict=True
-            ):
+            gradients = torch.autograd.grad(-total, moved, materialize_grads=True)
+            for parameter, gradient in zip(moved, gradients, strict=True):
                 parameter.grad = gradient
             with torch.device("cpu"):  # Where it keeps its count of the steps.
                 optimizer.step()
@@ -146,9 +145,8 @@ class Exact(nn.Module):
         """The (N, 1) mean and variance of f at each row, given other subjects. For one output."""
         covariance, errors, variance, _ = self._sites(rows)
         inverse = torch.cholesky_inverse(self._factor(covariance, variance[0], rows))
-        group = (
-            torch.arange(len(rows.x), device=rows.x.device) if rows.group is None else rows.group
-        )
+        alone = torch.arange(len(rows.x), device=rows.x.device)
+        group = alone if rows.group is None else rows.group
         unseen = torch.cholesky_inverse(cholesky(inverse * (group[:, None] == group)))
         mean = self._prior_mean(rows.x) + errors[0] - unseen @ (inverse @ errors[0])
         return mean, (unseen.diagonal() - variance[0]).clamp(min=0)[:, None]
@@ -178,7 +176,7 @@ class Exact(nn.Module):
         refits = self.noise_model.iterations - 1
         for left in range(refits if f is None else min(refits, 1), -1, -1):
             targets, variance = self.noise_model.sites(rows.x, rows.y, f, self.noise)
-            variance = variance if rows.weight is None else variance / rows.weight[:, None]
+            variance = rows.noise(variance)
             errors, variance = (targets - prior).double(), variance.T[: len(self.noise)].double()
             if left:
                 factor = self._factor(covariance, variance[0], rows).detach()

@@ -25,9 +25,7 @@ def scales(subset: Subset, model: Exact) -> Exact:
     if width > WIDE and isinstance(model.kernel, StructuredKernel):
         shared = _grown(subset, model, shared=True)
         shared.kernel.base_kernel.lengthscale = math.sqrt(width)
-        return (
-            subset.best(shared, [model], price=width) if 4 * width < count else subset.best(shared)
-        )
+        return subset.best(shared, [model] if 4 * width < count else [], price=width)
     if (spacing := 6 * count ** (-1 / width)) < 1.5:
         starts.append(short := copy.deepcopy(model))
         for part in short.kernel.modules():
@@ -53,22 +51,16 @@ def season(subset: Subset, model: Exact, times: Sequence[int]) -> Exact:
     count, y = kernel.structure.seasons, model.noise_model.bulk_targets(subset.table.y)[:, 0]
     parts = (part for name, part in kernel.extras.items() if name.startswith("season"))
     known = [float(part.base_kernel.frequency.detach()) for part in parts]
+    others = x[:, : WIDE if x.shape[1] > 1 else 0]
     found = [
-        (
-            *strongest_frequency(
-                x[:, t], y.numpy(force=True), x[:, : WIDE * (x.shape[1] > 1)], known
-            ),
-            t,
-        )
+        (*strongest_frequency(x[:, t], y.numpy(force=True), others, known), t)
         for t in ([kernel.structure.time] if count else times)
     ]
     frequency, power, time = max(found, key=lambda entry: entry[1], default=(0, 0, 0))
     if not frequency:
         return model
-    grown, span = (
-        _grown(subset, model, seasons=count + 1, time=time),
-        float(x[:, time].max() - x[:, time].min()),
-    )
+    grown = _grown(subset, model, seasons=count + 1, time=time)
+    span = float(x[:, time].max() - x[:, time].min())
     part = grown.kernel.extras[f"season {count + 1}"]
     part.base_kernel.tune(frequency, span)
     part.base_kernel.lengthscale, part.outputscale = 2 * span, max(4 * power / len(x), 1e-5)
@@ -86,9 +78,8 @@ def trend(subset: Subset, model: Exact, time: int) -> Exact:
     extras["linear"].outputscale, extras["trend"].outputscale = 0.3, 0.3
     extras["trend"].base_kernel.lengthscale = 3.0
     grown.kernel.outputscale = min(scale, 3 * float(model.noise.detach().mean()))
-    grown.kernel.base_kernel.raw_lengthscale.data[
-        0, time % len(grown.kernel.base_kernel.lengthscale[0])
-    ].clamp_(max=-2)
+    scales = grown.kernel.base_kernel.raw_lengthscale.data[0]
+    scales[time % len(scales)].clamp_(max=-2)
     grown.kernel.base_kernel.alpha = 1.0
     return subset.best(model, [grown], price=0, bonus=lambda m: 10 * _forecast(subset, m, time))
 

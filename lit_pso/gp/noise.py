@@ -63,9 +63,8 @@ class Noise:
 
     def targets(self, y: Tensor) -> Tensor:
         """The values of f that y stands for."""
-        return ((y + 0.5).log() if self.counts else warp(y, self.knee)).sub(
-            self.centre
-        ) / self.scale
+        t = (y + 0.5).log() if self.counts else warp(y, self.knee)
+        return (t - self.centre) / self.scale
 
     def bulk_targets(self, y: Tensor) -> Tensor:
         """The same for starting values and spectra, which no outlier may decide."""
@@ -152,11 +151,8 @@ class Noise:
     def __str__(self) -> str:
         if self.counts:
             return "counts, negative binomial around exp(f)"
-        tails = (
-            f"Student-t noise with {self.dof:g} degrees of freedom"
-            if self.dof
-            else "Gaussian noise"
-        )
+        student = f"Student-t noise with {self.dof:g} degrees of freedom"
+        tails = student if self.dof else "Gaussian noise"
         varying = " that varies with the inputs" * (self.spread is not None)
         return tails + varying + ", on a warped positive target" * bool(self.knee)
 

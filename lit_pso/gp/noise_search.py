@@ -88,7 +88,7 @@ def scatter(subset: Subset, model: Exact, wanted: Likelihood) -> Exact:
     now, count = model.noise_model, len(subset.rows.x)
     if now.counts or wanted not in ("auto", "student_t", "heteroscedastic"):
         return model
-    rows, marginals = subset.left_out(model)
+    rows, marginals = subset.rows, model.left_out(subset.rows)
     noise, options = model.noise.detach(), list[tuple[float, Noise]]()
     # Where a large table's subset errs mostly for want of rows, the "noise" is the function's own
     # detail, and weights against it would blur the mean. Validation rows judge it later.
@@ -117,7 +117,7 @@ def scatter(subset: Subset, model: Exact, wanted: Likelihood) -> Exact:
 
 def _tails(subset: Subset, model: Exact) -> tuple[float, Noise, float]:
     """The best fit of Student-t noise, that noise, and the factor on its variance."""
-    rows, marginals = subset.left_out(model)
+    rows, marginals = subset.rows, model.left_out(subset.rows)
     tried = [
         (_log_likelihood(tailed, rows, marginals, factor * model.noise.detach()), tailed, factor)
         for tailed in (replace(model.noise_model, dof=dof) for dof in _DOFS)

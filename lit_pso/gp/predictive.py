@@ -111,10 +111,8 @@ class Continuous:
         return (torch.special.ndtr(error[..., None] / scales) * log_weights.exp()).sum(-1)
 
     def _warped_moments(self) -> tuple[Tensor, Tensor]:
-        scale, weights = (
-            (self.variance + self.noise).sqrt(),
-            (_WEIGHTS / _WEIGHTS.sum()).to(self.centre),
-        )
+        scale = (self.variance + self.noise).sqrt()
+        weights = (_WEIGHTS / _WEIGHTS.sum()).to(self.centre)
         values = unwarp(self.centre[..., None] + scale[..., None] * _NODES.to(scale), self.knee)
         mean = values @ weights
         return mean, (values - mean[..., None]).square() @ weights
@@ -150,9 +148,8 @@ class Counts:
     def log_prob(self, y: Tensor) -> Tensor:
         """The logarithm of the mass."""
         logits = (self._dispersion * self.mean).log()
-        return NegativeBinomial(1 / self._dispersion, logits=logits, validate_args=False).log_prob(
-            y
-        )
+        counts = NegativeBinomial(1 / self._dispersion, logits=logits, validate_args=False)
+        return counts.log_prob(y)
 
     def cdf(self, y: Tensor) -> Tensor:
         """The probability of no more than y."""

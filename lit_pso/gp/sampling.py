@@ -83,9 +83,8 @@ def sample_posterior(
     q, projection = strategy.q, strategy.project(x)
 
     def spread(root: Tensor) -> Tensor:
-        return (
-            x.new_empty(*q.batch_shape, count, root.shape[-2]).normal_(generator=generator) @ root
-        )
+        z = x.new_empty(*q.batch_shape, count, root.shape[-2]).normal_(generator=generator)
+        return z @ root
 
     draws = q.function_mean(projection).unsqueeze(-2)
     residual = model.forward(x).lazy_covariance_matrix.to_dense()

@@ -106,7 +106,7 @@ def fit_hyperparameters(
         steps = 0 if is_done else math.ceil(steps / 3)
     near = bool(getattr(model.kernel, "extras", None))  # Only near neighbours show finer parts.
 
-    def loss(step: int) -> Tensor:
+    def loss() -> Tensor:
         keep_within_priors(model.kernel)
         order = torch.randperm(len(table.x), device=table.x.device)
         rows = table.take(neighbourly(model, table, count) if near else order[:count])

@@ -57,20 +57,15 @@ class Subset:
         scores[0] += price
         return [model, *rivals][scores.index(max(scores))]
 
-    def left_out(self, model: Exact) -> tuple[Rows, tuple[Tensor, Tensor]]:
-        """The rows, and the marginals of f at each when its subject is left out."""
-        return self.rows, model.left_out(self.rows)
-
     def held_out(self, model: Exact) -> tuple[Tensor, Continuous | Counts]:
         """The targets, and the predictive distribution of each when it is left out."""
-        rows, marginals = self.left_out(model)
-        return rows.y, predictive(model, rows, marginals)
+        return self.rows.y, predictive(model, self.rows, model.left_out(self.rows))
 
     def errors(self, model: Exact) -> tuple[Tensor, float]:
         """The (N,) held-out errors of these rows and the others, and their mean log-likelihood."""
-        parts = [self.left_out(model), (self.others, model.marginals(self.rows, self.others.x))]
+        own, others = model.left_out(self.rows), model.marginals(self.rows, self.others.x)
         errors, fits = [], []
-        for rows, marginals in parts:
+        for rows, marginals in (self.rows, own), (self.others, others):
             predicted = predictive(model, rows, marginals)
             error = (rows.y - predicted.mean)[:, 0]
             errors.append(error if rows.weight is None else error * rows.weight.sqrt())

@@ -166,11 +166,8 @@ class TelescopedRatio(nn.Module):
         moments = self._survey(rows.train)
         up, down = (thinned(side, _HELD_OUT_ROWS) for side in rows.val)
         form = moments.log_ratio()
-        wrong = (
-            (quadratic(form, up) <= 0).float().mean(),
-            (quadratic(form, down) >= 0).float().mean(),
-        )
-        if settings.bridges is None and sum(wrong) / 2 >= _APART:
+        wrong = quadratic(form, up) <= 0, quadratic(form, down) >= 0
+        if settings.bridges is None and sum(side.float().mean() for side in wrong) / 2 >= _APART:
             self.use_bridges(1)
         if self.is_bridged:
             val = [up * self.continuous, down * self.continuous]

@@ -101,17 +101,20 @@ class OnBackbone(GPModule):
         count = self.data.train_rows
         table, held_out = resampled(self.features(train)), self.prepared(val[:HELD_OUT_ROWS]).once()
 
-        def loss(step: int) -> Tensor:
+        def loss() -> Tensor:
             keep_within_priors(self.gp.covar_module)
             rows = table[torch.randperm(len(table), device="cpu")[:_FEATURE_ROWS]].to(self.device)
             assert rows.y is not None
             elbo = self.elbo(self.scaled_features(rows.x), rows.y, count)
             return -elbo - log_prior(self.gp.covar_module) / count
 
+        def score(done: float) -> float:
+            return self.calibrated_score(held_out)
+
         fixed = {self.gp.covar_module.get_parameter(name) for name in self._fixed}
         optimizer = super().make_optimizer([p for p in self.gp.parameters() if p not in fixed])
-        options: dict[str, Any] = {"score": lambda: self.calibrated_score(held_out), "scorings": 4}
-        descend("gradient steps", loss, optimizer, self.feature_steps, hold_then_fall, **options)
+        steps = self.feature_steps
+        descend("gradient steps", loss, optimizer, steps, hold_then_fall, score=score, scorings=4)
 
     def on_train_start(self) -> None:
         super().on_train_start()

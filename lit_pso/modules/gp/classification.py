@@ -69,9 +69,8 @@ class GPClassification(Classifying, GPModule):
         register_optional(self, "linear_share")
 
     def regressed(self, rows: Rows) -> Rows:
-        return rows._replace(
-            y=self.regression_targets(rows.y).reshape(len(rows.y), self.outputs or 1).to(rows.x)
-        )
+        y = self.regression_targets(rows.y).reshape(len(rows.y), self.outputs or 1)
+        return rows._replace(y=y.to(rows.x))
 
     def regression_targets(self, y: Tensor) -> Tensor:
         """The values of f that labels stand for."""

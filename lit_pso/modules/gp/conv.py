@@ -135,10 +135,9 @@ class ConvGP(ImageGP):
         for block, mean, root in zip(blocks, means, roots, strict=True):
             block.mean.copy_(mean)
             block.root.copy_(root)
-        for own in (
-            self._sums if self.process_group.rank else ()
-        ):  # The first device carries the total.
-            own.zero_()
+        if self.process_group.rank:  # The first device carries the total.
+            for own in self._sums:
+                own.zero_()
         mean, variance = self.process_group.map(self._marginals, held_out.x, _CHUNK).unbind(1)
         errors = self.likelihood.regression_targets(held_out.y) - mean
         self.variance_scale.copy_(variance_scale(errors, variance + noise).mean())

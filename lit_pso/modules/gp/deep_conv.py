@@ -260,11 +260,10 @@ class DeepConvGP(ImageGP):
 
     def _inputs_of(self, depth: int, images: Tensor, noise: torch.Generator | None) -> Tensor:
         """One draw of what reaches a plain layer."""
-        x = (
-            self.stack(images, noise).flatten(1)
-            if self.stack
-            else images.flatten(1) - self.mean_image
-        )
+        if self.stack:
+            x: Tensor = self.stack(images, noise).flatten(1)
+        else:
+            x = images.flatten(1) - self.mean_image
         for layer in self.hidden[:depth]:
             x = layer(x, noise)
         return x

@@ -224,9 +224,7 @@ class ConditionalDensity(SurfaceModule):
         log_down, added = self._parts(batch.x)
         metrics["log_likelihood"].update(log_down + added)
         metrics["down_log_likelihood"].update(log_down)
-        if (
-            self.trainer.state.fn != "fit"
-        ):  # It would cost more than the training between validations.
+        if self.trainer.state.fn != "fit":  # In a fit, ranks would cost more than the training.
             ranks = self.ranks(batch.x[~batch.x[:, self._given :].isnan().any(1)])
             metrics["rank_gap"].update(ranks[:, :-1])
             for name, level in _COVERAGES.items():

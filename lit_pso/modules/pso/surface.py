@@ -149,10 +149,8 @@ class SurfaceModule(BaseModule):
         loss = pso.force_loss(self._linked, up, down, up_at, down_at)
         if self.reporting:
             logistic = softplus(-up.detach()).mean() + softplus(down.detach()).mean()
-            push_up, push_down = (
-                self.magnitudes(up, scaled[:ups])[0],
-                self.magnitudes(down, scaled[ups:])[1],
-            )
+            push_up, _ = self._linked.magnitudes(up, up_at)
+            _, push_down = self._linked.magnitudes(down, down_at)
             forces = {"force_up": push_up.mean(), "force_down": push_down.mean()}
             self.report(forces | {"logistic_loss": logistic})
             loss = loss + (logistic - loss.detach())  # A value that means something, for lr_find.

@@ -159,7 +159,7 @@ class FunctionalBNN(BaseModule):
         replicated = has_replicates(*self.scaled(train[:_CALIBRATION_ROWS]))
         prior.start(*self.scaled(train[:_PRIOR_ROWS]), self.noise)
 
-        def negative_evidence(step: int) -> Tensor:
+        def negative_evidence() -> Tensor:
             x, y = self.scaled(train[torch.randperm(len(train), device="cpu")[:_PRIOR_ROWS]])
             covariance = prior.covariance(x, self.noise)[None]
             mask = None if replicated else first_copies(x, y)

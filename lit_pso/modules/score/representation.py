@@ -158,7 +158,7 @@ class Representation(Classifying, BaseModule):
             assert isinstance(probe, _Probe)
             probe.restart(frozen[name][:_SAMPLE_ROWS])
 
-        def loss(step: int) -> Tensor:
+        def loss() -> Tensor:
             rows = torch.randint(len(labels), (_CLASSIFIER_ROWS,), device=self.device)
             losses = self._probe_losses({k: each[rows] for k, each in frozen.items()}, labels[rows])
             return torch.stack(list(losses.values())).sum()

@@ -1,6 +1,7 @@
 """An average of several down densities."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +41,8 @@ class Blend(DownDensity):
     ) -> None:
         super().__init__(features)
         fitted = [make(features) for make in (independent, mixture, network) if make]
-        self.parts = nn.ModuleList([Gaussian(features, spread=2.0), *fitted])
+        parts = nn.ModuleList([Gaussian(features, spread=2.0), *fitted])
+        self.parts = cast(Sequence[DownDensity], parts)
         self.register_buffer("weights", torch.eye(len(self.parts))[0].clone())
         self.experts = sum(part.experts for part in fitted)
 
@@ -48,7 +50,7 @@ class Blend(DownDensity):
         return (self._log_probs(x) + self.weights.log()).logsumexp(1)
 
     def with_experts(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        parts, experts = zip(*(part.with_experts(x) for part in self._parts()), strict=True)
+        parts, experts = zip(*(part.with_experts(x) for part in self.parts), strict=True)
         log_prob = (_finite(torch.stack(parts, 1)) + self.weights.log()).logsumexp(1)
         return log_prob, _finite(torch.cat(experts, 1)[:, 1:])
 
@@ -57,19 +59,16 @@ class Blend(DownDensity):
         x = self.weights.new_empty(count, self.features)
         for index, share in enumerate(chosen.bincount().tolist()):
             if share:
-                x[chosen == index] = self._parts()[index].sample(share).to(x.dtype)
+                x[chosen == index] = self.parts[index].sample(share).to(x.dtype)
         return x
 
     def fit(self, train: Tensor, val: Tensor) -> None:
-        for part in self._parts():
+        for part in self.parts:
             part.fit(train, val)
         self.weights.copy_(stacking_weights(self._log_probs(val)))
 
     def _log_probs(self, x: Tensor) -> Tensor:
-        return _finite(torch.stack([part.log_prob(x) for part in self._parts()], 1))
-
-    def _parts(self) -> list[DownDensity]:
-        return list(self.parts)  # type: ignore[arg-type]
+        return _finite(torch.stack([part.log_prob(x) for part in self.parts], 1))
 
 
 def _finite(log_probs: Tensor) -> Tensor:

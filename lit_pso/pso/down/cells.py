@@ -148,10 +148,9 @@ class CellScores(nn.Module):
         beside = gridded & on_grid & (place.round() == (nearest / unit).round())
         place = place.where(~(gridded & (count + whole > 0) & (matched | ~beside)), place.round())
         half = 0.5 * (gridded & ~beside & ~matched)
-        (start, slope), end = (
-            self._map(place - half, columns),
-            self._map(place + half, columns, True)[0],
-        )
+        places, scores = self.knots[0, columns], self.knots[1, columns]
+        start, slope = _interpolated(place - half, places, scores, right=False)
+        end, _ = _interpolated(place + half, places, scores, right=True)
         width = (end - start).clamp_min(_NARROWEST)
         true = torch.where(matched | (half > 0), end - start, slope)
         true = true / unit.where(~matched & (whole == 0), 1)
@@ -168,9 +167,6 @@ class CellScores(nn.Module):
         x = x.where(step == 0, x.round() * step).clamp(*self.extent[1, :, columns])
         _, nearest, matched = self._nearest_atom(x, columns)
         return nearest.where(matched | (closed > 0), x)
-
-    def _map(self, places: Tensor, columns: slice, right: bool = False) -> tuple[Tensor, Tensor]:
-        return _interpolated(places, self.knots[0, columns], self.knots[1, columns], right)
 
     def _nearest_atom(self, x: Tensor, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
         """Its index and value, and whether the cell is that atom, to float32's precision."""

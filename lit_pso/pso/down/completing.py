@@ -59,10 +59,8 @@ class Completer:
     @torch.no_grad()
     def _candidates(self, x: Tensor, fresh: bool = False) -> tuple[Tensor, Tensor]:
         """(N, M, d) completions of rows with NaN, and log-weights whose mean is the marginal."""
-        points, log_weights = (
-            x.new_empty(len(x), CANDIDATES, x.shape[1]),
-            x.new_empty(len(x), CANDIDATES),
-        )
+        points = x.new_empty(len(x), CANDIDATES, x.shape[1])
+        log_weights = x.new_empty(len(x), CANDIDATES)
         patterns, groups = x.isnan().unique(dim=0, return_inverse=True)
         for index, empty in enumerate(patterns):
             for rows in (groups == index).nonzero()[:, 0].split(_POINTS // CANDIDATES):

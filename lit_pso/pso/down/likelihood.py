@@ -52,19 +52,18 @@ def maximise_likelihood(
         embed: Points reach the density through it, and it is trained too.
     """
     steps = min(descent.steps, max(_FEWEST_STEPS, descent.epochs * len(train) // _BATCH))
-    batches, rate, done = _batches(train), descent.learning_rate, 0.0
+    batches, rate = _batches(train), descent.learning_rate
     groups: list[dict[str, Any]] = [{"params": density.parameters()}]
     if embed and (learnt := embed.learnt_parameters()):
         groups.append({"params": learnt, "lr": _EMBEDDING_RATE * rate})
     optimizer = torch.optim.AdamW(groups, rate, weight_decay=descent.weight_decay, fused=True)
 
-    def loss(step: int) -> Tensor:
-        nonlocal done
-        done, batch = step / steps, next(batches)
+    def loss() -> Tensor:
+        batch = next(batches)
         with embed.learning() if embed else nullcontext():
             return -log_likelihood(embed(batch) if embed else batch).mean()
 
-    descend(name, loss, optimizer, steps, max_grad_norm=5.0, score=lambda: score(done))
+    descend(name, loss, optimizer, steps, max_grad_norm=5.0, score=score)
 
 
 def held_out_score(density: DownDensity, val: Tensor) -> float:

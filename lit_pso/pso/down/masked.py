@@ -120,9 +120,8 @@ class MaskedTable(DownDensity):
         """The (N,) log-densities as if the columns were independent, for a baseline."""
         cells = self._cells(x)
         ends = (torch.special.ndtr(side * cells.width / 2 - cells.score.abs()) for side in (1, -1))
-        each = (next(ends) - next(ends)).clamp_min(1e-30).log() + cells.log_factor.where(
-            cells.log_factor != -100, 0
-        )
+        log_factor = cells.log_factor.where(cells.log_factor != -100, 0)
+        each = (next(ends) - next(ends)).clamp_min(1e-30).log() + log_factor
         return each.where(cells.known, 0)[:, self.given :].sum(1)
 
     def sample(self, count: int) -> Tensor:
@@ -165,14 +164,11 @@ class MaskedTable(DownDensity):
             shares, mean, log_precision = self._mixture(self._hidden(seen), j)
             chosen = (shares.cumsum(1)[:, :-1] < noise[:, j, :1]).sum(1, keepdim=True)
             part = chosen.clamp(max=self.components - 1)
-            score = (
-                mean.gather(1, part)
-                + noise[:, j, 1:].logit(1e-7) / log_precision.gather(1, part).exp()
-            )
+            precision = log_precision.gather(1, part).exp()
+            score = mean.gather(1, part) + noise[:, j, 1:].logit(1e-7) / precision
             atom = self.scores.atoms[j, (chosen - self.components + 1).clamp(min=0)]
-            value = atom.where(chosen > part, self.scores.values(score, column)).where(
-                empty, math.nan
-            )
+            value = atom.where(chosen > part, self.scores.values(score, column))
+            value = value.where(empty, math.nan)
             seen = seen + self._embedded(self.scores.encode(value, column), column)
             relative[:, column] = value.where(empty, relative[:, column])
         return x.where(~x.isnan(), self.scores.absolute(relative, x).clamp(*self.scores.extent[0]))
@@ -191,26 +187,17 @@ class MaskedTable(DownDensity):
             values = self.scores.values(scores.reshape(-1, 1), slice(j, j + 1)).view(len(x), -1)
             atoms = self.scores.atoms[j, 1 : 1 + len(axis.atoms)].expand(len(x), -1)
             smooth = shares[:, : self.components].repeat_interleave(_QUANTILES, 1) / _QUANTILES
-            found.append(
-                (
-                    torch.cat([values, atoms], 1),
-                    torch.cat([smooth, shares[:, self.components :]], 1),
-                )
-            )
+            chances = torch.cat([smooth, shares[:, self.components :]], 1)
+            found.append((torch.cat([values, atoms], 1), chances))
         for j, i in enumerate(self.scores.leader.tolist()):
-            if (
-                i != j
-            ):  # The lag is small beside the leader's spread, unless one of the two is known.
+            # The lag is small beside the leader's spread, unless one of the two is known.
+            if i != j:
                 (lags, chances), (values, own) = found[j], found[i]
                 leads, follows = ~x[:, i, None].isnan(), ~x[:, j, None].isnan()
-                found[j] = (
-                    (x[:, i, None] + lags).where(leads, values + self.scores.lag[j]),
-                    chances.where(leads, own),
-                )
-                found[i] = (
-                    (x[:, j, None] - lags).where(follows, values),
-                    chances.where(follows, own),
-                )
+                follower = (x[:, i, None] + lags).where(leads, values + self.scores.lag[j])
+                leader = (x[:, j, None] - lags).where(follows, values)
+                found[j] = follower, chances.where(leads, own)
+                found[i] = leader, chances.where(follows, own)
         return found
 
     @property
@@ -290,10 +277,8 @@ class MaskedTable(DownDensity):
         centres = torch.linspace(-_REACH, _REACH, _BUMPS, dtype=z.dtype, device=z.device)
         bumps = (-((z - centres) * (_BUMPS - 1) / (2 * _REACH)).square().clamp(max=20)).exp()
         angles = z * self.ripples.to(z)
-        smooth = (
-            torch.cat([z, bumps, angles.sin() / 2, angles.cos() / 2], 2)
-            * ~self.unordered[columns, None]
-        )
+        smooth = torch.cat([z, bumps, angles.sin() / 2, angles.cos() / 2], 2)
+        smooth = smooth * ~self.unordered[columns, None]
         return pad(smooth, (1, 0), value=1.0) * cells.known[..., None]
 
     def _embedded(self, cells: Cells, columns: slice = ALL) -> Tensor:
@@ -339,10 +324,8 @@ class MaskedTable(DownDensity):
         atom = pad(own, (1, 0), value=_NEVER).gather(1, (cells.atom - before + 1).clamp(min=0))
         owners = self.owners[before : before + own.shape[1]] - first
         total = logits.exp().sum(2).index_add(1, owners, own.exp())
-        return (
-            torch.where(cells.atom > 0, smooth.clamp(min=_NEVER).logaddexp(atom), smooth)
-            - total.log()
-        )
+        log_mass = torch.where(cells.atom > 0, smooth.clamp(min=_NEVER).logaddexp(atom), smooth)
+        return log_mass - total.log()
 
 
 def _log_sum(terms: Tensor) -> Tensor:

@@ -89,12 +89,9 @@ class GaussianMixture(DownDensity):
             shares = stacking_weights(each).log()
             if (score := float((each + shares).logsumexp(1).mean())) > best or not best_count:
                 best, best_count = score, len(fits)
-                parts = (
-                    (share + fit[0], *fit[1:]) for share, fit in zip(shares, fits, strict=True)
-                )
-                self.log_weight, self.mean, self.whitening = map(
-                    torch.cat, zip(*parts, strict=True)
-                )
+                log_weights, means, whitenings = zip(*fits, strict=True)
+                self.log_weight = torch.cat(list(map(torch.add, shares, log_weights)))
+                self.mean, self.whitening = torch.cat(means), torch.cat(whitenings)
             if len(fits) - best_count == _PATIENCE:
                 break
 

@@ -17,15 +17,12 @@ class Moments(NamedTuple):
     covariance: Tensor
 
     @classmethod
-    def of(
-        cls, up: Tensor, down: Tensor, used: Tensor, weights: Sequence[Tensor] | None = None
-    ) -> Self:
+    def of(cls, up: Tensor, down: Tensor, used: Tensor, weights: Sequence[Tensor]) -> Self:
         """Those of two standardised samples, in which columns outside the mask `used` are zero.
 
         Each side's `weights` sum to its effective number of rows.
         """
         sides = [side.double() * used for side in (up, down)]
-        weights = weights or [side.new_ones(len(side)) for side in sides]
         rows, means, covariances = [w.sum().clamp_min(1) for w in weights], [], []
         for x, weight, count in zip(sides, weights, rows, strict=True):
             means.append(mean := weight @ x / count)
