@@ -30,6 +30,7 @@ def unwarp(t: Tensor, knee: float) -> Tensor:
 
 
 @functools.lru_cache(32)
+@torch.inference_mode(False)  # The cached tensors must serve later calls that take gradients.
 def student_scales(dof: float) -> tuple[Tensor, Tensor]:
     """Student's t as a mixture of Gaussians: their variances and log-weights. 0 is a Gaussian."""
     with torch.device("cpu"):

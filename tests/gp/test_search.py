@@ -158,6 +158,14 @@ def test_a_predictive_law_agrees_with_its_own_density(options):
     assert integral(np.inf, 1) == pytest.approx(float(law.mean), abs=1e-3)
 
 
+def test_a_prediction_in_inference_mode_leaves_later_ones_differentiable():
+    zero, noise = torch.zeros(1).double(), torch.ones(1).double()
+    with torch.inference_mode():
+        usual = Continuous(zero, zero, noise, dof=7.25).stddev
+    Continuous(zero, zero, noise.requires_grad_(), dof=7.25).stddev.backward()
+    assert noise.grad.item() == pytest.approx(usual.item() / 2)
+
+
 def test_the_laws_reduce_to_students_and_poissons():
     zero, y = torch.zeros(1, dtype=torch.float64), torch.arange(9.0).double()
     assert Continuous(zero, zero, zero + 1, dof=2).log_prob(y).tolist() == pytest.approx(
