@@ -143,6 +143,7 @@ class OnBackbone(GPModule):
             self._features = {}
 
     def teardown(self, stage: str) -> None:
+        super().teardown(stage)
         self._features = {}
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
