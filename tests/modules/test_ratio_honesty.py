@@ -7,6 +7,7 @@ import pytest
 import torch
 from scipy import stats
 
+from benchmarks import sweep
 from benchmarks.ratio_problems import dependent_gaussians
 from lit_pso import training
 from lit_pso.data import TensorData, TwoTensors
@@ -79,3 +80,7 @@ def test_the_information_of_gaussians_is_covered_without_a_warning(nats, columns
     assert error < 0.05 + 0.03 * nats
     assert "lower bound" in model.test_report
     assert "Warning" not in caplog.text
+
+
+def test_the_information_of_thirty_rows_with_few_values_is_right_or_doubted():
+    assert sweep.run("mutual_information", "few values", 30).outcome != "silent and wrong"

@@ -151,7 +151,7 @@ class CrossFittedRatio(TelescopedRatio):
         if not self._used:  # Equal densities need no constant, and bridges have their own.
             return
         odds = (samples[0].weight.sum() / samples[1].weight.sum()).log()
-        up, down = (side.held_out(self.replica) + odds for side in samples)
+        up, down = (side.held_out(self.replica).double() + odds for side in samples)
 
         def force(shift: float) -> float:
             pushes = (-up - shift).sigmoid(), (down + shift).sigmoid()
