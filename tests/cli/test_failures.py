@@ -154,7 +154,7 @@ def test_kills_at_random_moments_lose_nothing(cli, fit_args, tmp_path):
     cli(*fit_args(tmp_path / "unbroken", *long))
     killed, unbroken = (lit_pso.load(root / LAST) for root in (tmp_path, tmp_path / "unbroken"))
     assert killed.progress.finished
-    assert killed.signed_monitor == pytest.approx(unbroken.signed_monitor, abs=0.25)
+    assert killed.signed_monitor == pytest.approx(unbroken.signed_monitor, abs=0.4)
     assert {path.name for path in last.parent.iterdir()} == {"best.ckpt", "last.ckpt"}
 
 

@@ -5,6 +5,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.strategies import DDPStrategy
 from torch.testing import assert_close
+from torch.utils.data import DataLoader
 
 import lit_pso
 from tests.families.loaders import loader, new_model, stock_trainer
@@ -80,14 +81,24 @@ def test_metrics_and_predictions_on_an_odd_set_equal_one_processs(name, folder, 
     assert ranks[0]["results"][1] == predictions
 
 
-def test_spawned_ranks_hand_the_fitted_model_back(name, alone, monkeypatch):
+class Seed(Callback):
+    """A spawned process does not inherit the random state."""
+
+    def setup(self, trainer, module, stage):
+        torch.manual_seed(0)
+
+
+def test_spawned_ranks_hand_the_fitted_model_back(name, monkeypatch):
     """A fork server is spawning without its imports, which one family pays for."""
     monkeypatch.setenv("MASTER_PORT", "")  # Lightning leaves its own behind.
     monkeypatch.delenv("MASTER_PORT")
     strategy = "ddp_spawn" if name == "pso" else DDPStrategy(start_method="forkserver")
-    trainer = stock_trainer(devices=2, accelerator=PAIR_ACCELERATOR, strategy=strategy)
-    val = loader(name, "val")
+    trainer = stock_trainer(
+        devices=2, accelerator=PAIR_ACCELERATOR, strategy=strategy, callbacks=[Seed()]
+    )
+    rows = loader(name, "val").dataset
+    val = DataLoader(rows[len(rows) % 2 :], 8)  # Lightning would pad an odd number.
     trainer.fit(model := new_model(name), loader(name, "train", batch_size=16), val)
     (metrics,) = stock_trainer().validate(model, val, verbose=False)
-    name = "val/log_likelihood" if "val/log_likelihood" in metrics else model.monitor
-    assert metrics[name] == pytest.approx(alone.progress.metrics[name], abs=0.25, rel=0.25)
+    key = "val/log_likelihood" if "val/log_likelihood" in metrics else model.monitor
+    assert metrics[key] == pytest.approx(float(trainer.callback_metrics[key]), abs=1e-3, rel=1e-3)
