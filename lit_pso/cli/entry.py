@@ -32,7 +32,10 @@ def main(args: Sequence[str] | None = None) -> None:
     """
     if args is None and "torch" not in sys.modules:  # OpenMP reads this once, as torch loads.
         # On a busy machine, a thread that spins takes the core from the one that it waits for.
-        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        # Waking a thread is slow too, so let GNU OpenMP spin for a moment first.
+        if "OMP_WAIT_POLICY" not in os.environ:
+            os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+            os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     args = list(sys.argv[1:] if args is None else args)
     parser = argparse.ArgumentParser(
         description="Learn functions from samples. COMMAND --help lists a command's flags."
