@@ -30,12 +30,12 @@ def main(args: Sequence[str] | None = None) -> None:
     Args:
         args: The command and its flags. By default, those of the process.
     """
-    if args is None and "torch" not in sys.modules:  # OpenMP reads this once, as torch loads.
+    # OpenMP reads its settings once, as torch loads.
+    if args is None and "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ:
         # On a busy machine, a thread that spins takes the core from the one that it waits for.
         # Waking a thread is slow too, so let GNU OpenMP spin for a moment first.
-        if "OMP_WAIT_POLICY" not in os.environ:
-            os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
-            os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     args = list(sys.argv[1:] if args is None else args)
     parser = argparse.ArgumentParser(
         description="Learn functions from samples. COMMAND --help lists a command's flags."
