@@ -88,7 +88,8 @@ def _series_figures(module: GPRegression, rows: Rows, time: int) -> Iterator[tup
     yield "gp/parts", parts_figure(axis(grid), parts, name)
 
     earlier, _ = split_in_time(rows, time)
-    ahead = grid[grid[:, time] > earlier.x[:, time].max()]
+    ahead = grid[grid[:, time] > (line := earlier.x[:, time].max())]
+    exact.kernel.walk[1:2] = line
     backtest = replace(
         exact.noise_model, centre=module.target_scaling.mean[:1], scale=scale
     ).predictive(ahead, *exact.marginals(earlier, ahead), exact.noise[:1])

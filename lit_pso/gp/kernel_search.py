@@ -56,13 +56,13 @@ def season(subset: Subset, model: Exact, times: Sequence[int]) -> Exact:
         (*strongest_frequency(x[:, t], y.numpy(force=True), others, known), t)
         for t in ([kernel.structure.time] if count else times)
     ]
-    frequency, power, time = max(found, key=lambda entry: entry[1], default=(0, 0, 0))
+    frequency, power, harmonic, time = max(found, key=lambda entry: entry[1], default=(0, 0, 0, 0))
     if not frequency:
         return model
     grown = _grown(subset, model, seasons=count + 1, time=time)
     span = float(x[:, time].max() - x[:, time].min())
     part = grown.kernel.extras[f"season {count + 1}"]
-    part.base_kernel.tune(frequency, span)
+    part.base_kernel.tune(frequency, span, harmonic)
     part.base_kernel.lengthscale, part.outputscale = 2 * span, max(4 * power / len(x), 1e-5)
     # The base may have followed the season so far. It starts again, above the period.
     scales = grown.kernel.base_kernel.raw_lengthscale.data[0]

@@ -9,6 +9,7 @@ from gpytorch.kernels import Kernel, MaternKernel, RQKernel, ScaleKernel
 from linear_operator import to_dense
 from torch import Tensor, nn
 
+from lit_pso.core.tensors import register_optional
 from lit_pso.gp.distance import smooth_distance
 from lit_pso.gp.kernels import scaled_kernel
 
@@ -69,8 +70,9 @@ class SeasonKernel(Kernel):
         self.register_buffer("tuning", torch.ones(2, dtype=torch.float64))
         self.detuning, self.log_width = nn.Parameter(torch.zeros(())), nn.Parameter(torch.zeros(()))
 
-    def tune(self, frequency: float, span: float) -> None:
-        """Start from a frequency, for a series of this length."""
+    def tune(self, frequency: float, span: float, harmonic: int = 1) -> None:
+        """Start from a frequency, for a series of this length, and sharp enough for a harmonic."""
+        self.log_width.data.fill_(-math.log(harmonic))
         self.tuning.copy_(self.tuning.new_tensor([frequency, _DETUNING / span]))
 
     @property
@@ -91,10 +93,16 @@ class SeasonKernel(Kernel):
 class StructuredKernel(ScaleKernel):
     """A scaled base kernel plus the `extras` that a structure names, each with its own scale.
 
+    Attributes:
+        walk: Empty, or the (input, T, r) of a random walk that sets off at the time T. It adds
+            r min(t - T, t' - T) to the covariance of later times, and nothing to earlier ones.
+
     Example:
         >>> list(StructuredKernel(2, Structure(linear=True, seasons=1)).parts)
         ['smooth', 'linear', 'season 1']
     """
+
+    walk: Tensor
 
     def __init__(self, features: int, structure: Structure) -> None:
         base = scaled_kernel(
@@ -112,6 +120,7 @@ class StructuredKernel(ScaleKernel):
         self.extras = nn.ModuleDict(
             {name: scaled_kernel(features, make) for name, make in makers.items() if make}
         )
+        register_optional(self, "walk")
 
     @property
     def parts(self) -> dict[str, Any]:
@@ -120,7 +129,14 @@ class StructuredKernel(ScaleKernel):
 
     def forward(self, x1: Tensor, x2: Tensor, **params: Any) -> Tensor:
         first, *rest = (to_dense(part(x1, x2, **params)) for part in self.parts.values())
+        if len(self.walk):
+            rest.append(self._walked(x1, x2, params.get("diag", False)))
         return sum(rest, first)
+
+    def _walked(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
+        time, start, rate = self.walk.to(x1).split(1)
+        t1, t2 = ((x.index_select(-1, time.long()) - start).relu() for x in (x1, x2))
+        return rate * (t1.minimum(t2)[..., 0] if diag else t1.minimum(t2.mT))
 
     def grown(self, features: int, **changes: Any) -> "StructuredKernel":
         """A copy with another structure, in which the parts that stay keep their values."""

@@ -1,6 +1,5 @@
 """GP regression."""
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, get_args
@@ -28,9 +27,9 @@ from lit_pso.gp.outliers import is_skewed
 from lit_pso.gp.passes import Pass
 from lit_pso.gp.predictive import Prediction
 from lit_pso.metrics import RMSE, LogLikelihood, RowMean
+from lit_pso.modules.gp import series
 from lit_pso.modules.gp.columns import described
 from lit_pso.modules.gp.reporting import TRAINING_CHARTS
-from lit_pso.modules.gp.series import catch_up, latest_rows
 from lit_pso.modules.gp.start import privacy_notes
 from lit_pso.modules.gp.table import HELD_OUT_ROWS, GPModule
 from lit_pso.modules.judging import judge_regression
@@ -117,6 +116,7 @@ class GPRegression(GPModule):
         self._keep(own)
         self.unrefitted, self.forecast_rmse = self.unrefitted[:0], None
         self.balance.start(y)
+        series.stop_walk(self)
         super().start()
 
     @property
@@ -222,18 +222,19 @@ class GPRegression(GPModule):
             self.new_pass().over(self.batches(train)).solve()
         if self._refit_noise(held_out) or passed:
             self.calibrated_score(held_out)
-        if latest := latest_rows(self):
-            self.forecast_rmse = catch_up(self, train, latest, self._before_refit().iterations)
+        series.start_walk(self, train)
+        if latest := series.latest_rows(self):
+            iterations = self._before_refit().iterations
+            self.forecast_rmse = series.catch_up(self, train, latest, iterations)
 
     def on_test_start(self) -> None:
         """A series is tested on a forecast, so q forgets its latest rows for the while."""
-        if self.is_built and latest_rows(self):
-            self._informed = copy.deepcopy(self.gp.variational_strategy.q.state_dict())
-            self.new_pass().over(self.batches(self.data.split("train"))).solve()
+        if self.is_built and series.latest_rows(self):
+            self._informed = series.forget_latest(self)
 
     def on_test_end(self) -> None:
         if informed := vars(self).pop("_informed", None):
-            self.gp.variational_strategy.q.load_state_dict(informed)
+            self.gp.load_state_dict(informed)
 
     def exportable(self) -> nn.Module:
         """A plain module from rows to (mean, variance), for `torch.export` and `torch.func`."""
@@ -265,7 +266,7 @@ class GPRegression(GPModule):
             )
         kernel = described(self.gp.covar_module, self.inputs, self.scaling)
         verdict.notes.append(f"Model: {kernel}; {self.noise_model}.")
-        latest = latest_rows(self)
+        latest = series.latest_rows(self)
         verdict.notes += privacy_notes(self, Batch.cat([train, latest]) if latest else train)
 
         def means(features: Tensor) -> Tensor:

@@ -1,15 +1,58 @@
-"""A regression's handling of the latest rows of a series, which are its test rows."""
+"""A regression on a series: the doubt in its forecasts, and its latest rows, which test them."""
 
-from typing import TYPE_CHECKING
+import copy
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from lit_pso import gp
 from lit_pso.core.tensors import thinned
 from lit_pso.data import Batch
+from lit_pso.data.series import is_clock
+from lit_pso.gp.structure import StructuredKernel
 
 if TYPE_CHECKING:
     from lit_pso.modules.gp.regression import GPRegression
+
+_AHEAD = 0.25  # How far the forecast that sets the walk's rate goes, as a share of the series.
+_MISSED = 1.5  # The variance that a forecast misses, over what it gains. Found on 13 real series.
+
+
+def start_walk(module: "GPRegression", train: Batch) -> None:
+    """Let f wander off after a series' last row, since its future may be unlike its past.
+
+    The kernel's structure and scales are fitted to one stretch of history, and are then taken as
+    known. So real forecasts err by more than their variance says, and no backtest under the same
+    kernel shows it. The walk leaves f's mean, and every earlier time, as they are.
+    """
+    kernel = module.gp.covar_module
+    if not (isinstance(kernel, StructuredKernel) and any(map(is_clock, module.inputs.inputs))):
+        return
+    stop_walk(module)
+    x, time = module.prepared(train).x, _time(module)
+    points = module.gp.variational_strategy.inducing_points
+    end = x[:, time].max().maximum(points[:, time].max())
+    horizon, variances = _AHEAD * (end - x[:, time].min()), []
+    for t in (end, end + horizon):
+        some = thinned(x, 256).clone()
+        some[:, time] = t
+        variances.append(module.marginals(some)[1].mean())
+    rate = _MISSED * (variances[1] - variances[0]).relu() / horizon
+    kernel.walk = torch.stack([end.new_tensor(time), end, rate.nan_to_num()]).to(kernel.walk)
+
+
+def stop_walk(module: "GPRegression") -> None:
+    """Take the walk out of the kernel, as a further fit must."""
+    if isinstance(kernel := module.gp.covar_module, StructuredKernel):
+        kernel.walk = kernel.walk[:0]
+
+
+def forget_latest(module: "GPRegression") -> dict[str, Any]:
+    """Make the GP forecast from the training rows alone, and return the state that it had."""
+    informed, train = copy.deepcopy(module.gp.state_dict()), module.data.split("train")
+    _walk_from(module, train)
+    module.new_pass().over(module.batches(train)).solve()
+    return informed
 
 
 def latest_rows(module: "GPRegression") -> Batch | None:
@@ -33,9 +76,10 @@ def catch_up(module: "GPRegression", train: Batch, latest: Batch, iterations: in
     rows, budget = module.prepared(latest), sum(module.inducing)
     errors = module.predictive(latest.x).mean - rows.y
 
+    _walk_from(module, latest)
     points = module.gp.variational_strategy.inducing_points
     room = max(budget - len(points), budget * len(latest) // (len(train) + len(latest)), 1)
-    added, time = rows.x.unique(dim=0), module.inputs.feature_names.index(module.inputs.time or "")
+    added, time = rows.x.unique(dim=0), _time(module)
     added = thinned(added[added[:, time].argsort(descending=True)], room)
     points = torch.cat([points[: budget - len(added)], added]).unique(dim=0)
     points = points[torch.randperm(len(points), device=points.device)]
@@ -47,3 +91,16 @@ def catch_up(module: "GPRegression", train: Batch, latest: Batch, iterations: in
     for index in range(iterations):
         module.new_pass().over(module.batches(latest), unforeseen=not index).solve(earlier)
     return float(errors.square().mean().sqrt())
+
+
+def _walk_from(module: "GPRegression", rows: Batch) -> None:
+    if len(walk := getattr(module.gp.covar_module, "walk", [])):
+        walk[1] = module.prepared(rows).x[:, _time(module)].max()
+
+
+def _time(module: "GPRegression") -> int:
+    """The input that the rows were split by. Without test rows it is a date, or any other clock."""
+    schema = module.inputs
+    clocks = filter(is_clock, schema.inputs)
+    column = max(clocks, key=lambda each: (each.name == schema.time, bool(each.date_format)))
+    return schema.feature_names.index(column.name)
