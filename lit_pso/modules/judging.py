@@ -118,7 +118,14 @@ def judge_classifier(verdict: Verdict, train: Tensor, val: Tensor, classes: int)
     shares = baselines.class_shares(train, classes)
     value, accuracy = float(shares[val].mean()), float((val == shares.argmax()).double().mean())
     verdict.baselines["the class shares"] = {"log_likelihood": value, "accuracy": accuracy}
-    verdict.must_beat("the class shares", verdict.metrics["log_likelihood"] - value, _UNRELATED)
+    gain, right = verdict.metrics["log_likelihood"] - value, verdict.metrics["accuracy"]
+    if gain < 0 and right > accuracy + 3 * math.sqrt(0.25 / len(val)):
+        verdict.doubts.append(
+            "the labels beat the class shares, but the probabilities do not, since they are too "
+            "sure. Perhaps the fit was too short, or is not calibrated."
+        )
+    else:
+        verdict.must_beat("the class shares", gain, _UNRELATED)
 
 
 def judge_ratio(verdict: Verdict, train: tuple[Tensor, Tensor], val: tuple[Tensor, Tensor]) -> None:

@@ -58,6 +58,12 @@ def test_a_fit_to_noise_warns_that_it_is_no_better(labels, caplog):
     assert model.verdict.baselines[name]["log_likelihood"] == pytest.approx(truth, abs=0.15)
 
 
+@pytest.mark.parametrize(("accuracy", "said"), [(0.4, "too sure"), (0.11, "inputs say nothing")])
+def test_a_poor_likelihood_is_blamed_on_the_inputs_only_if_the_labels_are_poor_too(accuracy, said):
+    labels, metrics = torch.arange(1000) % 10, {"log_likelihood": -3.5, "accuracy": accuracy}
+    assert said in doubts(judging.judge_classifier, metrics, labels, labels, 10)
+
+
 @pytest.mark.parametrize(("own", "said"), [(-2.84, False), (-3.2, True), (math.nan, True)])
 def test_a_density_may_tie_with_a_gaussian_but_not_lose(own, said):
     train, val = torch.randn(2, 5000, 2).double()
