@@ -1,6 +1,7 @@
 """A surface of splines along learnt directions, beside a network for what they miss."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from itertools import pairwise
 from typing import Any
 
@@ -38,7 +39,7 @@ class SplineSurface(nn.Module):
     knots see only noise, so they are shrunk to zero unless the force on them persists. The surface
     starts at zero, and the splines are flat beyond the data.
 
-    `PSO` and `Density` call `fit` and `shrink_after` themselves. In a loop of your own, call both.
+    Our PSO models call `fit` and `shrink_after` themselves. In a loop of your own, call both.
 
     Args:
         in_features: The dimension d of a point.
@@ -160,3 +161,12 @@ def _refined(table: Tensor, pieces: int) -> Tensor:
 def splines_in(net: nn.Module) -> list[SplineSurface]:
     """The spline surfaces that a network holds, itself included."""
     return [part for part in net.modules() if isinstance(part, SplineSurface)]
+
+
+@torch.no_grad()
+def fit_splines(net: nn.Module, x: Tensor) -> None:
+    """Fit each spline surface in a network to what reaches it from these points."""
+    with ExitStack() as hooks:
+        for splines in splines_in(net):
+            hooks.enter_context(splines.register_forward_pre_hook(lambda own, at: own.fit(*at)))
+        net(thinned(x, _FITTED_CELLS // x[0].numel()))

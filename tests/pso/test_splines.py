@@ -10,8 +10,8 @@ from torch.testing import assert_close
 import lit_pso
 from datamodules import Columns, RotatedColumns
 from lit_pso import UserError, pso
-from lit_pso.data import TensorData
-from lit_pso.modules import PSO, Density, HeldExponentialLR
+from lit_pso.data import TensorData, TwoTensors
+from lit_pso.modules import PSO, Density, HeldExponentialLR, Ratio
 from lit_pso.nets import BlockDiagonalSurface, SplineSurface
 from tests.families.loaders import stock_trainer
 
@@ -79,6 +79,22 @@ def test_a_density_takes_it_as_its_surface():
     stock_trainer(max_steps=100).fit(model, Columns(1, rows=5000, held_out_rows=1000))
     assert model.progress.metrics["val/lsqr"] < 0.15
     assert_close(model.density.tilt.surface.low, model.online.low)
+
+
+def test_splines_span_what_reaches_them_behind_other_layers():
+    first, splines = torch.nn.Linear(3, 1), SplineSurface(1, 1)
+    torch.nn.init.constant_(first.bias, 100)
+    model, x = PSO(torch.nn.Sequential(first, splines), down=pso.Gaussian), torch.randn(500, 3)
+    stock_trainer(max_steps=1).fit(model, TensorData(x))
+    assert splines.mean.item() == pytest.approx(100, abs=0.5)
+
+
+def test_each_replica_of_a_ratio_fits_its_splines_to_both_samples():
+    model, up = Ratio(surface=SplineSurface, folds=2, trees=1), torch.randn(300, 2)
+    stock_trainer(max_steps=1).fit(model, TwoTensors(up, torch.randn(300, 2) + 1))
+    spans = [part.span for part in model.modules() if isinstance(part, SplineSurface)]
+    assert len(spans) == 4
+    assert all(4 < span.min() < span.max() < 9.5 for span in spans)
 
 
 def test_a_linked_surface_starts_at_the_down_density_and_has_its_support():

@@ -32,7 +32,6 @@ from lit_pso.modules.pso.surface import SurfaceModule
 from lit_pso.modules.trainers import averages_weights
 from lit_pso.modules.verdict import Verdict
 from lit_pso.nets import BlockDiagonalSurface
-from lit_pso.nets.splines import splines_in
 from lit_pso.pso import LDE
 from lit_pso.pso.distribution import FittedDistribution, LogDensity
 from lit_pso.pso.down.base import Standardised, require_support
@@ -152,10 +151,7 @@ class Density(SurfaceModule):
         require_support(down.original.log_prob(rows))
 
     def warm_start(self, train: Batch, val: Batch) -> None:
-        self.density.down.fit(rows := self._fitted_rows(train), self._fitted_rows(val))
-        for splines in () if self.is_mixed else splines_in(self.online):
-            splines.fit(rows)
-            self.density.tilt.surface.load_state_dict(self.online.state_dict())
+        self.density.down.fit(self._fitted_rows(train), self._fitted_rows(val))
 
     def averaged(self) -> tuple[nn.Module, nn.Module]:
         return self.density.tilt.surface, self.online

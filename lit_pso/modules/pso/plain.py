@@ -19,7 +19,7 @@ from lit_pso.metrics import LSQR, RowMean
 from lit_pso.modules.base import BaseModule
 from lit_pso.modules.optimizer import new_optimizer
 from lit_pso.nets import DenseSurface
-from lit_pso.nets.splines import splines_in
+from lit_pso.nets.splines import fit_splines, splines_in
 from lit_pso.ntk import KernelProbe
 from lit_pso.pso import NCE
 from lit_pso.pso.down.base import require_support
@@ -107,8 +107,8 @@ class PSO(BaseModule):
             raise UserError("Give PSO either a `down` density, or data with two samples.")
         if self.scaling:
             self.scaling.fit(train.x.to(self.device))
-        for splines in splines_in(self.surface):
-            splines.fit(self._inputs(train.x.to(self.device)))
+        if splines_in(self.surface):
+            fit_splines(self.surface, self._inputs(train.x.to(self.device)))
         if self.down is not None:
             self.down.fit(self._for_down(train.x), self._for_down(val.x if len(val) else train.x))
         if self.linked and self.down is not None:

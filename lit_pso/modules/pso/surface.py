@@ -20,12 +20,13 @@ from lit_pso.modules.base import BaseModule
 from lit_pso.modules.optimizer import new_optimizer
 from lit_pso.modules.pso.mixed import KeptCells, surface_options
 from lit_pso.nets.layers import with_outputs
-from lit_pso.nets.splines import splines_in
+from lit_pso.nets.splines import fit_splines, splines_in
 from lit_pso.ntk import KernelProbe
 from lit_pso.pso.down.tilted_table import OnCells
 
 MAX_COLUMNS = 500
 _AVERAGED = 0.05  # The share of the steps over which the weights are averaged.
+_SPLINE_ROWS = 100_000
 _RUNAWAY = 100  # A surface whose typical height is this many nats has diverged.
 
 
@@ -174,6 +175,19 @@ class SurfaceModule(BaseModule):
 
     def make_optimizer(self, parameters: list[nn.Parameter]) -> Optimizer:
         return new_optimizer(self._make_optimizer, parameters, self.lr, splines_in(self.online))
+
+    def start(self) -> None:
+        is_new = not self.started
+        super().start()
+        if is_new and splines_in(self.online):
+            self._set_up(self._fit_splines)
+
+    def _fit_splines(self) -> None:
+        """Where P^D's density is known, the splines need only span the data."""
+        up, down = self.probe_samples(_SPLINE_ROWS)
+        fit_splines(self.online, up if self.knows_down_density else torch.cat([up, down]))
+        for average, online in zip(*map(splines_in, self.averaged()), strict=True):
+            average.load_state_dict(online.state_dict())
 
     def on_train_start(self) -> None:
         super().on_train_start()
