@@ -25,7 +25,7 @@ from lit_pso.io.files import Place, exists, place
 from lit_pso.io.permissions import keep_as_private
 from lit_pso.launch import join_launch, with_launchers_devices
 from lit_pso.modules import BaseModule
-from lit_pso.modules.trainers import steps_in_an_epoch
+from lit_pso.modules.length import steps_in_an_epoch
 
 __all__ = ["fit", "make_trainer", "new_run_folder"]
 

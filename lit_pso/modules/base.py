@@ -2,9 +2,7 @@
 
 import copy
 import dataclasses
-import itertools
 import math
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -35,8 +33,9 @@ from lit_pso.data.inputs import model_rows, require_width
 from lit_pso.data.loaders import LoaderData
 from lit_pso.data.schema import Coding
 from lit_pso.io import checkpoint as checkpoints
-from lit_pso.modules import checkpointing, trainers
+from lit_pso.modules import checkpointing, length, trainers
 from lit_pso.modules.closed_form import NoLoss
+from lit_pso.modules.evaluation import computed
 from lit_pso.modules.modes import all_in_eval, start_training, users_layers_in_eval
 from lit_pso.modules.optimizer import add_later_layers, step_on_plateau, with_scheduler
 from lit_pso.modules.progress import Progress
@@ -211,16 +210,7 @@ class BaseModule(Recorded, LightningModule, ABC):
     @property
     def total_steps(self) -> int:
         """The steps that this fit will take: the Trainer's limit, or else the model's own."""
-        limit = trainers.limit(self.trainer) if self.steps else None
-        if limit is not None and limit < math.inf:
-            return max(1, int(limit) - self.progress.first_step)
-        per_epoch = trainers.steps_in_an_epoch(self.trainer, self.data)
-        most = per_epoch * (self.trainer.max_epochs or -1)  # Even an unset one stops at 1000.
-        if limit is not None:  # So many epochs over a stream, whose length is a guess.
-            return most
-        fewest = max(self.trainer.min_steps or 0, (self.trainer.min_epochs or 0) * per_epoch)
-        steps = max(self.own_steps(per_epoch), fewest)
-        return min(steps, most) if most > 0 else steps
+        return length.total_steps(self)
 
     def own_steps(self, per_epoch: int) -> int:
         """The length of a fit under a Trainer without limits, given the steps in an epoch."""
@@ -316,7 +306,7 @@ class BaseModule(Recorded, LightningModule, ABC):
         return with_scheduler(self, self.make_optimizer(parameters), self._make_scheduler)
 
     def on_fit_start(self) -> None:
-        trainers.check_limits(self.trainer, closed_form=not self.steps)
+        length.check_limits(self.trainer, closed_form=not self.steps)
         add_later_layers(self)
         self.start()
         self._fitting = True
@@ -357,13 +347,9 @@ class BaseModule(Recorded, LightningModule, ABC):
             nn.utils.clip_grad_norm_(self.parameters(), self.max_grad_norm, foreach=True)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        trainer = self.trainer
-        if trainer.is_last_batch and trainers.limit(trainer) == math.inf:  # No need to guess now.
-            per_epoch = math.ceil((batch_idx + 1) / trainer.accumulate_grad_batches)
-            epochs_left = (trainer.max_epochs or 1) - trainer.current_epoch - 1
-            self.progress.steps = self.steps_done + epochs_left * per_epoch
-        if self._fitting and self._is_at_its_end():  # Unlike a limit, this ends with a validation.
-            self.progress.finished = trainer.should_stop = True
+        length.count_stream(self, batch_idx)
+        if self._fitting and length.is_at_its_end(self):  # Unlike a limit, it ends in a validation.
+            self.progress.finished = self.trainer.should_stop = True
 
     def on_train_end(self) -> None:
         vars(self).pop("training_step", None)  # A compiled one cannot be pickled.
@@ -505,15 +491,6 @@ class BaseModule(Recorded, LightningModule, ABC):
     def _in_fit(self) -> bool:
         return self._fitting and self.trainer.state.fn == "fit" and not self.trainer.sanity_checking
 
-    def _is_at_its_end(self) -> bool:
-        trainer = self.trainer
-        if not self.steps:  # The pass ends with the loader, or at the most rows of a stream.
-            ended = trainer.is_last_batch
-            return ended or self.steps_done >= self.progress.steps or trainers.spent(trainer)
-        if self.steps_done < self.progress.steps:
-            return False
-        return trainer.is_last_batch or trainers.limit(trainer) != math.inf  # Streams run out.
-
     def _require_layers(self) -> None:
         if not self.is_built:
             raise UserError(f"This {type(self).__name__} has no layers yet. Fit it, or load one.")
@@ -560,9 +537,7 @@ class BaseModule(Recorded, LightningModule, ABC):
         averaged = trainers.averages_weights(trainer)  # Then the callback chooses the weights.
         if score is not None and not averaged:
             progress.record(trainer.strategy.broadcast(float(score)), self.steps_done, self)
-            waited = (self.steps_done - progress.best_step) / progress.steps
-            bounded = trainers.limit(trainer) or trainer.min_steps or trainer.min_epochs
-            if self.patience and waited > self.patience and not bounded:
+            if length.is_out_of_patience(self):
                 progress.finished = trainer.should_stop = True
         if last or (progress.finished and not averaged):
             progress.restore_best(self)
@@ -582,15 +557,8 @@ class BaseModule(Recorded, LightningModule, ABC):
         self._metrics = {name: m.to(self.device) for name, m in self.make_metrics().items()}
 
     def _metric_values(self, stage: str) -> dict[str, float]:
-        parts = (metric.modules() for metric in self._metrics.values())  # A sum of metrics has two.
-        updated = [sum(getattr(part, "update_called", 0) for part in each) for each in parts]
-        anywhere = self.process_group.all_reduce(torch.tensor(updated, device=self.device)).tolist()
-        with warnings.catch_warnings():  # A device that had no rows still takes part.
-            warnings.filterwarnings("ignore", ".*was called before the ``update``")
-            used = itertools.compress(self._metrics.items(), anywhere)
-            values = {f"{stage}/{name}": float(metric.compute()) for name, metric in used}
-        self._metrics = {}
-        return values
+        values, self._metrics = computed(self._metrics, self.process_group, self.device), {}
+        return {f"{stage}/{name}": value for name, value in values.items()}
 
     def _log_metrics(self, values: dict[str, float]) -> dict[str, float]:
         self.log_dict(values, sync_dist=True, reduce_fx="max")  # They are equal on all devices.

@@ -1,6 +1,5 @@
-"""What a model asks of the Trainer that it is in: its limits, its callbacks and its loaders."""
+"""What a model asks of the Trainer that it is in: its settings, its callbacks and its loaders."""
 
-import math
 from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, Trainer
@@ -20,7 +19,6 @@ from lit_pso.data.collating import Keys
 from lit_pso.data.datamodule import Split
 from lit_pso.data.loaders import LoaderData
 
-_UNSET_EPOCHS = 1000  # What Lightning puts in place of a max_epochs that was not given.
 _BATCH_HOOKS = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
 _AVERAGING = StochasticWeightAveraging, WeightAveraging
 
@@ -33,29 +31,6 @@ def callbacks_of(trainer: Trainer, kind: type | tuple[type, ...]) -> list[Any]:
 def averages_weights(trainer: Trainer) -> bool:
     """Whether a callback will replace the weights by their average when the training ends."""
     return bool(callbacks_of(trainer, _AVERAGING))
-
-
-def limit(trainer: Trainer) -> float | None:
-    """The step at which `max_steps` or `max_epochs` ends the fit, if either was given.
-
-    It is infinite for a number of epochs over a loader without a length.
-    """
-    if trainer.max_steps == -1 and trainer.max_epochs in (None, -1, _UNSET_EPOCHS):
-        return None
-    steps = trainer.estimated_stepping_batches
-    return math.inf if steps == -1 else steps
-
-
-def spent(trainer: Trainer) -> bool:
-    """Whether the Trainer has taken its `max_steps`."""
-    return 0 < trainer.max_steps <= trainer.global_step
-
-
-def steps_in_an_epoch(trainer: Trainer, data: InMemoryDataModule) -> int:
-    """The optimiser steps in one epoch, before or after Lightning has looked at the loader."""
-    batches, most = data.train_batches(trainer.world_size), trainer.limit_train_batches
-    batches = min(batches, most) if isinstance(most, int) else int(batches * most)
-    return max(1, math.ceil(batches / trainer.accumulate_grad_batches))
 
 
 def check_trainer(trainer: Trainer) -> None:
@@ -71,15 +46,6 @@ def check_trainer(trainer: Trainer) -> None:
     for name, (refused, remedy) in refusals.items():
         if refused:
             raise UserError(f"This value of --trainer.{name} is not supported. {remedy}")
-
-
-def check_limits(trainer: Trainer, closed_form: bool) -> None:
-    """Raise for limits under which a fit would see none of its rows, or count some twice."""
-    used_up = spent(trainer) or 0 < (trainer.max_epochs or 0) <= trainer.current_epoch
-    if used_up and not trainer.ckpt_path:
-        raise UserError("This Trainer reached its limit in an earlier fit. Make a new Trainer.")
-    if closed_form and (trainer.min_steps or (trainer.min_epochs or 0) > 1):
-        raise UserError("A fit in closed form takes one epoch. Leave out min_epochs and min_steps.")
 
 
 class StartEarly(Callback):
