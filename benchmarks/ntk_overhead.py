@@ -1,11 +1,9 @@
 """What `KernelAlignment` adds to a fit at its defaults, figures and TensorBoard included.
 
 python -m benchmarks.ntk_overhead [--steps 1000 3000 10000] [--features 2 10]
-python -m benchmarks.ntk_overhead --examples resnet text pinn [--minutes 5] [--cut STEPS]
+python -m benchmarks.ntk_overhead --examples resnet text pinn [--minutes 5]
 
-All times are CPU seconds of one thread, the run's limit and the callback's own budget too. With
---cut, a run that was planned in full ends after so many steps, and its first and last snapshots are
-set against the planned time. The schedule adds others only while all stay within 6%.
+All times are CPU seconds of one thread, the run's limit and the callback's own budget too.
 """
 
 import argparse
@@ -13,7 +11,9 @@ import importlib
 import itertools
 import tempfile
 import time
+from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -30,22 +30,18 @@ from lit_pso.training import make_trainer, quiet_lightning
 
 
 class Timed(KernelAlignment):
-    """The callback with a stopwatch on its hooks. Two whole fits differ by more than it costs."""
+    """The callback with a stopwatch on every hook. Two whole fits differ by more than it costs."""
 
-    seconds = 0.0
-    cut: int | None = None
+    def __init__(self) -> None:
+        super().__init__()
+        self.seconds = 0.0
+        for name in vars(KernelAlignment):
+            if name.startswith("on_"):
+                setattr(self, name, partial(self._timed, getattr(self, name)))
 
-    def on_train_batch_start(self, *args: Any) -> None:
+    def _timed(self, hook: Callable[..., None], *args: Any) -> None:
         start = time.perf_counter()
-        super().on_train_batch_start(*args)
-        self.seconds += time.perf_counter() - start
-
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        trainer.should_stop |= trainer.global_step == self.cut
-
-    def on_train_end(self, *args: Any) -> None:
-        start = time.perf_counter()
-        super().on_train_end(*args)
+        hook(*args)
         self.seconds += time.perf_counter() - start
 
 
@@ -61,11 +57,10 @@ def measure(steps: int, features: int) -> str:
         return _row(features, steps, time.perf_counter() - start, callback)
 
 
-def measure_example(name: str, minutes: float, cut: int | None) -> str:
+def measure_example(name: str, minutes: float) -> str:
     """Run one of `examples` for so long, with its dashboard under runs/, and return a table row."""
     torch.manual_seed(0)
     model, callback = importlib.import_module(f"examples.{name}").Model(), Timed()
-    callback.cut = cut
     options: dict[str, Any] = {"enable_checkpointing": False, "enable_progress_bar": False}
     logger, limit = TensorBoardLogger("runs", name), timedelta(minutes=minutes)
     with quiet_lightning():
@@ -74,8 +69,7 @@ def measure_example(name: str, minutes: float, cut: int | None) -> str:
         )
         start = time.perf_counter()
         trainer.fit(model)
-    seconds = limit.total_seconds() if cut else time.perf_counter() - start
-    return _row(name, trainer.global_step, seconds, callback)
+    return _row(name, trainer.global_step, time.perf_counter() - start, callback)
 
 
 def _row(name: object, steps: int, seconds: float, callback: Timed) -> str:
@@ -94,12 +88,11 @@ def main() -> None:
     parser.add_argument("--features", type=int, nargs="+", default=[2, 10])
     parser.add_argument("--examples", nargs="+", default=[])
     parser.add_argument("--minutes", type=float, default=5)
-    parser.add_argument("--cut", type=int)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     print("| Inputs | Steps | Rest of the fit | Snapshots | Their time | Added |")
     for name in arguments.examples:
-        print(measure_example(name, arguments.minutes, arguments.cut), flush=True)
+        print(measure_example(name, arguments.minutes), flush=True)
     sizes = [] if arguments.examples else itertools.product(arguments.features, arguments.steps)
     for features, steps in sizes:
         print(measure(steps, features), flush=True)
