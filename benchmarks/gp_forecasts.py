@@ -4,7 +4,7 @@ python -m benchmarks.gp_forecasts
 
 It needs `pip install pmdarima`, for the series and for its automatic ARIMA. Each series is cut off
 at four lengths, and the latest fifth of each is forecast. The error and the log-likelihood are in
-standard deviations of the whole series. None of these series set a constant of the method.
+standard deviations of the whole series. The walk's rate was chosen on other series.
 """
 
 import math

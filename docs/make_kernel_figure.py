@@ -4,24 +4,17 @@ python -m docs.make_kernel_figure
 """
 
 import contextlib
-import io
 import re
 import tempfile
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from PIL import Image
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from docs.make_run_figure import last_images
 
 DOCS = Path(__file__).parent.resolve()
 RUNS = {"healthy": "Healthy: the gentle wave", "stuck": "Unhealthy: the fine wave"}
 TAGS = "kernel/spectrum", "kernel/eigenfunctions"
-
-
-def last_images(run: Path) -> list[Image.Image]:
-    """The last picture that a run logged under each tag."""
-    events = EventAccumulator(str(run)).Reload()
-    return [Image.open(io.BytesIO(events.Images(tag)[-1].encoded_image_string)) for tag in TAGS]
 
 
 def main() -> None:
@@ -31,7 +24,7 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         exec("".join(blocks), {"__name__": "tutorial"})
-        columns = [last_images(Path("runs", name, "version_0")) for name in RUNS]
+        columns = [last_images(Path("runs", name, "version_0"), TAGS) for name in RUNS]
     width, heights = max(image.width for image in columns[0]) + 30, [i.height for i in columns[0]]
     figure = Figure(figsize=(2 * width / 100, (sum(heights) + 50) / 100), dpi=100)
     for place, (title, images) in enumerate(zip(RUNS.values(), columns, strict=True)):

@@ -33,7 +33,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 class RunCheckpoints(Checkpoint):
     """After each validation, write `last.ckpt` to resume from and, if it is better, `best.ckpt`.
 
-    The finished model always counts as the best: it has taken its best weights already.
+    The finished model counts as the best, unless it has overfitted by more than its `tolerance`.
 
     Args:
         folder: Where the checkpoints go.
@@ -73,7 +73,9 @@ class RunCheckpoints(Checkpoint):
             return
         assert isinstance(pl_module, BaseModule)
         score, progress = pl_module.signed_monitor, pl_module.progress
-        better = self.best_score is None or progress.final or (score or 0) > self.best_score
+        best = self.best_score
+        slack = pl_module.tolerance(best) if progress.final and best is not None else 0
+        better = best is None or (score or 0) > best - slack
         if trainer.strategy.broadcast(better):  # Other nodes may not see an earlier best.ckpt.
             self.best_score, self.best_metrics = score, progress.metrics
             self._save(trainer, self.best_path)

@@ -145,7 +145,10 @@ class Fit(Command):
         progress = self.model.progress
         ending = "Finished" if progress.finished else "Stopped"
         say(f"\n{ending} after {steps} step{'s' * (steps != 1)}.")
-        say_metrics(saver.best_metrics if saver else progress.metrics)
+        kept, monitor = saver.best_metrics if saver else progress.metrics, self.model.monitor
+        if (end := progress.metrics.get(monitor)) is not None and end != kept.get(monitor, end):
+            say(f"It ended at a {monitor} of {end:.4g}. The checkpoint is of this earlier model:")
+        say_metrics(kept)
         if self.model.verdict:
             say_verdict(self.model.verdict)
         if saver is None or not exists(saver.best_path):

@@ -226,6 +226,13 @@ class BaseModule(Recorded, LightningModule, ABC):
         value = self.progress.metrics.get(self.monitor)
         return value if value is None or self.mode == "max" else -value
 
+    def tolerance(self, best: float) -> float:
+        """How far the monitor may end behind its best, before `best.ckpt` keeps the earlier model.
+
+        Most models go back to their best weights by themselves, and so need no limit.
+        """
+        return math.inf
+
     @property
     def reporting(self) -> bool:
         """Whether the loggers write this step, so that `report` logs."""
@@ -239,12 +246,14 @@ class BaseModule(Recorded, LightningModule, ABC):
         if self.reporting:
             self.log_dict({f"train/{name}": value for name, value in scalars.items()})
 
-    def rows(self, x: Tensor | ArrayLike, names: list[str]) -> Tensor:
-        """A caller's (..., columns) points as a tensor on the model's device.
+    def rows(self, x: Tensor | ArrayLike, names: list[str] | None = None) -> Tensor:
+        """A caller's (..., columns) points as the tensor that the model takes, on its device.
 
-        A dataframe's columns are matched by their names.
+        A dataframe's columns are matched by their names, and its labels and empty cells are coded.
+        The result has the columns `names`, which by default are `schema.feature_names`.
         """
-        return model_rows(x, self.schema, names).to(self.device)
+        wanted = self.schema.feature_names if names is None else names
+        return model_rows(x, self.schema, wanted).to(self.device)
 
     def divergence(self, symptom: str) -> UserError:
         """The error for a fit that has blown up."""

@@ -81,7 +81,7 @@ class Regression(BaseModule):
 
     def forward(self, x: Tensor | ArrayLike) -> Tensor:
         """The (N,) predictions for (N, d) points, in the data's units and in float64."""
-        x = torch.atleast_2d(self.rows(x, self.schema.feature_names))
+        x = torch.atleast_2d(self.rows(x))
         heights = self.surface(self.input_scaling(x).to(self.dtype))
         return self.balance(self.target_scaling.inverse(heights.flatten()))
 
@@ -117,6 +117,9 @@ class Regression(BaseModule):
     def evaluate(self, batch: Batch, metrics: dict[str, Metric]) -> None:
         assert batch.y is not None
         metrics["rmse"].update(self(batch.x) - batch.y.flatten())
+
+    def tolerance(self, best: float) -> float:
+        return 0.05 * abs(best)
 
     def judge(self, verdict: Verdict, train: Batch, val: Batch) -> None:
         judge_regression(verdict, train, val, self.schema, self)

@@ -29,6 +29,7 @@ class KernelProbe:
         to_units: Maps inputs to the user's units for the figures' axes, column by column.
         has_residual: False where neither `force` nor that difference is the net force.
         describe: Turns a point's token ids into its text, for the figures.
+        is_sampled: Whether the force is that of random samples, as in PSO, and so stays noisy.
 
     Example:
         >>> import torch
@@ -45,3 +46,4 @@ class KernelProbe:
     to_units: Callable[[Tensor], Tensor] | None = None
     has_residual: bool = True
     describe: Callable[[Tensor], str] | None = None
+    is_sampled: bool = False

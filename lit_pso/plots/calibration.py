@@ -65,5 +65,5 @@ def _unit_square(across: str, up: str) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(4.4, 4.2), layout="constrained")
     panel = figure.add_subplot(xlabel=across, ylabel=up)
     panel.plot([0, 1], [0, 1], "--", color="0.6", label="calibrated")
-    panel.text(0.97, 0.03, "overconfident", ha="right", color="0.4")
+    panel.text(0.97, 0.03, "below the line: overconfident", ha="right", color="0.4")
     return figure, panel

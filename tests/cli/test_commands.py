@@ -180,3 +180,13 @@ def test_mixed_precision_leaves_the_down_density_alone(best):
     with torch.autocast("cpu"):
         mixed = down.log_prob(x)
     assert torch.equal(mixed, down.log_prob(x))
+
+
+def test_best_is_the_earlier_model_if_plain_pso_overfits(cli, tmp_path, capsys):
+    np.save(path := tmp_path / "few.npy", np.random.default_rng(0).normal(size=(100, 8)))
+    flags = "--model.steps", 200, "--model.lr", 0.02, "--trainer.callbacks", "[]"
+    where = "--trainer.default_root_dir", tmp_path
+    cli("fit", "--config", "configs/pso.yaml", "--data.path", path, *flags, *where)
+    assert "The checkpoint is of this earlier model" in capsys.readouterr().out
+    best, last = (lit_pso.load(next(tmp_path.rglob(f"{name}.ckpt"))) for name in ("best", "last"))
+    assert best.signed_monitor > last.signed_monitor + 0.1

@@ -181,13 +181,25 @@ def test_an_earlier_fit_cut_short_on_a_few_points_goes_on_with_all(tmp_path):
     assert rmse(model) < 0.1
 
 
-def test_a_second_closed_form_keeps_the_kernel_and_serves_its_new_rows():
+def test_a_second_closed_form_keeps_the_kernel_and_serves_its_new_rows(caplog):
     x, y = table(60)
     model = fit(GPRegression(**SMALL), x / 4 + 1.5, curve(x / 4 + 1.5).abs() + y - curve(x) + 1)
     kernel = copy.deepcopy(model.gp.covar_module.state_dict())
     x, y = table()
     assert (fit(model, x, y)(x).mean[:, 0] - curve(x)).square().mean().sqrt() < 0.25
     assert_close(model.gp.covar_module.state_dict(), kernel)
+    assert caplog.text.count("forgets its earlier rows") == 1
+
+
+def test_rows_codes_a_dataframe_for_the_exported_model():
+    x = pd.DataFrame({"size": torch.randn(80).numpy(), "kind": ["b", "a"] * 40})
+    y, x.loc[::7, "size"] = x["size"] + (x.kind == "a"), None
+    model, data = GPRegression(**SMALL), TensorData(x, y, missing="keep")
+    make_trainer(enable_progress_bar=False).fit(model, data)
+    rows = model.rows(x[["kind", "size"]])
+    assert model.schema.feature_names == ["size", "size is empty", "kind=a", "kind=b"]
+    served = torch.export.export(model.exportable(), (rows,)).module()
+    assert_close(served(rows)[0][:, 0], model.predict(x)["mean"])
 
 
 @pytest.mark.parametrize("likelihood", ["heteroscedastic", "student_t", "warped", "count"])

@@ -84,6 +84,15 @@ def test_a_forecast_gains_the_variance_of_a_walk_from_the_last_row(tmp_path):
     assert (added / added[3]).tolist() == pytest.approx([0, 0, 1 / 3, 1], abs=1e-6)
 
 
+def test_a_logarithm_gets_no_walk_that_would_inflate_the_mean():
+    model = fitted(np.exp(np.random.default_rng(0).normal(size=120).cumsum() / 2))
+    later = torch.tensor([[150.0]])
+    assert model.noise_model.knee
+    mean = model(later).mean
+    stop_walk(model)
+    torch.testing.assert_close(model(later).mean, mean)
+
+
 def test_a_steady_season_gains_next_to_no_variance():
     noise = np.random.default_rng(0).normal(size=144)
     model, later = fitted(np.sin(np.arange(144) * np.pi / 6) + 0.2 * noise), torch.tensor([[170.0]])

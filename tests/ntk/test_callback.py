@@ -105,7 +105,7 @@ def test_tensorboard_gets_the_numbers_and_figures_for_any_input(shape, tmp_path)
     }
     assert {tag: at_start[tag] for tag in expected} == pytest.approx(expected, rel=1e-2)
     assert {"kernel/bandwidth", "kernel/energy_output", "kernel/energy_residual"} < set(at_start)
-    for name in ("spectrum", "eigenfunctions", "shape"):
+    for name in ("spectrum", "eigenfunctions", "shape", *["functions"] * (len(shape) == 1)):
         first, last = events.Images(f"kernel/{name}")
         assert (first.step, last.step) == (0, 4)
         assert len(Image.open(io.BytesIO(last.encoded_image_string)).getcolors(2**24)) > 50

@@ -67,6 +67,26 @@ def test_it_tells_a_kernel_that_turned_from_one_that_died():
     assert suspects_of(dead, x[:, 0]) is None
 
 
+def test_it_blames_saturated_units_and_not_noise():
+    x, net = torch.randn(200, 2), nn.Sequential(nn.Linear(2, 32), nn.Tanh(), nn.Linear(32, 1))
+
+    def said_at(inputs):
+        probe = ntk.KernelProbe(net, inputs, net(inputs).detach() + (9 * x[:, :1]).sin())
+        first = take_snapshot(probe, k=16)
+        return conclusion(first, take_snapshot(probe, k=16, first=first))[-1]
+
+    assert "Standardise the inputs" in said_at(x + 1000)
+    assert "noise, or detail too fine" in said_at(x)
+
+
+@pytest.mark.parametrize(("push", "phrase"), [(0, "are in balance"), (1, "not yet in balance")])
+def test_a_sampled_force_is_judged_against_its_noise(push, phrase):
+    x, noise = torch.randn(400, 16), torch.randn(400)
+    probe = ntk.KernelProbe(nn.Linear(16, 1), x, force=lambda _: noise + push * x[:, 0])
+    last = take_snapshot(probe, k=16, first=(first := take_snapshot(probe, k=16)))
+    assert phrase in conclusion(first, last, sampled=True)[-1]
+
+
 def test_it_names_the_users_own_suspect_row_in_the_terminal_and_tensorboard(tmp_path, capsys):
     y = torch.arange(60) % 2
     x = 0.1 * torch.randn(60, 1, 2, 2) + y.view(-1, 1, 1, 1)

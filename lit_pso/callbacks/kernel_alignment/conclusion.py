@@ -46,15 +46,19 @@ def suspects_of(snapshot: Snapshot, target: Tensor | None) -> Suspects | None:
     return Suspects(rows, notes, 1 - odd.float().mean().item() if classes else None)
 
 
-def conclusion(first: Snapshot, last: Snapshot) -> list[str]:
-    """Say whether the kernel moved and turned, which layers carry it, and what is left to learn."""
+def conclusion(first: Snapshot, last: Snapshot, sampled: bool = False) -> list[str]:
+    """Say whether the kernel moved and turned, which layers carry it, and what is left to learn.
+
+    A `sampled` residual is a force on random samples, as PSO's is, and so never vanishes.
+    """
     if last.pairs.resolved.sum() < 2 <= first.pairs.resolved.sum():
         return [
             "The network has died: its kernel cannot tell one probe from another. Standardise the "
             "inputs. If they already are, lower the learning rate, or use an activation that does "
             "not saturate."
         ]
-    sentences = [_movement(last), _turning(first, last), _layers(last), _residual(first, last)]
+    left = _force(last) if sampled else _residual(first, last)
+    sentences = [_movement(last), _turning(first, last), _layers(last), left]
     return [sentence for sentence in sentences if sentence]
 
 
@@ -97,7 +101,7 @@ def _turning(first: Snapshot, last: Snapshot) -> str | None:
         f"{after:.0%} now, where chance gives {chance:.0%}."
     )
     if after < min(0.5, 2 * chance, before + _TURN):
-        sentence += " That is about chance, so the kernel does not suit this target."
+        sentence += " That is no better than chance, so the kernel does not suit this target."
     return sentence
 
 
@@ -112,6 +116,20 @@ def _layers(last: Snapshot) -> str:
     return f"The layers that carry the most are {', '.join(named[:-1])} and {named[-1]}."
 
 
+def _force(last: Snapshot) -> str | None:
+    if "residual" not in last.energies:
+        return None
+    share, k = float(last.energies["residual"][-1]), len(last.pairs.values)
+    chance = k / len(last.gram)
+    sentence = (
+        f"The top {k} eigenvectors hold {share:.0%} of the net force, where sampling noise alone "
+        f"gives about {chance:.0%}."
+    )
+    if share < 2 * chance:
+        return f"{sentence} So the forces are in balance along the shapes that are learnt quickly."
+    return f"{sentence} So the forces are not yet in balance. Train longer, or lower the rate."
+
+
 def _residual(first: Snapshot, last: Snapshot) -> str | None:
     if "residual" not in first.energies or "residual" not in last.energies:
         return None
@@ -123,10 +141,15 @@ def _residual(first: Snapshot, last: Snapshot) -> str | None:
         f"The residual is {after / before:.0%} of its first size, and {max(0, slow):.0%} of it "
         f"lies beyond the top {k} eigenvectors, where learning is slow."
     )
-    if "target" not in last.energies:  # Then it need not vanish: PSO's is mostly sampling noise.
+    if "target" not in last.energies:  # Then nothing says how small it can get.
         return sentence
     if after < _FITTED * before:
         return f"{sentence} Little is left to learn on the probes."
+    if slow > _SLOW and (shapes := int(last.pairs.resolved.sum())) <= k // 4:
+        return (
+            f"{sentence} Only {shapes} eigenvalues are above zero, so the units may be saturated. "
+            "Standardise the inputs, or use a larger network."
+        )
     if slow > _SLOW and last.energies["target"][-1] > first.energies["target"][-1] + _TURN:
         return f"{sentence} More steps may still help, if the kernel goes on turning."
     if slow > _SLOW:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -22,7 +23,7 @@ def draw_snapshot(snapshot: Snapshot, probe: KernelProbe, first: Snapshot) -> di
     # A young network's kernel is nearly flat, so each shape gets the whole range of colours.
     low, high = snapshot.shapes.aminmax(dim=0)
     shapes = snapshot.shapes - (low + high) / 2
-    spans = [f"{a:.4g} to {b:.4g}" for a, b in zip(low.tolist(), high.tolist(), strict=True)]
+    spans = [_span(a, b) for a, b in zip(low.tolist(), high.tolist(), strict=True)]
     energies = {name: energy.cpu() for name, energy in snapshot.energies.items()}
     now, start = (s.pairs.values.where(s.pairs.resolved, 0).cpu() for s in (snapshot, first))
     figures = {
@@ -36,6 +37,8 @@ def draw_snapshot(snapshot: Snapshot, probe: KernelProbe, first: Snapshot) -> di
         rows = snapshot.neighbours.cpu()
         figures["neighbours"] = plots.neighbours_figure(x.float(), rows, _classes(probe))
         spans = [f"anchor {number}" for number in range(1, len(spans) + 1)]
+    elif snapshot.functions["output"].shape[1] == 1:
+        figures["functions"] = _functions(snapshot, probe)
     return figures | {
         "eigenfunctions": _family(probe, snapshot.grid, functions, ranks),
         "shape": _family(probe, snapshot.grid, shapes, spans, snapshot.anchors),
@@ -50,6 +53,23 @@ def draw_suspects(probe: KernelProbe, suspects: Suspects, names: Sequence[str]) 
         texts = {note: [_text(probe, ids)] for note, ids in zip(notes, x, strict=True)}
         return plots.texts_figure(texts, ["C3"])
     return plots.captioned_figure(x.float(), notes) if len(x) and _is_image(x) else None
+
+
+def _span(low: float, high: float) -> str:
+    """A range that fits above a tile."""
+    text = f"{low:.4g} to {high:.4g}"
+    return text if len(text) < 18 else f"{low:.2g} to {high:.2g}"
+
+
+def _functions(snapshot: Snapshot, probe: KernelProbe) -> Figure:
+    """Draw the target, the output and the residual. A grid point shows its nearest probe's."""
+    centred = [f if name == "residual" else f - f.mean() for name, f in snapshot.functions.items()]
+    values = torch.cat(centred, 1).cpu()
+    if snapshot.grid is not None:
+        x, grid = main_tensor(probe.inputs).detach(), _table(snapshot.grid)
+        x, unit = _table(probe.to_units(x) if probe.to_units else x), grid.std(0).clamp_min(1e-30)
+        values = values[torch.cdist(grid / unit, x / unit).argmin(1)]
+    return _family(probe, snapshot.grid, values, list(snapshot.functions))
 
 
 def _texts(

@@ -91,7 +91,8 @@ def log_conclusion(
     trainer: Trainer, first: Snapshot, last: Snapshot, subject: Subject
 ) -> list[str]:
     """Write what the run comes to in the terminal and in TensorBoard, and return the sentences."""
-    sentences, probe, step = conclusion(first, last), subject.probe, trainer.global_step
+    probe, step = subject.probe, trainer.global_step
+    sentences = conclusion(first, last, probe.is_sampled)
     if subject.observed and (suspects := suspects_of(last, probe.target)):
         names = [_name(subject, row) for row in suspects.rows]
         sentences.append(suspects_sentence(suspects, names))

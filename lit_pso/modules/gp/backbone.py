@@ -69,7 +69,7 @@ class OnBackbone(GPModule):
         if self.schema.image_shape:
             require_image_shape(x := as_tensor(x), self.schema)
         else:
-            x = self.rows(x, self.schema.feature_names)
+            x = self.rows(x)
         like = next(self.backbone.parameters(), self.no_loss.weight)
         with all_in_eval(self.backbone):
             features = self.backbone(x.to(like) / (1 if x.is_floating_point() else 255))

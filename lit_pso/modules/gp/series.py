@@ -29,6 +29,8 @@ def start_walk(module: "GPRegression", train: Batch) -> None:
     if not (isinstance(kernel, StructuredKernel) and any(map(is_clock, module.inputs.inputs))):
         return
     stop_walk(module)
+    if module.noise_model.counts or module.noise_model.knee:
+        return  # A walk of the logarithm would raise the target's mean exponentially.
     x, time = module.prepared(train).x, _time(module)
     points = module.gp.variational_strategy.inducing_points
     end = x[:, time].max().maximum(points[:, time].max())

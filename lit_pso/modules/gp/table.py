@@ -1,6 +1,7 @@
 """What the GPs on tables share: their parts, their warm start and their training step."""
 
 import copy
+import logging
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -40,6 +41,8 @@ from lit_pso.modules.gp.start import START_ROWS, place_points, search_structure
 
 HELD_OUT_ROWS = 8192  # The most that a calibration reads.
 _CHUNK = 2048
+
+log = logging.getLogger(__name__)
 
 
 class GPModule(BaseModule):
@@ -217,6 +220,10 @@ class GPModule(BaseModule):
     def start(self) -> None:
         """A closed form keeps its prior for new rows, and places its points among them."""
         if self.started and self._has_new_rows and not self.steps:
+            log.warning(
+                "Warning: a GP in closed form keeps its kernel, but forgets its earlier rows, and "
+                "has no learning rate. To add rows, give it the old and the new ones together."
+            )
             self._set_up(self.start_posterior, self.data.split("train"), self.data.split("val"))
         self._has_new_rows = False
         super().start()
@@ -292,7 +299,7 @@ class GPModule(BaseModule):
 
     def scaled(self, x: Tensor | ArrayLike) -> Tensor:
         """(N, features) inputs in the coordinates that `gp` works in."""
-        x = self.rows(x, self.schema.feature_names)
+        x = self.rows(x)
         if x.ndim != 2:
             raise UserError(f"Expected rows of shape (N, {x.shape[-1]}), not {tuple(x.shape)}.")
         return self.scaled_features(x)

@@ -36,7 +36,7 @@ class Anomaly(Density):
         """The scores and p-values of (N, d) rows, and each column's share in the score."""
         if isinstance(self.detector, NeighbourDetector):
             x = by_name(x, self.schema, unseen=-1)
-        found: Oddness = self.detector(self.rows(x, self.schema.feature_names))
+        found: Oddness = self.detector(self.rows(x))
         return found
 
     def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:

@@ -204,7 +204,7 @@ class Density(SurfaceModule):
         float64 for float64 points, and otherwise in the model's precision. Under `torch.func.vmap`,
         a row with such a cell gives NaN.
         """
-        x = self.rows(x, self.schema.feature_names)
+        x = self.rows(x)
         log_prob = torch.add(*self._parts(x.reshape(-1, x.shape[-1]))).reshape(x.shape[:-1])
         return log_prob if x.dtype == torch.float64 else log_prob.to(self.dtype)
 
@@ -252,7 +252,7 @@ class Density(SurfaceModule):
 
     def score(self, x: Tensor | ArrayLike) -> Tensor:
         """The score, grad log p, at (..., d) points in the data's units."""
-        x = self.rows(x, self.schema.feature_names)
+        x = self.rows(x)
         x = x if x.is_floating_point() else x.double()
         gradient: Tensor = torch.func.grad(lambda x: self.log_prob(x).sum())(x)
         return gradient

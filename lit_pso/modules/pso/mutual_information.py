@@ -144,7 +144,7 @@ class MutualInformation(SurfaceModule):
 
     def replicas(self, x: Tensor | ArrayLike) -> Tensor:
         """The (N, folds) log-ratios of the replicas, whose spread shows the fit's own variation."""
-        return self.exportable().replicas(torch.atleast_2d(self.rows(x, self.schema.feature_names)))
+        return self.exportable().replicas(torch.atleast_2d(self.rows(x)))
 
     def exportable(self) -> LogRatio:
         """A plain module that gives `log_ratio` for a tensor of points, for `torch.export`."""

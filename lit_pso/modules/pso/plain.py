@@ -174,6 +174,9 @@ class PSO(BaseModule):
             at = _finite(at)
             metrics["lsqr"].update(self.instance.log_ratio(f, at) + at.log_down, batch.truth)
 
+    def tolerance(self, best: float) -> float:
+        return 0.02  # In nats. Less may be the noise of the few down samples that count.
+
     def predict(self, x: Tensor) -> dict[str, Tensor | list[str]]:
         return {"surface": self(x)}
 
@@ -194,7 +197,9 @@ class PSO(BaseModule):
             return torch.cat([push_up[: len(up)], -push_down[len(up) :]])
 
         names, to_units = self.schema.feature_names, self.scaling.inverse if self.scaling else None
-        return KernelProbe(self.surface, self._inputs(x), target, force, names, to_units)
+        return KernelProbe(
+            self.surface, self._inputs(x), target, force, names, to_units, is_sampled=True
+        )
 
     @torch.no_grad()
     def _screen(self, down: Tensor, count: int) -> tuple[Tensor, Tensor]:

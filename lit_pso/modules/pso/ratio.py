@@ -151,7 +151,7 @@ class Ratio(SurfaceModule):
         if self.schema.image_shape:
             require_image_shape(points := as_tensor(x).to(self.device), self.schema)
         else:
-            points = torch.atleast_2d(self.rows(x, self.schema.feature_names))
+            points = torch.atleast_2d(self.rows(x))
         return self.exportable().replicas(points)
 
     def exportable(self) -> LogRatio:

@@ -220,7 +220,7 @@ class SurfaceModule(BaseModule):
 
         names = self.schema.feature_names
         shown = names if inputs.shape[1:] == (len(names),) else None
-        return KernelProbe(net, inputs, target, force, shown, self.scaling.inverse)
+        return KernelProbe(net, inputs, target, force, shown, self.scaling.inverse, is_sampled=True)
 
     def probed(self, inputs: Tensor) -> tuple[nn.Module, Tensor | float, Tensor | None]:
         """The network to probe, what the log-ratios add to its outputs, and their goal if known."""

@@ -126,7 +126,7 @@ class FunctionalBNN(BaseModule):
     def sample_posterior(self, x: Tensor | ArrayLike, count: int = _PREDICTION_DRAWS) -> Tensor:
         """The (count, N) values of f at N rows. Every call draws the same functions."""
         require_positive(count=count)
-        x = self.rows(x, self.schema.feature_names).reshape(-1, self.schema.features)
+        x = self.rows(x).reshape(-1, self.schema.features)
         noise = torch.randn(count, self.net.size, generator=generator("functions"), device="cpu")
         noise = noise.to(self.net.mean)
         blocks = self.input_scaling(x).to(noise).split(_PREDICTION_ROWS)

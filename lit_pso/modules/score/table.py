@@ -91,7 +91,7 @@ class ScoreModule(BaseModule):
 
     def score(self, x: Tensor | ArrayLike) -> Tensor:
         """The scores at (..., d) points in the data's units, in float64 and differentiable."""
-        x = self.rows(x, self.schema.feature_names)
+        x = self.rows(x)
         scores = self.standardised_score(self.scaled(x).reshape(-1, x.shape[-1]))
         return scores.reshape(x.shape) * self.squeeze.slopes(x) / self.scaling.std
 
