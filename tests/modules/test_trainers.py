@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import lit_pso
 from lit_pso import UserError, pso
 from lit_pso.data import Batch, loader_rows
-from lit_pso.modules import PSO, GPRegression, trainers
+from lit_pso.modules import PSO, GPRegression, length
 from lit_pso.training import make_trainer
 from tests.families.loaders import stock_trainer
 
@@ -59,7 +59,7 @@ def test_a_subclass_validates_in_its_own_way():
 
 
 def test_the_schedule_ends_within_lightnings_default_epochs(monkeypatch):
-    monkeypatch.setattr(trainers, "_UNSET_EPOCHS", 3)
+    monkeypatch.setattr(length, "_UNSET_EPOCHS", 3)
     stock_trainer(max_epochs=3, callbacks=noting(rates := [])).fit(model := line(steps=500), ROWS)
     assert model.progress.finished
     assert rates[-1] < max(rates) / 10

@@ -122,12 +122,12 @@ def _force(last: Snapshot) -> str | None:
     share, k = float(last.energies["residual"][-1]), len(last.pairs.values)
     chance = k / len(last.gram)
     sentence = (
-        f"The top {k} eigenvectors hold {share:.0%} of the net force, where sampling noise alone "
-        f"gives about {chance:.0%}."
+        f"The top {k} eigenvectors hold {share:.0%} of the net force, where chance gives "
+        f"{chance:.0%}."
     )
     if share < 2 * chance:
         return f"{sentence} So the forces are in balance along the shapes that are learnt quickly."
-    return f"{sentence} So the forces are not yet in balance. Train longer, or lower the rate."
+    return f"{sentence} So the forces are not yet in balance, and the surface is still moving."
 
 
 def _residual(first: Snapshot, last: Snapshot) -> str | None:

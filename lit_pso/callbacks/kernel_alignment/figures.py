@@ -58,7 +58,7 @@ def draw_suspects(probe: KernelProbe, suspects: Suspects, names: Sequence[str]) 
 def _span(low: float, high: float) -> str:
     """A range that fits above a tile."""
     text = f"{low:.4g} to {high:.4g}"
-    return text if len(text) < 18 else f"{low:.2g} to {high:.2g}"
+    return text if len(text) < 18 else f"{low:.2g} to {high:.2g}".replace("e+0", "e")
 
 
 def _functions(snapshot: Snapshot, probe: KernelProbe) -> Figure:
