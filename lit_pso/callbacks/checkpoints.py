@@ -74,8 +74,9 @@ class RunCheckpoints(Checkpoint):
         assert isinstance(pl_module, BaseModule)
         score, progress = pl_module.signed_monitor, pl_module.progress
         best = self.best_score
-        slack = pl_module.tolerance(best) if progress.final and best is not None else 0
-        better = best is None or (score or 0) > best - slack
+        better = best is None or (score or 0) > best
+        if progress.final and best is not None:  # Two infinite scores differ by NaN, and tie.
+            better = not best - (score or 0) > pl_module.tolerance(best)
         if trainer.strategy.broadcast(better):  # Other nodes may not see an earlier best.ckpt.
             self.best_score, self.best_metrics = score, progress.metrics
             self._save(trainer, self.best_path)

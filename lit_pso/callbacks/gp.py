@@ -12,6 +12,7 @@ from torch.distributions import Normal
 
 from lit_pso.callbacks.dashboard import Figures
 from lit_pso.core.tensors import nanmedian
+from lit_pso.data import Batch
 from lit_pso.gp.exact import Rows
 from lit_pso.gp.kernel_search import split_in_time
 from lit_pso.io.tables.dates import SECONDS
@@ -35,7 +36,7 @@ class GPFigures(Figures):
         if module.inputs is not module.schema:  # A backbone's features have no names.
             return
         assert held_out.y is not None
-        rows = module.regressed(module.prepared(module.data.split("train")[:_ROWS])).once()
+        rows = module.regressed(module.prepared(_known_rows(module))).once()
         if 1 < len(module.schema.inputs) <= _MOST_INPUTS:
             yield "gp/relevance", relevance_figure(*relevance(module, rows))
         if isinstance(module, GPClassification):
@@ -53,6 +54,15 @@ class GPFigures(Figures):
             train = module.data.split("train")[:_ROWS]
             assert train.y is not None
             yield "gp/posterior", curve_figure(module, torch.cat([train.x, train.y[:, :1]], dim=1))
+
+
+def _known_rows(module: GPRegression | GPClassification) -> Batch:
+    """A sample of the training rows and, once the model has seen them, of a series' latest."""
+    train = module.data.split("train")
+    has_caught_up = isinstance(module, GPRegression) and module.forecast_rmse is not None
+    if not (has_caught_up and (latest := module.data.latest_rows())):
+        return train[:_ROWS]
+    return Batch.cat([train[:_ROWS], latest[:: len(train) // _ROWS + 1]])
 
 
 def relevance(module: GPRegression | GPClassification, rows: Rows) -> tuple[list[str], Tensor]:

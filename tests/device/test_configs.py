@@ -61,3 +61,17 @@ def test_the_density_of_wines_is_the_cpus(real_data, tmp_path):
     command("sample", "--ckpt_path", best, "--count", 10, "--output", tmp_path / "s.csv")
     assert pd.read_csv(tmp_path / "p.csv").dropna().shape[0] == 4898
     assert pd.read_csv(tmp_path / "s.csv", sep=None, engine="python").dropna().shape == (10, 11)
+
+
+def test_a_series_is_fitted_drawn_and_tested(tmp_path):
+    level = torch.randn(100, generator=torch.Generator().manual_seed(0)).cumsum(0).numpy()
+    table = pd.DataFrame(
+        {"year": range(1900, 2000), "level": level + 0.1 * torch.arange(100).numpy()}
+    )
+    table.to_csv(path := tmp_path / "t.csv", index=False)
+    flags = "--data.path", path, "--data.target", "level", "--trainer.default_root_dir", tmp_path
+    command("fit", "--config", "configs/gp_regression.yaml", *flags, "--model.hyper_steps", 3)
+    (best,) = tmp_path.glob("*/version_0/checkpoints/best.ckpt")
+    walk = torch.load(best, weights_only=True)["state_dict"]["gp.covar_module.walk"]
+    assert (str(walk.device), len(walk)) == ("sim:0", 3)
+    command("test", "--ckpt_path", best)

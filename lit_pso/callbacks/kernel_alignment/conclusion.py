@@ -147,8 +147,8 @@ def _residual(first: Snapshot, last: Snapshot) -> str | None:
         return f"{sentence} Little is left to learn on the probes."
     if slow > _SLOW and (shapes := int(last.pairs.resolved.sum())) <= k // 4:
         return (
-            f"{sentence} Only {shapes} eigenvalues are above zero, so the units may be saturated. "
-            "Standardise the inputs, or use a larger network."
+            f"{sentence} All but {shapes} of the eigenvalues are zero, so the units may be "
+            "saturated. Standardise the inputs, or use a larger network."
         )
     if slow > _SLOW and last.energies["target"][-1] > first.energies["target"][-1] + _TURN:
         return f"{sentence} More steps may still help, if the kernel goes on turning."
