@@ -4,6 +4,7 @@ import copy
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from lit_pso import gp
 from lit_pso.core.tensors import thinned
@@ -31,12 +32,11 @@ def start_walk(module: "GPRegression", train: Batch) -> None:
     stop_walk(module)
     if module.noise_model.counts or module.noise_model.knee:
         return  # A walk of the logarithm would raise the target's mean exponentially.
-    x, time = module.prepared(train).x, _time(module)
-    points = module.gp.variational_strategy.inducing_points
-    end = x[:, time].max().maximum(points[:, time].max())
-    horizon, variances = _AHEAD * (end - x[:, time].min()), []
+    (first, last), time = _span(module, train), _time(module)
+    end = last.maximum(module.gp.variational_strategy.inducing_points[:, time].max())
+    horizon, variances = _AHEAD * (end - first), []
+    some = module.scaled_features(thinned(train.x, 256)).clone()
     for t in (end, end + horizon):
-        some = thinned(x, 256).clone()
         some[:, time] = t
         variances.append(module.marginals(some)[1].mean())
     rate = _MISSED * (variances[1] - variances[0]).relu() / horizon
@@ -97,7 +97,13 @@ def catch_up(module: "GPRegression", train: Batch, latest: Batch, iterations: in
 
 def _walk_from(module: "GPRegression", rows: Batch) -> None:
     if len(walk := getattr(module.gp.covar_module, "walk", [])):
-        walk[1] = module.prepared(rows).x[:, _time(module)].max()
+        walk[1] = _span(module, rows)[1]
+
+
+def _span(module: "GPRegression", rows: Batch) -> Tensor:
+    """The first and the last time, scaled. The scaling keeps their order, so two rows will do."""
+    times = rows.x[:, (time := _time(module))]
+    return module.scaled_features(rows.x[torch.stack([times.argmin(), times.argmax()])])[:, time]
 
 
 def _time(module: "GPRegression") -> int:
